@@ -1,0 +1,24 @@
+import os
+import tempfile
+
+# Before `datasets` is imported: tests, and the processes they start, never touch the user's cache or the network.
+_cache = tempfile.TemporaryDirectory(prefix="lit_align_tests_")
+os.environ["HF_DATASETS_CACHE"] = _cache.name
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["OMP_NUM_THREADS"] = "1"
+
+import pytest  # noqa: E402
+from hypothesis import HealthCheck, settings  # noqa: E402
+
+from tests import tiny  # noqa: E402
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    """The folder of a tiny Llama and its tokenizer."""
+    return tiny.save(tmp_path_factory.mktemp("llama"))
