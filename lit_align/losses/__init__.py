@@ -1,0 +1,29 @@
+"""Log-probabilities in, one loss per example out. A loss knows no model and no rank."""
+
+from lit_align.losses._base import Loss, PairedLoss, Scores, UnpairedLoss
+from lit_align.losses._paired import DPO, EXO, IPO, NCA, SPPO, APODown, APOZero, DiscoPOP, Hinge, RobustDPO
+from lit_align.losses._reference_free import CPO, ORPO, SimPO
+from lit_align.losses._unpaired import BCO, KTO, APOZeroUnpaired
+
+__all__ = [
+    "BCO",
+    "CPO",
+    "DPO",
+    "EXO",
+    "IPO",
+    "KTO",
+    "NCA",
+    "ORPO",
+    "SPPO",
+    "APODown",
+    "APOZero",
+    "APOZeroUnpaired",
+    "DiscoPOP",
+    "Hinge",
+    "Loss",
+    "PairedLoss",
+    "RobustDPO",
+    "Scores",
+    "SimPO",
+    "UnpairedLoss",
+]
