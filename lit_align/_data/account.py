@@ -1,0 +1,68 @@
+"""What became of every row, and what to tell the user about it."""
+
+from collections import Counter, defaultdict
+from typing import Any
+
+MAX_LISTED = 1000  # malformed rows kept by name; all are counted
+
+# What may be true of a kept row, and how a warning goes on after "N rows".
+FLAGS = {
+    "special tokens": "hold the tokenizer's special tokens as text, which the model reads as control tokens "
+    "(if the text is already formatted for the model, set data.chat_format: plain)",
+    "boundary moved": "do not split cleanly where the prompt ends (a trailing space, or a template that opens a reply "
+    "in two ways); the whole reply is scored",
+    "reply restored": "have reply text that the chat template erases; it was put back",
+    "tools left out": "have tools that the chat template does not show to the model",
+    "empty reply": "have an empty reply, so only the end token is scored",
+}
+
+
+class Tally:
+    """Counts examples by label: desirable, undesirable, pair, or unknown. Read is kept plus dropped."""
+
+    def __init__(self) -> None:
+        self.records = 0
+        self.formats: Counter[str] = Counter()
+        self.kept: Counter[str] = Counter()
+        self.cut: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self.dropped: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self.flags: Counter[str] = Counter()
+        self.plain = 0  # kept rows that came as plain text
+        self.malformed: list[dict[str, Any]] = []
+        self.remarks: list[str] = []
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "format": ", ".join(name for name, _ in self.formats.most_common()),
+            "records": self.records,
+            "read": dict(sum(self.dropped.values(), self.kept)),
+            "kept": dict(self.kept),
+            "cut": {reason: dict(counts) for reason, counts in self.cut.items()},
+            "dropped": {reason: dict(counts) for reason, counts in self.dropped.items()},
+            "flags": dict(self.flags),
+            "plain": self.plain,
+            "malformed": self.malformed,
+            "remarks": self.remarks,
+        }
+
+
+def by_label(counts: dict[str, int]) -> str:
+    """As in "5 (3 desirable, 2 undesirable)"."""
+    parts = [f"{count:,} {label}" for label, count in sorted(counts.items()) if label not in ("pair", "unknown")]
+    return f"{sum(counts.values()):,}" + (f" ({', '.join(parts)})" if parts else "")
+
+
+def by_reason(counts: dict[str, dict[str, int]]) -> str:
+    return "; ".join(f"{reason}: {by_label(labels)}" for reason, labels in counts.items())
+
+
+def warnings_of(account: dict[str, Any]) -> list[str]:
+    lines = list(account["remarks"])
+    if account["dropped"]:
+        lines.append(f"rows dropped: {by_reason(account['dropped'])}")
+    if account["cut"]:
+        lines.append(f"rows shortened to {account['max_length']:,} tokens: {by_reason(account['cut'])}")
+    lines += [f"skipped {row['file']}:{row['line']}: {row['cause']}" for row in account["malformed"][:10]]
+    if len(account["malformed"]) > 10:
+        lines.append("the inspect command lists more of the malformed rows")
+    return lines + [f"{count:,} rows {FLAGS[flag]}" for flag, count in account["flags"].items()]
