@@ -29,7 +29,6 @@ class Tally:
         self.flags: Counter[str] = Counter()
         self.plain = 0  # kept rows that came as plain text
         self.malformed: list[dict[str, Any]] = []
-        self.remarks: list[str] = []
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -42,7 +41,6 @@ class Tally:
             "flags": dict(self.flags),
             "plain": self.plain,
             "malformed": self.malformed,
-            "remarks": self.remarks,
         }
 
 

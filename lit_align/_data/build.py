@@ -1,6 +1,7 @@
 """One pass over a source: records to examples to cached rows, with each one counted."""
 
 import json
+from contextlib import closing
 from hashlib import blake2b
 from typing import Any
 
@@ -23,15 +24,19 @@ class Builder:
 
     def build(self, source: Source, write: Write) -> dict[str, Any]:
         tally = self.tally
-        records = source.records(self.parser.is_header)
-        with tqdm(records, desc=f"Preparing {source.name}", unit=" rows", delay=2, leave=False) as progress:
-            for file, line, value in progress:
+        records, previous = source.records(self.parser.columns.knows), None
+        bar = tqdm(records, f"Preparing {source.name}", source.estimate_rows(), leave=False, unit=" rows", delay=2)
+        with closing(records), bar:
+            for file, line, value in bar:
                 try:
+                    if isinstance(value, BadRow):
+                        raise value
                     # All of a record is encoded before any of it counts, so a bad one leaves nothing behind.
                     name, examples = self.parser.parse(value)
                     outcomes = [(example, self._fit(example)) for example in examples]
                 except BadRow as error:
-                    self._malformed(source, file, line, str(error))
+                    which = f"record {tally.records + 1:,}: " * (previous == (file, line))  # JSON on one line
+                    self._malformed(source, file, line, f"{which}{error}")
                 except UserError as error:  # a fault of the settings, which skipping rows must not hide
                     raise UserError(f"{source.files[file]}:{line}: {error}") from error
                 else:
@@ -40,10 +45,10 @@ class Builder:
                         for row in self._rows(example, outcome):
                             write(row | {"file": file, "line": line, "record": tally.records})
                 tally.records += 1
+                previous = file, line
         if not tally.kept:
             raise UserError(self._why_empty(source))
-        tally.remarks = self.parser.remarks()
-        return tally.to_dict()
+        return tally.to_dict() | {"remarks": [*source.remarks, *((None, text) for text in self.parser.remarks())]}
 
     def _fit(self, example: Example | Dropped) -> Fitted | Dropped:
         if isinstance(example, Dropped):
@@ -55,7 +60,7 @@ class Builder:
             )
         if example.is_pair and example.completions[0] == example.completions[1]:
             return Dropped("tie")
-        if not (example.prompt if example.is_chat else example.prompt.strip()):
+        if not any(turn["content"].strip() for turn in example.as_chat().prompt):
             return Dropped("empty prompt")
         return self.encoder.fit(example.as_chat() if self.chat else example)
 

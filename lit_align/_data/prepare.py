@@ -12,7 +12,8 @@ from lit_align._batch import BatchSpec
 from lit_align._data.account import by_label, warnings_of
 from lit_align._data.build import Builder
 from lit_align._data.formats import Parser
-from lit_align._data.sources import Source, open_source
+from lit_align._data.locate import open_source
+from lit_align._data.sources import Source
 from lit_align._data.split import Split, hold_out
 from lit_align._data.store import Write, load_or_build
 from lit_align._data.tokens import Encoder, tokenizer_digest
@@ -78,9 +79,11 @@ def _load(source: Source, settings: DataSettings, spec: BatchSpec, tokenizer: st
     table, account = load_or_build(key, build)
     # The cache knows files by number only, so that it holds wherever they lie.
     malformed = [row | {"file": source.files[row["file"]]} for row in account["malformed"]]
-    account = {"source": source.name, "max_length": limit} | account | {"malformed": malformed}
+    remarks = [text if file is None else f"{source.files[file]}: {text}" for file, text in account["remarks"]]
+    account = {"source": source.name, "max_length": limit} | account | {"malformed": malformed, "remarks": remarks}
 
     notes = [f"{source.name}: {account['format']}; kept {by_label(account['kept'])} of {by_label(account['read'])}"]
+    notes += source.notes
     if account["plain"] and chat:
         notes.append("plain prompts are user turns in the chat template (data.chat_format: plain keeps them as text)")
     elif account["plain"]:

@@ -1,0 +1,171 @@
+"""The `inspect` command: what would be trained, before any weights load."""
+
+import json
+from collections import Counter
+from hashlib import blake2b
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torchmetrics.functional.classification import binary_auroc
+
+from lit_align._batch import BatchSpec
+from lit_align._data.account import by_label
+from lit_align._data.loader import make_batch
+from lit_align._data.prepare import DataSettings, Split, prepare
+from lit_align._errors import UserError
+
+VERSION = 1  # of the JSON
+_PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
+_EXAMPLES, _SHOWN_CHARACTERS = 3, 600
+
+
+def inspect_data(settings: DataSettings, spec: BatchSpec, *, as_json: bool, dump: str | None) -> None:
+    splits = prepare(settings, spec)
+    if not splits:
+        raise UserError("There is no data to inspect. Set data.train.")
+    if dump is not None:
+        _dump(splits, Path(dump).expanduser())
+    reports = {role: _describe(split, spec) for role, split in splits.items()}
+    if as_json:
+        print(json.dumps({"version": VERSION, "splits": reports}, indent=2))
+        return
+    for role, report in reports.items():
+        held_out = role == "val" and settings.val is None
+        print("\n".join(_lines(role, report, held_out=held_out)), end="\n\n")
+    if dump is not None:
+        print(f"Wrote the {len(splits['train']):,} training rows to {dump}")
+
+
+def _dump(splits: dict[str, Split], path: Path) -> None:
+    if "train" not in splits:
+        raise UserError("--dump writes the training rows, and data.train is not set.")
+    if any(path.resolve() == Path(file).resolve() for split in splits.values() for file in split.files):
+        raise UserError(f"--dump would write over {path}, which is the data itself. Choose another file.")
+    train = splits["train"]
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("w", encoding="utf-8", newline="\n") as file:
+            file.writelines(json.dumps(train.example(i).to_trl(), ensure_ascii=False) + "\n" for i in range(len(train)))
+    except OSError as error:
+        raise UserError(f"--dump cannot write {path}: {error.strerror}.") from error
+
+
+def _describe(split: Split, spec: BatchSpec) -> dict[str, Any]:
+    prompt, first = split.column("prompt_length"), split.column("first_length")
+    good = int(split.desirable.sum())
+    if spec.paired:
+        rows, second = {"pair": good}, split.tokens - prompt - first
+        replies, labels = np.concatenate([first, second]), np.repeat([True, False], len(split))
+    else:
+        rows, replies, labels = {"desirable": good, "undesirable": len(split) - good}, first, split.desirable
+    lengths = {"prompt": prompt, "reply": replies, "row_before_cutting": split.column("uncut")}
+    return {
+        "rows": rows,
+        "prompts": len(np.unique(split.group)),
+        "account": split.account,
+        **_repeats(split),
+        "lengths": {name: _percentiles(values) for name, values in lengths.items()},
+        "length_auroc": _auroc(replies, labels),
+        "longer_wins": float(np.mean(np.sign(first - second) + 1) / 2) if spec.paired else None,
+        "examples": _examples(split, spec.tokenizer),
+        "notes": split.notes,
+        "warnings": split.warnings,
+    }
+
+
+def _percentiles(values: np.ndarray) -> dict[str, int]:
+    return {name: int(np.percentile(values, at, method="nearest")) for name, at in _PERCENTILES.items()}
+
+
+def _auroc(lengths: np.ndarray, labels: np.ndarray) -> float | None:
+    if labels.all() or not labels.any():
+        return None
+    # Scaled into [0, 1]: torchmetrics takes anything else for logits, and its sigmoid would make all lengths equal.
+    return float(binary_auroc(torch.tensor(lengths / lengths.max()), torch.tensor(labels, dtype=torch.long)))
+
+
+def _repeats(split: Split) -> dict[str, int]:
+    """Rows that repeat an earlier one, and rows whose texts also come with the opposite label or order."""
+    seen: Counter[tuple[bytes, bool]] = Counter()
+    for index in range(len(split)):
+        example = split.example(index)
+        replies = [json.dumps(reply) for reply in example.completions]
+        texts = json.dumps([example.prompt, example.tools, sorted(replies)])
+        seen[blake2b(texts.encode(), digest_size=12).digest(), example.desirable and replies == sorted(replies)] += 1
+    return {
+        "duplicates": len(split) - len(seen),
+        "contradictions": sum(count for (texts, label), count in seen.items() if (texts, not label) in seen),
+    }
+
+
+def _examples(split: Split, tokenizer: Any) -> list[dict[str, Any]]:
+    """The first row of each label, then the first others, decoded from a batch as the model gets it."""
+    firsts = np.unique(split.desirable, return_index=True)[1].tolist()
+    indices = sorted(list(dict.fromkeys([*firsts, *range(min(len(split), _EXAMPLES))]))[:_EXAMPLES])
+
+    def decode(ids: Any) -> str:
+        return tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+    examples = []
+    for row in make_batch(split, indices).rows:
+        single = ["desirable" if row.desirable else "undesirable"]
+        replies = {}
+        for label, reply in zip(
+            single if len(row.completions) == 1 else ["chosen", "rejected"], row.completions, strict=True
+        ):
+            runs = groupby(zip(reply.ids.tolist(), reply.scored.tolist(), strict=True), key=lambda token: token[1])
+            replies[label] = [{"text": decode(id for id, _ in run), "scored": scored} for scored, run in runs]
+        examples.append({"source": row.source, "prompt": decode(row.prompt.tolist()), "replies": replies})
+    return examples
+
+
+def _lines(role: str, report: dict[str, Any], *, held_out: bool) -> list[str]:
+    account = report["account"]
+    table = [] if held_out else _account_table(account)
+    table += [
+        (f"in {role}", f"{by_label(report['rows'])}, with {report['prompts']:,} different prompts"),
+        ("duplicates", f"{report['duplicates']:,} rows repeat an earlier row"),
+        ("contradictions", f"{report['contradictions']:,} rows also come with the opposite label"),
+    ]
+    for name, values in report["lengths"].items():
+        table.append((f"tokens, {name.replace('_', ' ')}", "  ".join(f"{at} {n:,}" for at, n in values.items())))
+    if report["length_auroc"] is not None:
+        bias = f"AUROC {report['length_auroc']:.2f} (0.5: it says nothing; above: longer is better)"
+        if report["longer_wins"] is not None:
+            bias += f"; the longer reply wins {report['longer_wins']:.0%} of pairs"
+        table.append(("length as a predictor", bias))
+    table += [("note", note) for note in report["notes"]] + [("warning", warning) for warning in report["warnings"]]
+    lines = [f"{role}: {account['source']}", *(f"  {name:<28}{value}" for name, value in table)]
+    for example in [] if held_out else report["examples"]:
+        lines += [
+            "",
+            f"  {example['source']}, with scored tokens in [[ ]]",
+            f"    {'prompt':<13}{_clip(example['prompt'])}",
+        ]
+        for label, runs in example["replies"].items():
+            marked = (f"[[{_clip(run['text'])}]]" if run["scored"] else _clip(run["text"]) for run in runs)
+            lines.append(f"    {label:<13}{''.join(marked)}")
+    return lines
+
+
+def _account_table(account: dict[str, Any]) -> list[tuple[str, str]]:
+    table = [
+        ("format", account["format"]),
+        ("read", f"{by_label(account['read'])} from {account['records']:,} records"),
+    ]
+    table.append(("kept", by_label(account["kept"])))
+    for fate in ("cut", "dropped"):
+        total = by_label(sum(map(Counter, account[fate].values()), Counter()))
+        table.append((fate, f"{total}, among the kept" if fate == "cut" and account[fate] else total))
+        table += [(f"  {reason}", by_label(counts)) for reason, counts in account[fate].items()]
+    return table + [("  skipped", f"{row['file']}:{row['line']}: {row['cause']}") for row in account["malformed"]]
+
+
+def _clip(text: str) -> str:
+    """On one line, without the middle of a long text, and with no control character to reach the terminal."""
+    if len(text) > _SHOWN_CHARACTERS:
+        text = f"{text[: _SHOWN_CHARACTERS // 2]} ... {text[-_SHOWN_CHARACTERS // 2 :]}"
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
