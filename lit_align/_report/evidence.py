@@ -1,0 +1,173 @@
+"""Run two models on held-out data, one in memory at a time, and collect what they show."""
+
+import gc
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from lit_align._data.prepare import Split
+from lit_align._errors import UserError
+from lit_align._report import ranking, replies, stats
+from lit_align._report.judge import Judge, prompt_text
+from lit_align._scoring import Scorer
+
+SCORING_TOKENS = 2048  # in one forward pass
+MAX_SAMPLES = 32  # kept in the report; all are measured
+
+
+@dataclass(frozen=True)
+class Options:
+    prompts: int = 16
+    max_new_tokens: int = 64
+    judge: str | None = None
+    judge_label: str | None = None
+    max_rows: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, least in (("prompts", 0), ("max_new_tokens", 1), ("max_rows", 1)):
+            if (value := getattr(self, name)) is not None and value < least:
+                raise UserError(f"report.{name} must be at least {least}, not {value}.")
+        if self.judge and not self.prompts:
+            raise UserError("A judge needs replies to read. Set report.prompts above 0, or leave report.judge out.")
+        if self.judge_label and not self.judge:
+            raise UserError("report.judge_label is set, and report.judge is not. Name the judge.")
+
+
+class Side(NamedTuple):
+    """The model before, or the model after."""
+
+    load: Callable[[], nn.Module]
+    tokenizer: Any
+    split: Split  # the held-out data in this model's tokens
+    logp: np.ndarray | None = None  # of the whole split, where validation has already scored it
+
+
+def nothing() -> dict[str, Any]:
+    """The evidence of a run without held-out data."""
+    return {"held_out": None, "ranking": None, "replies": None, "judge": None, "samples": [], "problems": []}
+
+
+def gather(before: Side, after: Side, options: Options, device: torch.device) -> dict[str, Any]:
+    evidence, split = nothing(), after.split
+    shared = _shared_rows(before.split, split)
+    order = _shuffle_prompts(split.group[shared[1]])
+    limit = options.max_rows if before.logp is None or after.logp is None else None
+    scored = shared[:, order[:limit]]
+    firsts = np.sort(np.unique(split.group[shared[1, order]], return_index=True)[1])
+    prompted = shared[:, order[firsts[: options.prompts]]]
+
+    (old_logp, old), (new_logp, new) = (
+        _run(side, scored[i], prompted[i], options, device, evidence["problems"])
+        for i, side in enumerate((before, after))
+    )
+
+    group, desirable = split.group[scored[1]], split.desirable[scored[1]]
+    length = np.array([[completion.scored.sum() for completion in split[i].completions] for i in scored[1]])
+    if not np.isfinite(old_logp).all():
+        raise UserError("The model to compare against gives scores that are not finite. Check its weights and dtype.")
+    finite = bool(np.isfinite(new_logp).all())
+    evidence["held_out"] = {
+        "rows": len(group),
+        "total_rows": shared.shape[1],
+        "prompts": len(np.unique(group)),
+        "finite": finite,
+    }
+    if finite:
+        evidence["ranking"] = ranking.summarize(old_logp, new_logp, length, desirable, group)
+    if old and new:
+        prompts = [split.example(i).prompt for i in prompted[1]]
+        evidence["replies"] = replies.summarize(old, new) | {
+            "prompts": len(prompts),
+            "max_new_tokens": options.max_new_tokens,
+            "desirable_tokens": float(np.median(length[desirable, 0] if desirable.any() else length)),
+        }
+        evidence["samples"] = [
+            {"prompt": prompt_text(prompt), "before": _sample(first), "after": _sample(second)}
+            for prompt, first, second in zip(prompts[:MAX_SAMPLES], old, new, strict=False)
+        ]
+        if options.judge:
+            with _noting("The judge", evidence["problems"]):
+                judge = Judge(options.judge, options.judge_label, device)
+                scores = [judge.scores(prompts, [reply.text for reply in side]) for side in (old, new)]
+                win_rate = stats.win_rate(scores[1], scores[0])
+                evidence["judge"] = {"model": options.judge, "label": judge.label, "win_rate": win_rate}
+                for sample, first, second in zip(evidence["samples"], *scores, strict=False):
+                    sample["before"]["judge"], sample["after"]["judge"] = first, second
+    return evidence
+
+
+@torch.no_grad()
+def _run(
+    side: Side, scored: np.ndarray, prompted: np.ndarray, options: Options, device: torch.device, problems: list[str]
+) -> tuple[np.ndarray, list[replies.Reply]]:
+    """One model's log-probs and replies. It is loaded only if needed, and gone on return."""
+    logp, generated, model = None if side.logp is None else side.logp[scored], [], None
+    if logp is None:
+        model = _load(side, device)
+        logp = _score(model, side.split, scored)
+    if len(prompted) and not problems:
+        with _noting("Generation", problems):
+            prompts = [side.split[i].prompt for i in prompted]
+            model = _load(side, device) if model is None else model
+            generated = replies.generate(model, side.tokenizer, prompts, options.max_new_tokens)
+    del model
+    gc.collect()  # hooks make reference cycles, which would keep the weights alive
+    return logp, generated
+
+
+def _load(side: Side, device: torch.device) -> nn.Module:
+    model = side.load().eval()
+    return model if getattr(model, "is_quantized", False) else model.to(device)
+
+
+def _score(model: nn.Module, split: Split, index: np.ndarray) -> np.ndarray:
+    scorer, parts = Scorer.choose(model), []
+    batch = np.cumsum(split.tokens[index]) // SCORING_TOKENS
+    for some in np.split(index, np.flatnonzero(np.diff(batch)) + 1):
+        rows = [split[i] for i in some]
+        parts.append(scorer.logps(model, [(row.prompt, completion) for row in rows for completion in row.completions]))
+    return torch.cat(parts).cpu().numpy().reshape(len(index), -1)
+
+
+def _shared_rows(before: Split, after: Split) -> np.ndarray:
+    """[2, n]: where each split holds the rows that both kept. Two tokenizers may drop different rows as too long."""
+    if before is after:
+        return np.tile(np.arange(len(after)), (2, 1))
+
+    def key(split: Split, index: int) -> str:
+        return json.dumps(split.example(index).as_chat())
+
+    known = {key(before, i): i for i in range(len(before))}
+    shared = [(known[text], i) for i in range(len(after)) if (text := key(after, i)) in known]
+    if not shared:
+        raise UserError("No held-out row fits both models. Raise data.max_length.")
+    return np.array(shared).T
+
+
+def _shuffle_prompts(group: np.ndarray) -> np.ndarray:
+    """A fixed random order of the rows in which those of one prompt stay together."""
+    distinct, member = np.unique(group, return_inverse=True)
+    return np.argsort(np.random.default_rng(0).permutation(len(distinct))[member], kind="stable")
+
+
+def _sample(reply: replies.Reply) -> dict[str, Any]:
+    return {"text": reply.text, "stopped": reply.stopped}
+
+
+@contextmanager
+def _noting(part: str, problems: list[str]) -> Iterator[None]:
+    """An optional part that fails leaves the rest of the report standing."""
+    try:
+        yield
+    except Exception as error:
+        problems.append(f"{part} failed, and is left out: {describe(error)}")
+
+
+def describe(error: Exception) -> str:
+    return str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"

@@ -1,0 +1,81 @@
+"""Estimates with 95% intervals. Rows that share a prompt are not independent, so whole prompts are resampled."""
+
+from collections.abc import Callable
+from typing import TypedDict
+
+import numpy as np
+
+RESAMPLES = 2000
+TAIL = 0.025
+MIN_PROMPTS = 5  # with fewer, resampling says nothing
+
+
+class Estimate(TypedDict):
+    value: float
+    interval: tuple[float, float] | None  # None when there are too few prompts
+
+
+def above(estimate: Estimate | None, bound: float) -> bool:
+    """Whether the whole interval lies above `bound`."""
+    return bool(estimate and estimate["interval"] and estimate["interval"][0] > bound)
+
+
+def below(estimate: Estimate | None, bound: float) -> bool:
+    """Whether the whole interval lies below `bound`."""
+    return bool(estimate and estimate["interval"] and estimate["interval"][1] < bound)
+
+
+def show(estimate: Estimate, spec: str = ".2f") -> str:
+    interval = estimate["interval"]
+    spread = f"{interval[0]:{spec}} to {interval[1]:{spec}}" if interval else "too few prompts for an interval"
+    return f"{estimate['value']:{spec}} ({spread})"
+
+
+def mean(values: np.ndarray, group: np.ndarray | None = None, per: np.ndarray | None = None) -> Estimate:
+    """The mean of `values`, or their sum over the sum of `per`. Without `group`, each row has its own prompt."""
+    group = np.arange(len(values)) if group is None else group
+    counts = np.ones(len(values)) if per is None else per
+    return _resample(lambda weights: (weights @ values) / (weights @ counts), group, len(np.unique(group)))
+
+
+def win_rate(first: np.ndarray, second: np.ndarray, group: np.ndarray | None = None) -> Estimate:
+    """How often `first` is the greater. A tie counts half."""
+    wins = (first > second) + 0.5 * (first == second)
+    return _widen(mean(wins, group), len(wins if group is None else np.unique(group)))
+
+
+def auroc(scores: np.ndarray, desirable: np.ndarray, group: np.ndarray) -> Estimate | None:
+    """How often a desirable row outscores an undesirable one. A tie counts half. None without both labels."""
+    prompts = min(len(np.unique(group[desirable])), len(np.unique(group[~desirable])))
+    if not prompts:
+        return None
+    levels, level = np.unique(scores, return_inverse=True)
+
+    def statistic(weights: np.ndarray) -> float:
+        good = np.bincount(level, weights * desirable, len(levels))
+        bad = np.bincount(level, weights * ~desirable, len(levels))
+        comparisons = good.sum() * bad.sum()
+        return good @ (bad.cumsum() - bad / 2) / comparisons if comparisons else np.nan
+
+    return _widen(_resample(statistic, group, prompts), prompts)
+
+
+def _resample(statistic: Callable[[np.ndarray], float], group: np.ndarray, prompts: int) -> Estimate:
+    """A percentile bootstrap. `statistic` is given how many times each row was drawn."""
+    value = float(statistic(np.ones(len(group))))
+    if prompts < MIN_PROMPTS:
+        return {"value": value, "interval": None}
+    distinct, member = np.unique(group, return_inverse=True)
+    size, rng = len(distinct), np.random.default_rng(0)
+    draws = [statistic(np.bincount(rng.integers(size, size=size), minlength=size)[member]) for _ in range(RESAMPLES)]
+    low, high = np.nanquantile(draws, [TAIL, 1 - TAIL])
+    return {"value": value, "interval": (float(low), float(high))}
+
+
+def _widen(share: Estimate, prompts: int) -> Estimate:
+    """A perfect score resamples to an interval of no width. Claim no more than the exact bound for n wins in n."""
+    if share["interval"] is None:
+        return share
+    low, high = share["interval"]
+    limit = TAIL ** (1 / prompts)
+    return {"value": share["value"], "interval": (min(low, limit), max(high, 1 - limit))}

@@ -1,0 +1,8 @@
+import pytest
+
+from lit_align._report import stats
+
+
+@pytest.fixture
+def few_resamples(monkeypatch):
+    monkeypatch.setattr(stats, "RESAMPLES", 200)

@@ -1,0 +1,79 @@
+import json
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lit_align._report import charts
+from lit_align._report.curves import read_curves
+from lit_align._report.page import publish
+from tests.report.evidence import make
+
+pytestmark = pytest.mark.usefixtures("few_resamples")
+
+
+class Page(HTMLParser):
+    def __init__(self, folder):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed((folder / "report.html").read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.append((tag, [name for name, _ in attrs]))
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def page_with(text, folder):
+    reply = {"text": text, "stopped": False}
+    evidence = make(judge=[1] * 8) | {
+        "models": {"before": text, "after": text},
+        "samples": [{"prompt": text, "before": reply, "after": reply}],
+        "problems": [text],
+        "data": {"val": {"source": text}},
+    }
+    publish(folder, evidence, {"model": {text: text}}, {"train/loss": np.array([[0, 0.5], [1, 0.4]])})
+    return Page(folder)
+
+
+def test_text_stays_text_and_the_page_fetches_nothing(tmp_path):
+    markup = '</div><script>alert(1)</script><img src="x.png"> &amp; {{ 7 * 7 }} 日本語'
+    page = page_with(markup, tmp_path / "markup")
+    assert page.tags == page_with("plain", tmp_path / "plain").tags
+    assert page.text.count(markup) == 9
+    assert not [tag for tag, attributes in page.tags if tag == "script" or {"src", "href"} & {*attributes}]
+    assert "url(" not in page.text
+
+
+def test_the_verdict_comes_first_and_the_rule_is_stated(tmp_path):
+    text = page_with("plain", tmp_path).text
+    order = ["Better", "The rule", "Curves", "Held-out rewards", "Samples", "Data", "Settings"]
+    assert sorted(order, key=text.index) == order
+
+
+def test_json_is_strict_versioned_and_holds_no_token(tmp_path):
+    model = {"model_kwargs": {"token": "hf_secret"}, "clip": float("inf"), "path": tmp_path}
+    publish(tmp_path, make(), {"model": model}, {})
+    report = json.loads((tmp_path / "report.json").read_text(), parse_constant=pytest.fail)
+    assert (report["format"], report["verdict"]) == (1, "better")
+    assert not [file for file in tmp_path.iterdir() if b"hf_secret" in file.read_bytes()]
+
+
+def test_curves_skip_gaps_and_a_line_cut_short(tmp_path):
+    (tmp_path / "metrics.csv").write_text("train/loss,step,val/loss\n0.5,0,\nnan,1,\n,1,0.4\n0.3")
+    curves = read_curves(tmp_path / "metrics.csv")
+    assert (curves["train/loss"].tolist(), curves["val/loss"].tolist()) == ([[0, 0.5]], [[1, 0.4]])
+    assert read_curves(tmp_path / "absent.csv") == {}
+
+
+@settings(max_examples=60)
+@given(st.lists(st.floats(allow_nan=False, allow_infinity=False, width=32), min_size=1, max_size=300))
+def test_any_curve_lies_inside_its_chart(values):
+    (chart,) = charts.curve_charts({"train/loss": np.array([*enumerate(values)])})
+    x, y = chart.series[0].points.T
+    assert len(x) <= charts.MAX_POINTS
+    assert ((x >= charts.LEFT) & (x <= charts.RIGHT) & (y >= charts.TOP) & (y <= charts.BOTTOM)).all()
+    assert 2 <= len(chart.y_ticks) <= 5

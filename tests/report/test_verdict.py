@@ -1,0 +1,65 @@
+import numpy as np
+import pytest
+
+from lit_align._report.advice import advise
+from lit_align._report.evidence import nothing
+from lit_align._report.verdict import decide
+from tests.report.evidence import EMPTY, ENDLESS, LOOP, NOISE, SIGN, make
+
+pytestmark = pytest.mark.usefixtures("few_resamples")
+
+
+@pytest.mark.parametrize(
+    ("case", "verdict", "shown", "first_reason"),
+    [
+        ({}, "better", "ranking", "above chance"),
+        ({"reward": NOISE}, "no evidence", "nothing", "within reach of chance"),
+        ({"reward": -SIGN}, "worse", "harm", "below chance"),
+        ({"reward": SIGN * 1e-5}, "no evidence", "nothing", "has not changed"),
+        ({"reward": SIGN - 30}, "worse", "harm", "far less likely: -2.90"),
+        ({"reward": SIGN - 5}, "better", "ranking", "above chance"),
+        ({"after": LOOP}, "worse", "harm", "repeats itself"),
+        ({"before": LOOP, "after": LOOP}, "better", "ranking", "above chance"),
+        ({"after": EMPTY}, "worse", "harm", "empty replies: 0% before, 100% after"),
+        ({"after": ENDLESS}, "worse", "harm", "fails to stop"),
+        ({"after": ENDLESS, "desirable_tokens": 200}, "better", "ranking", "above chance"),
+        ({"reward": NOISE, "judge": [1] * 8}, "better", "replies", "prefers the new"),
+        ({"judge": [1, -1] * 4}, "better", "ranking", "prefers neither"),
+        ({"judge": [-1] * 8}, "worse", "harm", "prefers the old"),
+        ({"judge": [1] * 8, "after": LOOP}, "worse", "harm", "repeats itself"),
+    ],
+)
+def test_rule(case, verdict, shown, first_reason):
+    decision = decide(make(**case))
+    assert (decision["verdict"], decision["shown"]) == (verdict, shown)
+    assert first_reason in decision["reasons"][0]
+
+
+def test_no_held_out_data_is_no_evidence():
+    decision = decide(nothing())
+    assert decision["verdict"] == "no evidence"
+    assert "no held-out data" in decision["reasons"][0]
+
+
+HEALTHY = {"train/kl": [0, 0, 1, 2], "train/loss": [0.5, 0.4, 0.3, 0.2]}
+
+
+@pytest.mark.parametrize(
+    ("case", "curves", "expected"),
+    [
+        ({}, HEALTHY, None),
+        ({}, {"train/kl": [0, 0]}, None),
+        ({}, {"train/kl": [0, 1, 0, 0]}, "KL stayed at 0"),
+        ({}, {"train/loss": [0.5, 0.2, 0.1, 0.01]}, "saturated"),
+        ({"reward": SIGN - 5}, HEALTHY, "both became less likely"),
+        ({"length": 10 + SIGN}, HEALTHY, "picking the longer"),
+        ({"length": 10 - SIGN}, HEALTHY, "picking the shorter"),
+        ({"reward": 0 * SIGN}, HEALTHY, "Nothing moved"),
+        ({"after": LOOP}, HEALTHY, "learning rate 3 to 10 times lower"),
+        ({"after": ENDLESS, "desirable_tokens": 200}, HEALTHY, "Raise report.max_new_tokens"),
+    ],
+)
+def test_each_pattern_gets_its_advice_and_no_other(case, curves, expected):
+    evidence = make(**case)
+    advice = advise(evidence | decide(evidence), {name: np.array([*enumerate(y)]) for name, y in curves.items()})
+    assert [expected in line for line in advice] == ([True] if expected else [])
