@@ -5,15 +5,15 @@ from typing import Any
 
 MAX_LISTED = 1000  # malformed rows kept by name; all are counted
 
-# What may be true of a kept row, and how a warning goes on after "N rows".
+# What may be true of a kept row, and how a warning goes on after "N rows with".
 FLAGS = {
-    "special tokens": "hold the tokenizer's special tokens as text, which the model reads as control tokens "
+    "special tokens": "the tokenizer's special tokens in the text, which the model reads as control tokens "
     "(if the text is already formatted for the model, set data.chat_format: plain)",
-    "boundary moved": "do not split cleanly where the prompt ends (a trailing space, or a template that opens a reply "
+    "boundary moved": "no clean boundary between prompt and reply (a token spans it, or the template opens a reply "
     "in two ways); the whole reply is scored",
-    "reply restored": "have reply text that the chat template erases; it was put back",
-    "tools left out": "have tools that the chat template does not show to the model",
-    "empty reply": "have an empty reply, so only the end token is scored",
+    "reply restored": "reply text that the chat template erases; it was put back",
+    "tools left out": "tools that the chat template does not show to the model",
+    "empty reply": "an empty reply, so that only the end token is scored",
 }
 
 
@@ -46,8 +46,10 @@ class Tally:
 
 def by_label(counts: dict[str, int]) -> str:
     """As in "5 (3 desirable, 2 undesirable)"."""
-    parts = [f"{count:,} {label}" for label, count in sorted(counts.items()) if label not in ("pair", "unknown")]
-    return f"{sum(counts.values()):,}" + (f" ({', '.join(parts)})" if parts else "")
+    total = f"{sum(counts.values()):,}"
+    if counts.keys() <= {"pair", "unknown"}:
+        return total
+    return f"{total} ({', '.join(f'{count:,} {label}' for label, count in sorted(counts.items()))})"
 
 
 def by_reason(counts: dict[str, dict[str, int]]) -> str:
@@ -63,4 +65,4 @@ def warnings_of(account: dict[str, Any]) -> list[str]:
     lines += [f"skipped {row['file']}:{row['line']}: {row['cause']}" for row in account["malformed"][:10]]
     if len(account["malformed"]) > 10:
         lines.append("the inspect command lists more of the malformed rows")
-    return lines + [f"{count:,} rows {FLAGS[flag]}" for flag, count in account["flags"].items()]
+    return lines + [f"{count:,} row{'s' * (count > 1)} with {FLAGS[flag]}" for flag, count in account["flags"].items()]

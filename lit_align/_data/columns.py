@@ -20,6 +20,7 @@ _NAMES = {
     **dict.fromkeys(("system", "tools", "instruction", "input", "history"), ()),
     **dict.fromkeys(("output_a", "output_b", "reward_a", "reward_b", "preferred_output", "non_preferred_output"), ()),
 }
+_OPTIONAL = ("label", "system", "tools", "input", "history")
 _PAIRED = ("chosen", "rejected", "output_a", "output_b", "preferred_output", "non_preferred_output")
 
 
@@ -29,19 +30,19 @@ def _plain(name: Any) -> str:
 
 
 class Columns:
-    def __init__(self, mapping: Mapping[str, str] | None) -> None:
+    def __init__(self, mapping: Mapping[str, str | None] | None) -> None:
         self.mapping = {_plain(ours): theirs for ours, theirs in (mapping or {}).items()}
         if unknown := sorted(self.mapping.keys() - _NAMES.keys()):
             raise UserError(
                 f"data.columns has the key {unknown[0]!r}. Its keys are among {', '.join(_NAMES)}, "
                 "and its values are your columns, as in {prompt: question}."
             )
-        mapped = {_plain(theirs) for theirs in self.mapping.values()}
+        self.unseen = {_plain(theirs): theirs for theirs in self.mapping.values() if theirs is not None}
         self._candidates = {
-            ours: [name for name in (ours, *others) if name not in mapped]
+            ours: [name for name in (ours, *others) if name not in self.unseen]
             for ours, others in _NAMES.items()
             if not (ours in _PAIRED and "completion" in self.mapping)  # the user asks for single replies
-        } | {ours: [_plain(theirs)] for ours, theirs in self.mapping.items()}
+        } | {ours: [] if theirs is None else [_plain(theirs)] for ours, theirs in self.mapping.items()}
         self._known = {name for names in self._candidates.values() for name in names}
 
     def knows(self, name: str) -> bool:
@@ -58,7 +59,9 @@ class Columns:
                     raise BadRow(f"two columns are named {_plain(name)!r}")
                 theirs[_plain(name)] = value
         for ours, name in self.mapping.items():
-            if _plain(name) not in theirs and ours not in ("label", "system", "tools", "input", "history"):
+            if _plain(name) in theirs:
+                self.unseen.pop(_plain(name), None)
+            elif name is not None and ours not in _OPTIONAL:
                 raise BadRow(f"data.columns names {name!r}, and the columns are {listed(row)}")
         picked: dict[str, Any] = {}
         for ours, names in self._candidates.items():

@@ -17,7 +17,7 @@ class _Missing(BadRow):
 
 
 class Parser:
-    def __init__(self, columns: Mapping[str, str] | None, threshold: float | None, *, chat: bool) -> None:
+    def __init__(self, columns: Mapping[str, str | None] | None, threshold: float | None, *, chat: bool) -> None:
         self.columns, self.labels = Columns(columns), Labels(threshold)
         self.chat = chat  # whether plain text will go through the chat template
         self.first_columns = ""
@@ -34,7 +34,7 @@ class Parser:
             if "chosen" in fields or "rejected" in fields:
                 return self._pair(fields)
             if "completion" in fields and ("prompt" in fields or not _is_log(fields)):
-                return self._single(fields)
+                return self._single(fields, "HALOs" if row.get("type") == "binary_feedback" else None)
             if "messages" in fields:
                 return self._log(fields)
             raise _Missing("completion (or chosen and rejected, or messages)")
@@ -46,7 +46,7 @@ class Parser:
 
     def remarks(self) -> list[str]:
         """What the user should check, having read the whole source."""
-        remarks = []
+        remarks = [f"data.columns names {name!r}, which no row has" for name in self.columns.unseen.values()]
         if {0, -1} <= self.labels.numbers:
             remarks.append("the labels 0 and -1 are both read as undesirable; if 0 means unrated, blank it")
         if self._split_at_a_word:
@@ -76,10 +76,12 @@ class Parser:
         return "HALOs pairs", [self._example(fields, replies if a_wins else replies[::-1])]
 
     def _pair(self, fields: Fields) -> Parsed:
-        return f"{_family(fields, 'chosen')} pairs", [self._example(fields, _need(fields, "chosen", "rejected"))]
+        replies = _need(fields, "chosen", "rejected")
+        return f"{_family(fields, 'chosen')} pairs", [self._example(fields, replies)]
 
-    def _single(self, fields: Fields) -> Parsed:
-        name, label = f"{_family(fields, 'completion')} rows with labels", self.labels.read(fields.get("label"))
+    def _single(self, fields: Fields, family: str | None = None) -> Parsed:
+        name = f"{family or _family(fields, 'completion')} rows with labels"
+        label = self.labels.read(fields.get("label"))
         if isinstance(label, Dropped):
             return name, [label]
         return name, [self._example(fields, [fields["completion"]])._replace(desirable=label)]
@@ -123,6 +125,8 @@ class Parser:
         return example._replace(prompt=_with_system(fields, example.prompt), tools=tools)
 
     def _from_text(self, prompt: str | None, replies: list[str]) -> Example:
+        if prompt and all(reply.startswith(prompt) and chat.is_transcript(reply) for reply in replies):
+            prompt = None  # each side repeats it
         whole = [(prompt or "") + reply for reply in replies]
         transcript = all(map(chat.is_transcript, whole)) and (prompt is None or prompt.rstrip().endswith("Assistant:"))
         if transcript and self.chat:
@@ -203,9 +207,9 @@ def _with_system(fields: Fields, prompt: Text) -> Text:
 def _family(fields: Fields, reply: str) -> str:
     """The format's name, for the user to check. Nothing is read differently because of it."""
     if "prompt" in fields:
-        return "plain" if isinstance(fields["prompt"], str) else "conversational"
+        return "TRL conversational" if isinstance(fields["prompt"], list) else "TRL plain"
     if "messages" in fields:
         return "ShareGPT" if any("from" in turn for turn in chat.raw_turns(fields["messages"])) else "conversational"
     if "instruction" in fields or "input" in fields:
         return "Alpaca"
-    return "transcript" if isinstance(fields[reply], str) and chat.is_transcript(fields[reply]) else "implicit-prompt"
+    return "transcript" if isinstance(fields[reply], str) and chat.is_transcript(fields[reply]) else "TRL implicit"

@@ -29,7 +29,7 @@ class DataSettings:
     test: Any = None
     val_fraction: float = 0.1
     max_length: int = 1024
-    columns: Mapping[str, str] | None = None
+    columns: Mapping[str, str | None] | None = None
     label_threshold: float | None = None
     skip_bad_rows: bool = False
     chat_format: str = "auto"

@@ -1,16 +1,12 @@
 """The three kinds of source, files, a `datasets.Dataset` and a list, behind one way to hash and to read them."""
 
 import json
-import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator, Sequence
 from functools import partial
 from hashlib import file_digest, sha256
 from pathlib import Path
 from typing import Any
-from zipfile import BadZipFile
-
-import pyarrow as pa
 
 from lit_align._data.labels import word_meaning
 from lit_align._data.tables import Knows, read_csv, read_xlsx
@@ -78,17 +74,7 @@ class Files(Source):
         except BadFile as error:
             line, cause = error.args
             raise UserError(f"{self.files[file]}{f':{line}' if line else ''}: {cause}.") from None
-        # openpyxl raises KeyError for a zip that is no workbook, and a SyntaxError for broken XML.
-        except (
-            OSError,
-            EOFError,
-            ValueError,
-            KeyError,
-            SyntaxError,
-            zlib.error,
-            BadZipFile,
-            pa.ArrowException,
-        ) as error:
+        except Exception as error:  # on a damaged file, gzip, Arrow and openpyxl raise a dozen kinds between them
             raise UserError(f"{self.files[file]} is damaged, or is not what its name says: {error}") from error
 
     def _read(self, file: int, knows: Knows) -> Lines:

@@ -159,6 +159,10 @@ def _json_values(buffer: _Buffer) -> Lines:
 
 
 def _unwrapped(value: Any) -> list[Any]:
-    """The rows of {"data": [...]}, or else the one row."""
-    lists = [value[key] for key in _WRAPPERS if isinstance(value.get(key), list)] if isinstance(value, dict) else []
+    """The rows of {"data": [...]}, those of pandas' {"column": {"0": ...}}, or else the one row."""
+    if not value or not isinstance(value, dict):
+        return [value]
+    if all(isinstance(column, dict) and column and all(map(str.isdigit, column)) for column in value.values()):
+        return [{name: column.get(at) for name, column in value.items()} for at in next(iter(value.values()))]
+    lists = [value[key] for key in _WRAPPERS if isinstance(value.get(key), list)]
     return lists[0] if lists and not value.keys() & {"prompt", "messages", "chosen", "label"} else [value]

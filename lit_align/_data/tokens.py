@@ -128,7 +128,7 @@ class Encoder:
         scored = [False] * len(ids)
         for start, end in spans:
             first = before(start)
-            if first == before(start - 1) and text[start - 1 : start].isascii() and not chat:
+            if first == before(start - 1):  # no token ends where the reply starts
                 flags.add("boundary moved")
             last = len(ids) if end == len(text) else before(end)
             scored[first:last] = [True] * (last - first)

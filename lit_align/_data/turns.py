@@ -32,7 +32,8 @@ def decoded(value: Any) -> Any:
 def turns_or_text(value: Any) -> Any:
     """Turns where the value holds some, even as a string in a table's cell, and else text."""
     if isinstance(value, str) and _SERIALISED_TURNS.match(value):
-        value = decoded(value)
+        with suppress(BadRow):
+            return read_turns(value)
     return read_turns(value) if isinstance(value, list | dict) and not _is_blocks(value) else read_text(value)
 
 
@@ -53,9 +54,9 @@ def read_text(value: Any) -> str:
 
 
 def _is_blocks(value: Any) -> bool:
-    return isinstance(value, list) and all(
-        isinstance(block, dict) and "type" in block and not block.keys() & {"role", "from"} for block in value
-    )
+    if not value or not isinstance(value, list):
+        return False
+    return all(isinstance(item, dict) and "type" in item and not item.keys() & {"role", "from"} for item in value)
 
 
 def raw_turns(value: Any) -> list[dict[str, Any]]:
@@ -83,7 +84,7 @@ def _turn(raw: dict[str, Any]) -> Turn:
         content, calls = None, content
     if content is None and not calls:
         raise BadRow(f"a turn of the {_ROLES[speaker]} has no content")
-    turn = {"role": _ROLES[speaker], "content": "" if content is None else read_text(content)}
+    turn = {"role": _ROLES[speaker], "content": "" if content in (None, []) else read_text(content)}
     if calls:
         calls = decoded(calls)
         turn["tool_calls"] = [_tool_call(decoded(call)) for call in (calls if isinstance(calls, list) else [calls])]

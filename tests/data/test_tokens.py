@@ -1,0 +1,174 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
+
+from lit_align._errors import UserError
+from tests import tiny
+from tests.data.helpers import bot, row, scored, system, tokenizer, train, user
+
+END = "<|im_end|>"
+THINK = tiny.CHATML.replace("assistant\n{% endif %}", "assistant\n<think>\n{% endif %}")
+ERASES = THINK.replace("m.content", "m.content.split('</think>')[-1]")
+TOOLS = tiny.CHATML.replace(
+    "{{ m.content }}", "{{ m.content }}{% for c in m.tool_calls %}{{ c.function | tojson }}{% endfor %}"
+).replace("{% for m in", "{{ tools | tojson }}{% for m in")
+# The last turn is written differently from the same turn with more after it.
+UNSTABLE = TOOLS.replace("{{ m.content }}", "{% if loop.last and m.role == 'assistant' %}~{% endif %}{{ m.content }}")
+
+
+def merging(adds="$A", **special):
+    """Like real tokenizers, it joins a space to the word after it."""
+    tokens = ["<s>", "</s>", "Ġw", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    core = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, [("Ġ", "w")]))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    core.post_processor = processors.TemplateProcessing(adds, special_tokens=[("<s>", 0), ("</s>", 1)])
+    core.add_special_tokens(tokens[:2])
+    return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>", **special)
+
+
+def whole(row, side=0):
+    return [*row.prompt, *row.completions[side].ids]
+
+
+@settings(max_examples=30)
+@given(st.lists(st.text(st.sampled_from("aé😀 \n<"), max_size=5), min_size=3, max_size=3))
+def test_chat_ids_equal_the_templates_and_only_the_reply_is_scored(texts):
+    prompt, reply = [system("S"), user(texts[0]), bot(texts[1]), user("Q")], [bot(texts[2])]
+    prepared = train([row(prompt, reply)])[0]
+    assert whole(prepared) == tokenizer().apply_chat_template(prompt + reply)["input_ids"]
+    assert scored(prepared.completions[0]) == [texts[2] + END]
+
+
+@pytest.mark.parametrize(
+    ("adds", "special", "start"),
+    [
+        ("$A", {}, ""),
+        ("$A", {"pad_token": "</s>", "bos_token": "<s>"}, ""),
+        ("<s> $A", {"bos_token": "<s>"}, "<s>"),
+        ("<s> $A </s>", {"bos_token": "<s>"}, "<s>"),
+    ],
+)
+def test_a_plain_row_has_one_start_at_most_and_one_end(adds, special, start):
+    tok = merging(adds, **special)
+    split = train([row("Q", "A"), row(start + "Q", "A</s>")], tok=tok)
+    for prepared in split:
+        assert tok.decode(prepared.prompt) == start + "Q"
+        assert scored(prepared.completions[0], tok) == ["A</s>"]
+    assert split.account["flags"] == {"special tokens": 1}
+    assert "1 row" in split.warnings[0] and "special tokens" in split.warnings[0]
+
+
+@pytest.mark.parametrize(("ending", "expected"), [("</s>", "A</s>"), ("</s>\n", "A</s>"), ("\n", "A\n</s>")])
+def test_a_chat_row_has_one_start_and_one_end(ending, expected):
+    template = (
+        "<s>{% for m in messages %}{{ m.content }}{{ ':' if m.role == 'user' else '" + ending + "' }}{% endfor %}"
+    )
+    tok = merging("<s> $A", bos_token="<s>", chat_template=template)
+    prepared = train([row()], tok=tok)[0]
+    assert tok.decode(prepared.prompt) == "<s>Q:"
+    assert scored(prepared.completions[0], tok) == [expected]
+
+
+def test_a_prompt_that_ends_in_a_space_loses_no_reply_text():
+    tok = merging()
+    rows = [{"prompt": p, "chosen": "world", "rejected": "earth"} for p in ("Hello ", "Hello:")]
+    split = train(rows, tok=tok, paired=True)
+    assert tok.decode(split[0].prompt) == "Hello"
+    assert [scored(side, tok) for side in split[0].completions] == [[" world</s>"], [" earth</s>"]]
+    assert whole(split[0]) == tok.encode("Hello world</s>")
+    assert split.account["flags"] == {"boundary moved": 1}
+
+
+def test_a_prompt_swallowed_by_the_first_token_still_has_a_token():
+    tok = merging()
+    tok.add_tokens(["QA"])
+    prepared = train([row("Q", "A")], tok=tok)[0]
+    assert tok.decode(prepared.prompt) == "</s>"
+    assert scored(prepared.completions[0], tok) == ["QA</s>"]
+
+
+@pytest.mark.parametrize(
+    ("template", "reply", "expected", "flags"),
+    [
+        (THINK, "Four", "Four", {"boundary moved": 1}),
+        (THINK, "<table>", "<table>", {"boundary moved": 1}),
+        (THINK, "<think>\nhm</think>Four", "hm</think>Four", {}),
+        (ERASES, "<think>\nhm</think>Four", "hm</think>Four", {"reply restored": 1}),
+    ],
+)
+def test_reasoning_templates_lose_no_reply_text(template, reply, expected, flags):
+    split = train([row("Q", reply)], tok=tokenizer(template))
+    assert scored(split[0].completions[0]) == [expected + END]
+    assert tokenizer().decode(whole(split[0])).endswith(f"assistant\n{reply}{END}\n")
+    assert split.account["flags"] == flags
+
+
+CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
+WITH_TOOLS = row([user("Q")], [bot(None, tool_calls=[CALL]), {"role": "tool", "content": "2"}, bot("Two")])
+
+
+@pytest.mark.parametrize(("template", "last"), [(TOOLS, "Two"), (UNSTABLE, "~Two")])
+def test_only_the_assistants_turns_are_scored(template, last):
+    tok, tools = tokenizer(template), [{"name": "add"}]
+    prepared = train([WITH_TOOLS | {"tools": tools}], tok=tok)[0]
+    turns = [user("Q"), bot("", tool_calls=[CALL]), *WITH_TOOLS["completion"][1:]]
+    assert whole(prepared) == tok.apply_chat_template(turns, tools=tools)["input_ids"]
+    assert scored(prepared.completions[0]) == ['{"name": "add", "arguments": {"a": 1}}' + END, last + END]
+
+
+def test_a_template_that_would_lose_tool_calls_or_refuses_a_row_is_an_error():
+    with pytest.raises(UserError, match="data.train:1: .*leaves out tool calls"):
+        train([WITH_TOOLS])
+    strict = "{% if messages[0].role == 'system' %}{{ raise_exception('No system turn') }}{% endif %}" + tiny.CHATML
+    with pytest.raises(UserError, match="data.train:2: .*No system turn"):
+        train([row(), row([system("S"), user("Q")])], tok=tokenizer(strict))
+
+
+def test_a_tokenizer_without_offsets():
+    tok = ByT5Tokenizer(chat_template=tiny.CHATML.replace(END + "\n", "</s>"))
+    for rule in "chat", "plain":
+        assert scored(train([row("Q", "Thé")], tok=tok, chat_format=rule)[0].completions[0], tok) == ["Thé</s>"]
+
+
+def test_truncation_set_on_the_tokenizer_is_neither_used_nor_changed():
+    tok = tiny.tokenizer(None)
+    tok.backend_tokenizer.enable_truncation(3)
+    assert scored(train([row("Q", "Answer")], tok=tok)[0].completions[0]) == ["Answer" + END]
+    assert tok.backend_tokenizer.truncation["max_length"] == 3
+
+
+@pytest.mark.parametrize("limit", [{"max_length": 10}, {"max_positions": 10}])
+def test_prompts_around_the_limit_are_cut_or_dropped_and_counted(limit):
+    rows = [row("p" * length, "ab", label) for length in (7, 8, 9, 10, 11) for label in (True, False)]
+    split = train(rows, chat_format="plain", **limit)
+    assert [scored(split[i].completions[0]) for i in (0, 2, 4)] == [["ab" + END], ["ab"], ["a"]]
+    assert split.tokens.tolist() == [10] * 6
+    assert split.account["cut"] == {"reply cut": {"desirable": 2, "undesirable": 2}}
+    assert split.account["dropped"] == {"prompt too long": {"desirable": 2, "undesirable": 2}}
+
+
+@pytest.mark.parametrize(("limit", "exchanges", "ends"), [(900, 5, True), (620, 2, True), (200, 0, False)])
+def test_a_long_chat_loses_its_oldest_turns_first(limit, exchanges, ends):
+    history = [turn for i in range(5) for turn in (user(f"question {i}"), bot("a"))]
+    prompt = [system("S"), *history, user("last")]
+    split = train([{"prompt": prompt, "chosen": "c" * 5, "rejected": "r" * 500}], paired=True, max_length=limit)
+    kept = [system("S"), *history[10 - 2 * exchanges :], user("last")]
+    assert split[0].prompt.tolist() == tokenizer().apply_chat_template(kept, add_generation_prompt=True)["input_ids"]
+    long = "r" * 500 + END if ends else "r" * (limit - len(split[0].prompt))
+    assert [scored(side) for side in split[0].completions] == [["ccccc" + END], [long]]
+    assert split.example(0).prompt == prompt
+    assert list(split.account["cut"]) == {5: [], 2: ["oldest turns removed"], 0: ["reply cut"]}[exchanges]
+
+
+def test_a_pair_that_differs_only_beyond_the_limit_is_dropped():
+    with pytest.raises(UserError, match="replies equal once cut.*max_length"):
+        train([{"prompt": "Q", "chosen": "same a", "rejected": "same b"}], chat_format="plain", max_length=5)
+
+
+def test_empty_texts_are_counted():
+    split = train([row(" ", "A"), row("Q", "", False)])
+    assert scored(split[0].completions[0]) == [END]
+    assert split.account["dropped"] == {"empty prompt": {"desirable": 1}}
+    assert split.account["flags"] == {"empty reply": 1}
