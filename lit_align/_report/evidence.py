@@ -53,11 +53,13 @@ def nothing() -> dict[str, Any]:
     return {"held_out": None, "ranking": None, "replies": None, "judge": None, "samples": [], "problems": []}
 
 
-def gather(before: Side, after: Side, options: Options, device: torch.device) -> dict[str, Any]:
+def gather(
+    before: Side, after: Side, options: Options, device: torch.device, default_rows: int | None = None
+) -> dict[str, Any]:
     evidence, split = nothing(), after.split
     shared = _shared_rows(before.split, split)
     order = _shuffle_prompts(split.group[shared[1]])
-    limit = options.max_rows if before.logp is None or after.logp is None else None
+    limit = (options.max_rows or default_rows) if before.logp is None or after.logp is None else None
     scored = shared[:, order[:limit]]
     firsts = np.sort(np.unique(split.group[shared[1, order]], return_index=True)[1])
     prompted = shared[:, order[firsts[: options.prompts]]]

@@ -1,11 +1,14 @@
 """Write a report: as JSON, as one self-contained page, and as a few lines for the terminal."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import jinja2
+import numpy as np
 
+from lit_align._data.prepare import Split
 from lit_align._report import charts, stats
 from lit_align._report.advice import advise
 from lit_align._report.curves import Curves
@@ -14,9 +17,25 @@ from lit_align._report.verdict import MEANING, RULE, decide
 FORMAT = 1
 
 
-def publish(folder: Path, evidence: dict[str, Any], settings: dict[str, Any], curves: Curves) -> dict[str, Any]:
-    report = {"format": FORMAT, **decide(evidence), "advice": [], **evidence, "settings": _plain(settings)}
-    report["advice"] = advise(report, curves)
+def publish(
+    folder: Path,
+    evidence: dict[str, Any],
+    *,
+    models: tuple[str, str],
+    splits: Mapping[str, Split],
+    settings: dict[str, Any],
+    curves: Curves,
+) -> dict[str, Any]:
+    decision = decide(evidence)
+    report = {
+        "format": FORMAT,
+        **decision,
+        "advice": advise(decision | evidence, curves),
+        "models": {"before": models[0], "after": models[1]},
+        **evidence,
+        "data": {name: _account(split) for name, split in splits.items()},
+        "settings": _plain(settings),
+    }
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "report.json").write_text(json.dumps(report, indent=2, allow_nan=False) + "\n", encoding="utf-8")
     (folder / "report.html").write_text(render(report, curves), encoding="utf-8", errors="replace")
@@ -46,6 +65,15 @@ def render(report: dict[str, Any], curves: Curves) -> str:
     )
 
 
+def _account(split: Split) -> dict[str, Any]:
+    """`from_source` is about the whole source, of which a split may be a part."""
+    rows = {"rows": len(split), "prompts": len(np.unique(split.group))}
+    if len(split[0].completions) == 1:
+        rows |= {"desirable": int(split.desirable.sum()), "undesirable": int((~split.desirable).sum())}
+    source = {key: split.account[key] for key in ("format", "max_length", "read", "kept", "cut", "dropped")}
+    return {"source": split.account["source"], **rows, "from_source": source, "warnings": split.warnings}
+
+
 def _plain(value: Any) -> Any:
     """Settings as JSON holds them. A report gets passed around, so a Hub token stays out."""
     if isinstance(value, dict):
@@ -63,5 +91,5 @@ def _flatten(mapping: dict[str, Any], prefix: str = "") -> list[tuple[str, Any]]
         if isinstance(value, dict):
             rows += _flatten(value, f"{prefix}{key}.")
         elif value not in (None, []):
-            rows.append((f"{prefix}{key}", value))
+            rows.append((f"{prefix}{key}", "\n".join(map(str, value)) if isinstance(value, list) else value))
     return rows

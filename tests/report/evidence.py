@@ -20,8 +20,6 @@ EMPTY = Reply(" \n", [9, 8], True)
 def make(reward=SIGN, *, length=10, before=FINE, after=FINE, desirable_tokens=10, judge=None):
     length = np.broadcast_to(length, ROWS)[:, None]
     return nothing() | {
-        "models": {"before": "old", "after": "new"},
-        "data": {},
         "held_out": {"rows": ROWS, "total_rows": ROWS, "prompts": ROWS, "finite": True},
         "ranking": ranking.summarize(np.zeros((ROWS, 1)), reward[:, None], length, LABELS, np.arange(ROWS)),
         "replies": replies.summarize([before] * 8, [after] * 8)

@@ -6,9 +6,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from lit_align._batch import BatchSpec
+from lit_align._data.prepare import DataSettings, prepare
 from lit_align._report import charts
 from lit_align._report.curves import read_curves
 from lit_align._report.page import publish
+from tests import tiny
 from tests.report.evidence import make
 
 pytestmark = pytest.mark.usefixtures("few_resamples")
@@ -30,12 +33,13 @@ class Page(HTMLParser):
 def page_with(text, folder):
     reply = {"text": text, "stopped": False}
     evidence = make(judge=[1] * 8) | {
-        "models": {"before": text, "after": text},
         "samples": [{"prompt": text, "before": reply, "after": reply}],
         "problems": [text],
-        "data": {"val": {"source": text}},
     }
-    publish(folder, evidence, {"model": {text: text}}, {"train/loss": np.array([[0, 0.5], [1, 0.4]])})
+    splits = prepare(DataSettings(val=tiny.pairs(2)), BatchSpec(tiny.tokenizer(), paired=True, needs_kl=False))
+    splits["val"].warnings = [text]
+    curves = {"train/loss": np.array([[0, 0.5], [1, 0.4]])}
+    publish(folder, evidence, models=(text, text), splits=splits, settings={"model": {text: text}}, curves=curves)
     return Page(folder)
 
 
@@ -56,7 +60,7 @@ def test_the_verdict_comes_first_and_the_rule_is_stated(tmp_path):
 
 def test_json_is_strict_versioned_and_holds_no_token(tmp_path):
     model = {"model_kwargs": {"token": "hf_secret"}, "clip": float("inf"), "path": tmp_path}
-    publish(tmp_path, make(), {"model": model}, {})
+    publish(tmp_path, make(), models=("a", "b"), splits={}, settings={"model": model}, curves={})
     report = json.loads((tmp_path / "report.json").read_text(), parse_constant=pytest.fail)
     assert (report["format"], report["verdict"]) == (1, "better")
     assert not [file for file in tmp_path.iterdir() if b"hf_secret" in file.read_bytes()]

@@ -1,0 +1,210 @@
+"""The report after real runs of a tiny model, and from `compare`."""
+
+import csv
+import json
+import random
+import weakref
+
+import lightning as L
+import pytest
+import torch
+from lightning.pytorch.loggers import CSVLogger
+from sklearn.metrics import roc_auc_score
+from transformers import AutoModelForCausalLM
+
+from lit_align import AlignmentModule, PreferenceDataModule
+from lit_align._batch import BatchSpec
+from lit_align._data.prepare import DataSettings, prepare
+from lit_align._errors import UserError
+from lit_align._report import compare as compare_module
+from lit_align._report import evidence, replies
+from lit_align._report.compare import compare
+from lit_align._report.evidence import Options
+from lit_align.callbacks import Export
+from lit_align.callbacks.report import Report
+from lit_align.losses import DPO, SimPO
+from tests import tiny
+from tests.report.test_replies import classifier
+
+pytestmark = pytest.mark.usefixtures("few_resamples")
+QUICK = Options(prompts=6, max_new_tokens=4)
+
+
+def thumbs(count, seed):
+    """The label is plain to see, so a few steps learn it."""
+    rows = tiny.thumbs(count // 2, count // 2, seed)
+    return [row | {"completion": row["completion"] + row["completion"][-1] * 3} for row in rows]
+
+
+TRAIN, VAL = thumbs(64, seed=0), thumbs(40, seed=1)
+
+
+def fit(policy, root, *, train=TRAIN, val=VAL, report=None, trainer=None, seed=0, **model):
+    L.seed_everything(seed, verbose=False)
+    module = AlignmentModule(policy, **{"learning_rate": 1e-3, "lr_scheduler": "constant"} | model)
+    options = {"max_epochs": 1, "callbacks": [Export(), Report(**vars(QUICK) | (report or {}))]} | (trainer or {})
+    quiet = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+    logger = CSVLogger(root)
+    run = L.Trainer(accelerator="cpu", logger=logger, log_every_n_steps=1, num_sanity_val_steps=0, **quiet, **options)
+    run.fit(module, datamodule=PreferenceDataModule(train, val=val, val_fraction=0, batch_size=16))
+    return root / "lightning_logs" / f"version_{logger.version}"
+
+
+def read(folder):
+    return json.loads((folder / "report.json").read_text())
+
+
+@torch.no_grad()
+def logps(source, split):
+    model, values = AutoModelForCausalLM.from_pretrained(source), []
+    for row in (split[i] for i in range(len(split))):
+        ids = torch.tensor([*row.prompt, *row.completions[0].ids])
+        scores = model(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])[len(row.prompt) - 1 :, 0]
+        values.append(scores[row.completions[0].scored].sum())
+    return torch.stack(values)
+
+
+@pytest.fixture(scope="module")
+def run(llama, tmp_path_factory):
+    return fit(llama, tmp_path_factory.mktemp("run"))
+
+
+def test_a_run_that_learns_is_better_by_an_auroc_that_plain_code_confirms(llama, run):
+    report = read(run)
+    split = prepare(DataSettings(val=VAL), BatchSpec(tiny.tokenizer(), paired=False, needs_kl=False))["val"]
+    expected = roc_auc_score(split.desirable, logps(run / "model", split) - logps(llama, split))
+    logged = [row["val/rewards/auroc"] for row in csv.DictReader((run / "metrics.csv").read_text().splitlines())]
+    assert (report["verdict"], report["shown"], report["problems"]) == ("better", "ranking", [])
+    assert report["ranking"]["reward"]["value"] == pytest.approx(expected) == float(logged[-1])
+    assert len({sample["prompt"] for sample in report["samples"]}) == 6
+    assert "val/loss" in (run / "report.html").read_text()
+
+
+def test_a_rate_far_too_high_is_worse(llama, tmp_path):
+    assert read(fit(llama, tmp_path, learning_rate=0.3))["verdict"] == "worse"
+
+
+def test_shuffled_labels_are_not_better(llama, tmp_path):
+    def shuffled(rows, seed):
+        labels = random.Random(seed).sample([row["label"] for row in rows], len(rows))
+        return [row | {"label": label} for row, label in zip(rows, labels, strict=True)]
+
+    runs = [
+        fit(llama, tmp_path, train=shuffled(TRAIN, seed), val=shuffled(VAL, seed), report={"prompts": 0}, seed=seed)
+        for seed in range(10)
+    ]
+    assert [read(run)["verdict"] for run in runs].count("no evidence") >= 9
+
+
+def test_a_last_validation_is_reused_and_no_model_is_loaded(llama, tmp_path, monkeypatch):
+    monkeypatch.setattr(evidence, "_load", pytest.fail)
+    report = read(fit(llama, tmp_path, report={"prompts": 0, "max_rows": 5}))
+    assert (report["held_out"]["rows"], report["replies"]) == (40, None)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        {"trainer": {"max_epochs": 2, "max_steps": 5}},
+        {"trainer": {"limit_val_batches": 1}},
+        {"loss": SimPO(), "train": tiny.pairs(16), "val": tiny.pairs(20, seed=1)},
+    ],
+    ids=["stale", "partial", "no reference"],
+)
+def test_any_other_validation_gives_way_to_a_bounded_sample(llama, tmp_path, case):
+    report = read(fit(llama, tmp_path, report={"prompts": 0, "max_rows": 12}, **case))
+    assert (report["held_out"]["rows"], report["ranking"]["changed"]) == (12, True)
+
+
+def test_an_adapter_gives_the_figures_of_compare(llama, tmp_path):
+    val = tiny.pairs(12, seed=1)
+    run = fit(llama, tmp_path, train=tiny.pairs(32), val=val, loss=DPO(), lora={"r": 4}, learning_rate=1e-2)
+    ours, theirs = read(run), compare(llama, str(run / "model"), DataSettings(test=val), str(tmp_path), QUICK)
+    assert ours["ranking"]["metric"] == theirs["ranking"]["metric"] == "pair accuracy"
+    assert ours["ranking"]["histogram"]["edges"] == pytest.approx(theirs["ranking"]["histogram"]["edges"], abs=1e-3)
+    assert ours["samples"] == theirs["samples"]
+
+
+def test_no_held_out_data_is_no_evidence(llama, tmp_path, capsys):
+    assert read(fit(llama, tmp_path, val=None))["verdict"] == "no evidence"
+    assert "no held-out data" in capsys.readouterr().out
+
+
+def out_of_memory(*_, **__):
+    raise torch.OutOfMemoryError("out of memory")
+
+
+def test_failed_generation_leaves_the_rest(llama, tmp_path, monkeypatch):
+    monkeypatch.setattr(replies, "generate", out_of_memory)
+    report = read(fit(llama, tmp_path))
+    assert report["problems"] == ["Generation failed, and is left out: OutOfMemoryError: out of memory"]
+    assert report["ranking"]["changed"]
+
+
+def test_a_failed_report_leaves_the_model(llama, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(evidence, "gather", out_of_memory)
+    assert (fit(llama, tmp_path) / "model" / "model.safetensors").is_file()
+    assert "the report failed: OutOfMemoryError" in capsys.readouterr().err
+
+
+def test_without_export_the_warning_names_it(llama, tmp_path, capsys):
+    fit(llama, tmp_path, trainer={"callbacks": [Report()], "max_steps": 1})
+    assert "Add lit_align.callbacks.Export" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "arguments", [{"prompts": -1}, {"max_new_tokens": 0}, {"max_rows": 0}, {"prompts": 0, "judge": "j"}]
+)
+def test_bad_arguments_stop_before_training(arguments):
+    with pytest.raises(UserError, match=f"report.{next(iter(arguments))}"):
+        Report(**arguments)
+
+
+def test_compare_agrees_with_fit_and_holds_one_model_at_a_time(llama, run, tmp_path, monkeypatch):
+    loaded = []
+
+    def load(source, **_):
+        assert not any(model() for model in loaded)
+        model = AutoModelForCausalLM.from_pretrained(source)
+        loaded.append(weakref.ref(model))
+        return model
+
+    monkeypatch.setattr(compare_module, "load_model", load)
+    compare(llama, str(run / "model"), DataSettings(train=TRAIN, val=VAL), str(tmp_path), QUICK)
+    assert len(loaded) == 2
+    assert [read(tmp_path)[key] for key in ("reasons", "samples")] == [read(run)[key] for key in ("reasons", "samples")]
+
+
+def test_a_model_against_itself_has_not_changed(llama, tmp_path):
+    report = compare(llama, llama, DataSettings(train=TRAIN, val_fraction=0.25), str(tmp_path), QUICK)
+    assert (report["verdict"], report["held_out"]["rows"]) == ("no evidence", 16)
+    assert "has not changed" in report["reasons"][0]
+
+
+def test_models_that_keep_different_rows_are_compared_on_those_they_share(llama, tmp_path):
+    other = tiny.save(tmp_path / "other", max_position_embeddings=64)
+    rows = [{"prompt": "long " * 20, "chosen": "x" * 80 + "!", "rejected": "x" * 80 + "?"}, *tiny.pairs(6)]
+    settings = DataSettings(test=rows, chat_format="plain")
+    report = compare(llama, other, settings, str(tmp_path), Options(prompts=0))
+    assert (report["held_out"]["rows"], report["ranking"]["changed"]) == (6, False)
+
+
+def test_weights_that_are_not_finite_are_worse(llama, tmp_path):
+    broken, model = tiny.save(tmp_path / "broken"), tiny.model()
+    model.model.norm.weight.data.fill_(torch.nan)
+    model.save_pretrained(broken)
+    assert compare(llama, broken, DataSettings(test=VAL), str(tmp_path), QUICK)["verdict"] == "worse"
+
+
+def test_a_judge_gives_the_win_rate_of_its_scores(llama, run, tmp_path):
+    classifier(tmp_path / "judge", ["score"], None)
+    options = Options(prompts=12, max_new_tokens=4, judge=str(tmp_path / "judge"))
+    report = compare(llama, str(run / "model"), DataSettings(test=VAL), str(tmp_path), options)
+    gaps = torch.tensor([sample["after"]["judge"] - sample["before"]["judge"] for sample in report["samples"]])
+    assert gaps.any()
+    assert report["judge"]["win_rate"]["value"] == pytest.approx((gaps.sign().mean().item() + 1) / 2)
+
+
+def test_compare_needs_held_out_data(llama, tmp_path):
+    with pytest.raises(UserError, match="Give data.test"):
+        compare(llama, llama, DataSettings(train=TRAIN, val_fraction=0), str(tmp_path))
