@@ -1,0 +1,235 @@
+"""Time lit_align and TRL side by side: whole optimizer steps, through each one's real trainer.
+
+Every contender runs in a process of its own, once a round, on the same model, tokens, KL partners, precision,
+threads, fused AdamW, clipping and checkpointing. Loading, tokenizing and precomputing reference scores are not timed.
+
+  ours          lit_align
+  trl           TRL on the same batches
+  trl-N         TRL on the same rows and effective batch, in micro-batches of N; for DPO, sorted by length
+  trl-fastest   trl-N for each N worth trying on this device
+"""
+
+import argparse
+import json
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import redirect_stdout
+from importlib.metadata import version
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+from benchmark_work import SHAPES, build_steps, local_model, useful_flops
+
+from lit_align._errors import UserError
+
+
+def count(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be at least 1, not {text}")
+    return int(text)
+
+
+def parse(argv: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add = parser.add_argument
+    gpu = torch.cuda.is_available()
+    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help=f"name, folder, or {' or '.join(SHAPES)}")
+    add("--tokenizer", help="default: the model's. A random model needs one for --data")
+    add("--loss", choices=["kto", "dpo"], default="kto")
+    add("--data", help="anything that data.train takes. Default: made-up rows")
+    lengths: dict[str, Any] = {"type": count, "nargs": "+", "default": [32, 224], "metavar": "N"}
+    add("--prompt-tokens", **lengths, help="of made-up rows: one length, or a range (default: 32 224)")
+    add("--completion-tokens", **lengths, help="likewise")
+    add("--max-length", type=count, default=1024, help="of rows from --data")
+    add("--batch-size", type=count, default=8, help="examples or pairs in an optimizer step")
+    add("--steps", type=count, default=10 if gpu else 3, help="timed steps in a round")
+    add("--rounds", type=count, default=3)
+    add("--warmup", type=int, default=2 if gpu else 0, help="untimed full-size steps, after one on very short rows")
+    add("--contenders", nargs="+", default=["ours", "trl", "trl-fastest"], metavar="NAME")
+    add("--cache-reference", action="store_true", help="both sides compute the reference's scores first")
+    add("--group-by-prompt", action="store_true", help="both sides get the batches of data.group_by_prompt")
+    add("--gradient-checkpointing", action="store_true")
+    add("--precision", choices=["32-true", "bf16-mixed", "bf16-true"], default="bf16-mixed" if gpu else "32-true")
+    add("--device", choices=["cpu", "cuda"], default="cuda" if gpu else "cpu")
+    add("--threads", type=count, default=torch.get_num_threads())
+    add("--seed", type=int, default=0, help="picks the rows")
+    add("--quick", action="store_true", help="default to one round of two small steps")
+    add("--json", nargs="?", const="-", metavar="FILE", help="write every figure to FILE, or print only that")
+    if parser.parse_args(argv).quick:
+        parser.set_defaults(rounds=1, steps=2, batch_size=4, prompt_tokens=[16, 48], completion_tokens=[16, 48])
+    args = parser.parse_args(argv)
+    if args.group_by_prompt and not args.data:
+        parser.error("--group-by-prompt needs --data: made-up rows share no prompts")
+    if args.model in SHAPES and args.data and not args.tokenizer:
+        parser.error(f"{args.model} has no tokenizer for --data: pass --tokenizer")
+    if args.device == "cuda" and not gpu:
+        parser.error("--device cuda: torch sees no GPU")
+    if args.warmup < 0:
+        parser.error("--warmup must be 0 or more")
+    if args.json not in (None, "-") and not Path(args.json).parent.is_dir():
+        parser.error(f"--json: there is no folder {Path(args.json).parent}")
+    return args
+
+
+def micro_batches(args: argparse.Namespace) -> dict[str, int]:
+    """The contenders by name, each with its micro-batch size."""
+    smallest = 2 if args.loss == "kto" else 1  # TRL's KTO refuses 1
+    allowed = [size for size in range(smallest, args.batch_size + 1) if args.batch_size % size == 0]
+    known = {"ours": args.batch_size} | {f"trl-{size}": size for size in allowed}
+    if allowed:
+        known["trl"] = args.batch_size
+    # A CPU gains little from a large batch and pays for all its padding. On a GPU any size may win.
+    worth_trying = [size for size in allowed if args.device == "cuda" or size <= max(2, allowed[0])]
+    chosen = {}
+    for name in args.contenders:
+        if name == "trl-fastest" and allowed:
+            chosen |= {f"trl-{size}": size for size in worth_trying}
+        elif name in known:
+            chosen[name] = known[name]
+        else:
+            raise UserError(
+                f"{name} cannot run {args.loss} at batch size {args.batch_size}. Choose from {list(known)}."
+            )
+    return chosen
+
+
+def run_once(job: dict[str, Any], folder: Path) -> dict[str, Any]:
+    (folder / "job.json").write_text(json.dumps(job))
+    env = os.environ | {"OMP_NUM_THREADS": str(job["threads"]), "HF_DATASETS_CACHE": str(folder / "cache")}
+    env.setdefault("CUDA_VISIBLE_DEVICES", "0")
+    env["CUDA_VISIBLE_DEVICES"] = env["CUDA_VISIBLE_DEVICES"].split(",")[0] if job["device"] == "cuda" else ""
+    command = [sys.executable, str(Path(__file__).with_name("benchmark_run.py")), str(folder)]
+    done = subprocess.run(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    if done.returncode:
+        print(done.stdout[-4000:], file=sys.stderr)
+        return {"error": f"exit status {done.returncode}"}
+    return json.loads((folder / "result.json").read_text())
+
+
+def matmul_flops(args: argparse.Namespace) -> float:
+    """The best FLOP/s of a large matrix product, in the dtype that the model computes in."""
+    size = 8192 if args.device == "cuda" else 2048 if args.quick else 4096
+    dtype = torch.float32 if args.precision == "32-true" else torch.bfloat16
+    left, right, out = torch.randn(3, size, size, dtype=dtype, device=args.device)
+    seconds = []
+    for _ in range(20 if args.device == "cuda" else 3):
+        start = time.perf_counter()
+        torch.matmul(left, right, out=out)[0, 0].item()  # reading a value waits for the GPU
+        seconds.append(time.perf_counter() - start)
+    del left, right, out
+    torch.cuda.empty_cache()
+    return 2 * size**3 / min(seconds)
+
+
+def summarize(rounds: list[dict[str, Any]], batch_size: int) -> dict[str, Any]:
+    if failed := [run for run in rounds if "error" in run]:
+        return failed[0]
+    # Steps differ in length and rounds do not, so average within a round and take the median over rounds.
+    seconds = [sum(run["seconds"]) / len(run["seconds"]) for run in rounds]
+    return {
+        "seconds_per_step": {"median": median(seconds), "min": min(seconds), "max": max(seconds)},
+        "examples_per_second": batch_size / median(seconds),
+        "peak_bytes": max(run["peak_bytes"] for run in rounds),
+        "rounds": rounds,
+    }
+
+
+def ratios(results: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    """Ours over TRL at the same settings, and over the fastest TRL that ran."""
+    speeds = {name: result["examples_per_second"] for name, result in results.items() if "error" not in result}
+    ours = speeds.pop("ours", None)
+    if ours is None:
+        return {}
+    rivals = {"same_settings": "trl"} if "trl" in speeds else {}
+    if speeds.keys() - {"trl"}:
+        rivals["fastest"] = max(speeds, key=speeds.__getitem__)
+    return {
+        kind: {
+            "against": name,
+            "speed": ours / speeds[name],
+            "memory": results["ours"]["peak_bytes"] / results[name]["peak_bytes"],
+        }
+        for kind, name in rivals.items()
+    }
+
+
+def measure(args: argparse.Namespace, folder: Path) -> dict[str, Any]:
+    contenders = micro_batches(args)
+    torch.set_num_threads(args.threads)
+    model, tokenizer = local_model(args, folder)
+    warmup, timed = build_steps(args, model, tokenizer)
+    job = vars(args) | {"model": model, "tokenizer": tokenizer, "warmup": warmup, "timed": timed}
+    runs: dict[str, list[dict[str, Any]]] = {name: [] for name in contenders}
+    peak = 0.0
+    for turn in range(args.rounds):
+        peak = max(peak, matmul_flops(args))
+        for name in reversed(contenders) if turn % 2 else contenders:
+            runs[name].append(run_once(job | {"contender": name, "micro_batch": contenders[name]}, folder))
+            outcome = runs[name][-1].get("error") or " ".join(f"{s:.2f}s" for s in runs[name][-1]["seconds"])
+            print(f"round {turn + 1}, {name}: {outcome}", file=sys.stderr)
+    results = {name: summarize(rounds, args.batch_size) for name, rounds in runs.items()}
+    flops = {
+        "useful_per_step": useful_flops(model, timed, args.cache_reference) / args.steps,
+        "matmul_per_second": peak,
+    }
+    if seconds := results.get("ours", {}).get("seconds_per_step"):
+        flops["useful_per_second"] = flops["useful_per_step"] / seconds["median"]
+        flops["share"] = flops["useful_per_second"] / peak
+    return {
+        "format_version": 1,
+        "settings": vars(args),
+        "hardware": torch.cuda.get_device_name() if args.device == "cuda" else f"{platform.machine()} CPU",
+        "versions": {name: version(name) for name in ("torch", "transformers", "lightning", "trl")},
+        "contenders": results,
+        "ratios": ratios(results),
+        "flops": flops,
+    }
+
+
+def table(report: dict[str, Any]) -> str:
+    lines = [
+        "{loss} on {model}, {source}: batch {batch_size}, {precision}, {steps} steps x {rounds} rounds".format(
+            **report["settings"], source=report["settings"]["data"] or "made-up rows"
+        ),
+        f"{report['hardware']}, {report['settings']['threads']} threads, TRL {report['versions']['trl']}",
+        f"{'':8}{'s/step':>9}{'min':>9}{'max':>9}{'examples/s':>12}{'peak GiB':>10}{'last loss':>11}  scoring",
+    ]
+    for name, result in report["contenders"].items():
+        if "error" in result:
+            lines.append(f"{name:8}failed: {result['error']}")
+            continue
+        seconds = "".join(f"{value:9.3f}" for value in result["seconds_per_step"].values())
+        rest = f"{result['examples_per_second']:12.2f}{result['peak_bytes'] / 2**30:10.2f}"
+        first = result["rounds"][0]
+        lines.append(f"{name:8}{seconds}{rest}{first['losses'][-1]:11.4f}  {first['scoring']}")
+    for kind, ratio in report["ratios"].items():
+        rival = f"{ratio['against']} ({kind.replace('_', ' ')})"
+        lines.append(f"against {rival}: {ratio['speed']:.2f}x the speed, {ratio['memory']:.2f}x the peak memory")
+    if "share" in (flops := report["flops"]):
+        useful, peak = flops["useful_per_second"] / 1e9, flops["matmul_per_second"] / 1e9
+        lines.append(f"useful work: {useful:,.1f} GFLOP/s, {flops['share']:.0%} of a matrix product's {peak:,.1f}")
+    return "\n".join(lines)
+
+
+def main(argv: list[str] | None = None) -> int:
+    args = parse(argv)
+    try:
+        # Libraries print on stdout, which --json keeps for itself.
+        with tempfile.TemporaryDirectory(prefix="lit_align_benchmark_") as folder, redirect_stdout(sys.stderr):
+            report = measure(args, Path(folder))
+    except UserError as error:
+        sys.exit(f"error: {error}")
+    print(json.dumps(report, indent=2) if args.json == "-" else table(report))
+    if args.json not in (None, "-"):
+        Path(args.json).write_text(json.dumps(report, indent=2))
+    return any("error" in result for result in report["contenders"].values())
+
+
+if __name__ == "__main__":
+    sys.exit(main())
