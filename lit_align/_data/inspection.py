@@ -102,9 +102,9 @@ def _repeats(split: Split) -> dict[str, int]:
 
 
 def _examples(split: Split, tokenizer: Any) -> list[dict[str, Any]]:
-    """The first row of each label, then the first others, decoded from a batch as the model gets it."""
-    firsts = np.unique(split.desirable, return_index=True)[1].tolist()
-    indices = sorted(list(dict.fromkeys([*firsts, *range(min(len(split), _EXAMPLES))]))[:_EXAMPLES])
+    """The first row of each label, then rows with other prompts, decoded from a batch as the model gets it."""
+    labels, prompts = (np.unique(values, return_index=True)[1].tolist() for values in (split.desirable, split.group))
+    indices = sorted(list(dict.fromkeys(labels + sorted(prompts)))[:_EXAMPLES])
 
     def decode(ids: Any) -> str:
         return tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False)

@@ -123,9 +123,13 @@ def _dataset(text: str, role: str, name: str, config: str | None, split: str | N
         if saved:
             data = datasets.load_from_disk(os.path.expanduser(name))
         else:
-            data = datasets.load_dataset(name, config, split=split or None)
+            data = _from_the_hub(name, config, split or None)
     except Exception as error:  # the Hub's client, the network and each file format have their own
-        what = f"{name} cannot be loaded" if saved else f"there is no file or folder {name!r}, and the Hub says"
+        what = (
+            f"{name} cannot be loaded"
+            if saved
+            else f"there is no file or folder {name!r}, and no such Hub data set was loaded"
+        )
         raise UserError(f"data.{role}: {what}: {error}") from error
     if not isinstance(data, Mapping):
         return ArrowRecords(text, data)
@@ -134,3 +138,20 @@ def _dataset(text: str, role: str, name: str, config: str | None, split: str | N
     prefix = f"{name}:{config}" if config else name
     split = split or _choose_split(data, role, name, f"Choose one, as in {prefix}:SPLIT")
     return ArrowRecords(f"{prefix}:{split}", data[split])
+
+
+def _from_the_hub(name: str, config: str | None, split: str | None) -> Any:
+    """With no network, `datasets` retries for 20 s before it looks in its cache. One request tells us sooner."""
+    import datasets
+    from huggingface_hub import HfApi
+    from huggingface_hub.errors import HfHubHTTPError
+
+    offline = datasets.config.HF_HUB_OFFLINE
+    try:
+        try:
+            HfApi().dataset_info(name, timeout=10, expand=["sha"])
+        except Exception as error:
+            datasets.config.HF_HUB_OFFLINE = not isinstance(error, HfHubHTTPError)
+        return datasets.load_dataset(name, config, split=split)
+    finally:
+        datasets.config.HF_HUB_OFFLINE = offline

@@ -52,15 +52,15 @@ def prepare(settings: DataSettings, spec: BatchSpec) -> dict[str, Split]:
     sources = {role: open_source(value, role) for role, value in given.items() if value is not None}
     tokenizer = tokenizer_digest(spec.tokenizer)
     splits = {role: _load(source, settings, spec, tokenizer) for role, source in sources.items()}
-    if "train" in splits:
-        for role in splits.keys() - {"train"}:
-            if shared := np.isin(splits[role].group, splits["train"].group).sum():
-                splits[role].warnings.append(
-                    f"{shared:,} of {len(splits[role]):,} rows share their prompt with the training data, "
-                    "so their scores will look better than they are"
-                )
-        if "val" not in splits and settings.val_fraction:
-            splits |= _divide(splits["train"], settings.val_fraction)
+    for role, split in splits.items():
+        if role != "train" and "train" in splits and (shared := np.isin(split.group, splits["train"].group).sum()):
+            split.warnings.append(
+                f"{shared:,} of {len(split):,} rows share their prompt with the training data, "
+                "so their scores will look better than they are"
+            )
+        split.warnings = [f"data.{role}: {warning}" for warning in split.warnings]
+    if "train" in splits and "val" not in splits and settings.val_fraction:
+        splits |= _divide(splits["train"], settings.val_fraction)
     return {role: splits[role] for role in given if role in splits}
 
 
@@ -80,7 +80,7 @@ def _load(source: Source, settings: DataSettings, spec: BatchSpec, tokenizer: st
     # The cache knows files by number only, so that it holds wherever they lie.
     malformed = [row | {"file": source.files[row["file"]]} for row in account["malformed"]]
     remarks = [text if file is None else f"{source.files[file]}: {text}" for file, text in account["remarks"]]
-    account = {"source": source.name, "max_length": limit} | account | {"malformed": malformed, "remarks": remarks}
+    account |= {"source": source.name, "max_length": limit, "malformed": malformed, "remarks": remarks}
 
     notes = [f"{source.name}: {account['format']}; kept {by_label(account['kept'])} of {by_label(account['read'])}"]
     notes += source.notes

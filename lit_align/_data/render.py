@@ -16,8 +16,12 @@ class Renderer:
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
         # What follows a reply is `closing`, up to the end token, which is scored, and `tail`, which is not.
-        after = self.text([{"role": "user", "content": "Hi"}, _STAND_IN], None).partition(_MARK)[2]
+        asks = {"role": "user", "content": "Hi"}
+        after, within = (self.text([asks, _STAND_IN, *more], None).partition(_MARK)[2] for more in ([], [asks]))
+        # The end token is EOS if every turn has it, and else the first special token after the reply.
         marks = {*tokenizer.all_special_tokens, *tokenizer.get_added_vocab()}
+        if tokenizer.eos_token in commonprefix([after, within]):
+            marks = {tokenizer.eos_token}
         found = [(after.index(mark), -len(mark)) for mark in marks if mark.strip() and mark in after]
         self.has_end_token = bool(found)
         start, minus_length = min(found, default=(len(after), 0))
@@ -49,8 +53,8 @@ class Renderer:
 
     def _whole(self, turns: list[Turn], first: int, tools: list[Any] | None, flags: set[str]) -> str:
         text = self.text(turns, tools)
-        calls = any("tool_calls" in turn for turn in turns[first:])
-        if calls and text == self.text([{"role": t["role"], "content": t["content"]} for t in turns], tools):
+        renamed = turns[:first] + [_with_calls_renamed(turn) for turn in turns[first:]]
+        if renamed != turns and text == self.text(renamed, tools):
             raise BadRow("the chat template leaves out tool calls; set model.chat_template to one that has them")
         reply = turns[-1]["content"]
         # Templates of reasoning models erase the reasoning from a finished turn. Changes of spacing lose nothing.
@@ -77,3 +81,8 @@ class Renderer:
             return start, len(closed)
         end = len(text) - len(commonprefix([text[::-1], changed[::-1]]))
         return start, end + len(self.closing) * text.startswith(self.closing, end)
+
+
+def _with_calls_renamed(turn: Turn) -> Turn:
+    calls = [call | {"function": call["function"] | {"name": _MARK}} for call in turn.get("tool_calls", ())]
+    return turn | {"tool_calls": calls} if calls else turn

@@ -24,6 +24,10 @@ class Split:
     account: dict[str, Any]
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    fingerprint: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.fingerprint = self._fingerprint()
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.__dataclass_fields__}  # the arrays below are derived
@@ -66,8 +70,7 @@ class Split:
     def group(self) -> np.ndarray:
         return self.column("group")
 
-    @cached_property
-    def fingerprint(self) -> str:
+    def _fingerprint(self) -> str:
         parts = [self.column("digest"), self.desirable]
         if self._partners is not None:
             room = self.limit - self.column("prompt_length")

@@ -84,7 +84,7 @@ def _turn(raw: dict[str, Any]) -> Turn:
         content, calls = None, content
     if content is None and not calls:
         raise BadRow(f"a turn of the {_ROLES[speaker]} has no content")
-    turn = {"role": _ROLES[speaker], "content": "" if content in (None, []) else read_text(content)}
+    turn: Turn = {"role": _ROLES[speaker], "content": "" if content in (None, []) else read_text(content)}
     if calls:
         calls = decoded(calls)
         turn["tool_calls"] = [_tool_call(decoded(call)) for call in (calls if isinstance(calls, list) else [calls])]

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -203,3 +204,10 @@ def test_a_malformed_row_is_named_or_skipped(record, cause):
     assert [split.origin(i)["record"] for i in range(len(split))] == [0, 2]
     assert split.account["dropped"] == {"malformed": {"unknown": 1}}
     assert "skipped data.train:2" in split.warnings[1]
+
+
+def test_every_row_in_the_manual_is_read_as_it_says():
+    manual = (Path(__file__).parents[2] / "docs" / "data.md").read_text(encoding="utf-8")
+    records = [json.loads(line) for line in manual.splitlines() if line.startswith('{"')]
+    good, bad = row([user("Hi")], [bot("Hello!")]), row([user("Hi")], [bot("What.")], False)
+    assert trl(train(records)) == [good] * 7 + [good, bad] * 8

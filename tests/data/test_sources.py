@@ -173,6 +173,21 @@ def test_hub_mistakes(hub):
         splits(None, test="owner/name")
 
 
+def test_an_unreachable_hub_is_not_retried(monkeypatch):
+    def unreachable(*args, **kwargs):
+        raise ConnectionError
+
+    def load_dataset(*args, **kwargs):
+        assert datasets.config.HF_HUB_OFFLINE
+        return datasets.Dataset.from_list(ROWS)
+
+    monkeypatch.setattr("huggingface_hub.HfApi.dataset_info", unreachable)
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", False)
+    assert plain("owner/cached") == ROWS
+    assert not datasets.config.HF_HUB_OFFLINE
+
+
 @pytest.mark.parametrize("name", ["gone.jsonl", "gone/a.csv.gz", "gone", "./a/b", "here/gone", "/a/b", "a/*.json", ""])
 def test_a_missing_file_is_not_looked_for_on_the_hub(hub, tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)

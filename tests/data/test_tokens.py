@@ -16,6 +16,7 @@ TOOLS = tiny.CHATML.replace(
 ).replace("{% for m in", "{{ tools | tojson }}{% for m in")
 # The last turn is written differently from the same turn with more after it.
 UNSTABLE = TOOLS.replace("{{ m.content }}", "{% if loop.last and m.role == 'assistant' %}~{% endif %}{{ m.content }}")
+NO_EMPTY_TURN = "{% for m in messages if not (m.content or m.tool_calls) %}{{ raise_exception('Empty') }}{% endfor %}"
 
 
 def merging(adds="$A", **special):
@@ -60,7 +61,9 @@ def test_a_plain_row_has_one_start_at_most_and_one_end(adds, special, start):
     assert "1 row" in split.warnings[0] and "special tokens" in split.warnings[0]
 
 
-@pytest.mark.parametrize(("ending", "expected"), [("</s>", "A</s>"), ("</s>\n", "A</s>"), ("\n", "A\n</s>")])
+@pytest.mark.parametrize(
+    ("ending", "expected"), [("</s>", "A</s>"), ("</s>\n", "A</s>"), ("\n", "A\n</s>"), ("<s></s>", "A<s></s>")]
+)
 def test_a_chat_row_has_one_start_and_one_end(ending, expected):
     template = (
         "<s>{% for m in messages %}{{ m.content }}{{ ':' if m.role == 'user' else '" + ending + "' }}{% endfor %}"
@@ -69,6 +72,12 @@ def test_a_chat_row_has_one_start_and_one_end(ending, expected):
     prepared = train([row()], tok=tok)[0]
     assert tok.decode(prepared.prompt) == "<s>Q:"
     assert scored(prepared.completions[0], tok) == [expected]
+
+
+def test_an_end_of_text_after_the_end_of_the_turn_is_not_scored():
+    tok = tiny.tokenizer(tiny.CHATML + "{% if not add_generation_prompt %}<pad>{% endif %}")
+    tok.eos_token = "<pad>"
+    assert scored(train([row()], tok=tok)[0].completions[0]) == ["A" + END]
 
 
 def test_a_prompt_that_ends_in_a_space_loses_no_reply_text():
@@ -109,7 +118,7 @@ CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
 WITH_TOOLS = row([user("Q")], [bot(None, tool_calls=[CALL]), {"role": "tool", "content": "2"}, bot("Two")])
 
 
-@pytest.mark.parametrize(("template", "last"), [(TOOLS, "Two"), (UNSTABLE, "~Two")])
+@pytest.mark.parametrize(("template", "last"), [(TOOLS, "Two"), (UNSTABLE, "~Two"), (NO_EMPTY_TURN + TOOLS, "Two")])
 def test_only_the_assistants_turns_are_scored(template, last):
     tok, tools = tokenizer(template), [{"name": "add"}]
     prepared = train([WITH_TOOLS | {"tools": tools}], tok=tok)[0]
