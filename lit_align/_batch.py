@@ -1,10 +1,11 @@
 """What the data side and the model side say to each other. Neither imports the other."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from torch import Tensor
+import torch
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Step(NamedTuple):
     dealt: tuple[tuple[int, ...], ...]  # for each rank, the rows it holds in this micro-step
     window_rows: int  # rows in the whole optimizer step, over all ranks
     accumulation: int  # micro-steps in it
-    closes_window: bool
+    tokens: int  # in this micro-step, over all ranks
 
 
 class Batch:
@@ -59,13 +60,14 @@ class Batch:
     Not a dataclass or a mapping, so that Lightning and DeepSpeed neither walk nor cast what it holds.
     """
 
-    def __init__(self, rows: list[Row], index: Tensor, step: Step) -> None:
-        self.rows = rows
-        self.index = index  # of each row in its split
+    def __init__(self, split: Rows, step: Step, rank: int) -> None:
         self.step = step
+        self.rank = rank
+        self.index = step.dealt[rank]
+        self.rows = [split[i] for i in self.index]
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __iter__(self) -> Any:
-        yield self.index  # Lightning's `self.log` infers the batch size from the first tensor it finds
+    def __iter__(self) -> Iterator[torch.Tensor]:
+        yield torch.tensor(self.index)  # Lightning's `self.log` infers the batch size from the first tensor it finds

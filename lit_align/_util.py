@@ -1,0 +1,39 @@
+"""Small tools that several parts share."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@contextmanager
+def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Set an instance attribute, and leave no trace of it afterwards."""
+    before = vars(owner).copy()
+    vars(owner)[name] = value
+    try:
+        yield
+    finally:
+        if name in before:
+            vars(owner)[name] = before[name]
+        else:
+            del vars(owner)[name]
+
+
+def to_device(values: Any, device: torch.device, dtype: torch.dtype = torch.long) -> Tensor:
+    """Host values as a tensor. From pinned memory on CUDA, so the host does not wait for the GPU."""
+    tensor = torch.as_tensor(values, dtype=dtype)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def sum_ranks(tensor: Tensor, world_size: int) -> Tensor:
+    """Sum in place. The job's own size decides, since a process group may be left over from another job."""
+    if world_size > 1:
+        torch.distributed.all_reduce(tensor)
+    return tensor
+
+
+def on_all_ranks(holds: bool, device: torch.device, world_size: int) -> bool:
+    return not sum_ranks(torch.tensor(int(not holds), device=device), world_size).item()
