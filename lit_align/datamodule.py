@@ -1,0 +1,187 @@
+"""PreferenceDataModule: feedback in, balanced batches out."""
+
+import os
+from dataclasses import replace
+from typing import Any, Literal, get_args
+
+import lightning as L
+import torch
+from lightning.pytorch.utilities import rank_zero_warn
+from torch.utils.data import DataLoader
+
+from lit_align._batch import BatchSpec
+from lit_align._data.loader import TrainLoader, loader_arguments, move_trainer
+from lit_align._data.prepare import DataSettings, Split, prepare
+from lit_align._data.sampler import Balance, Layout, Shuffle, StepSampler
+from lit_align._errors import UserError
+
+
+class PreferenceDataModule(L.LightningDataModule):
+    """Thumbs-up/down rows or preference pairs, tokenized once and dealt to ranks.
+
+    Args:
+        train: A file, glob, folder, Hub name, `datasets.Dataset`, list of dicts, or "demo".
+        val: Validation data. By default, `val_fraction` of `train`.
+        test: Data for `test`, `predict` and `compare`.
+        val_fraction: The share of prompts held out when `val` is not given; 0 turns it off.
+        batch_size: Examples (or pairs) per device and micro-step.
+        balance: How unpaired batches are made half desirable: repeat the smaller class, rotate through the larger
+            one, or not at all.
+        max_length: The most tokens in a prompt and its completion.
+        columns: Our column names mapped to yours, as in {prompt: question, completion: answer, label: vote}.
+        label_threshold: Scores at or above this are desirable.
+        skip_bad_rows: Skip and list malformed rows, rather than stop.
+        group_by_prompt: Keep a prompt's rows together, so that it is computed once. Changes the order.
+        chat_format: Whether plain prompts go through the chat template.
+        num_workers: DataLoader workers.
+        spec: A module's `batch_spec`. By default, that of the module being trained.
+    """
+
+    def __init__(
+        self,
+        train: Any = None,
+        *,
+        val: Any = None,
+        test: Any = None,
+        val_fraction: float = 0.1,
+        batch_size: int = 8,
+        balance: Balance = "oversample",
+        max_length: int = 1024,
+        columns: dict[str, str | None] | None = None,
+        label_threshold: float | None = None,
+        skip_bad_rows: bool = False,
+        group_by_prompt: bool = False,
+        chat_format: Literal["auto", "chat", "plain"] = "auto",
+        num_workers: int = 0,
+        spec: BatchSpec | None = None,
+    ) -> None:
+        super().__init__()
+        if batch_size < 1:
+            raise UserError(f"data.batch_size must be at least 1, not {batch_size}.")
+        if num_workers < 0:
+            raise UserError(f"data.num_workers cannot be negative, and is {num_workers}.")
+        if balance not in get_args(Balance):
+            raise UserError(f"data.balance must be one of {', '.join(get_args(Balance))}, not {balance!r}.")
+        self.batch_size = batch_size
+        self.balance = balance
+        self.group_by_prompt = group_by_prompt
+        self.num_workers = num_workers
+        self.settings = DataSettings(
+            train=train,
+            val=val,
+            test=test,
+            val_fraction=val_fraction,
+            max_length=max_length,
+            columns=columns,
+            label_threshold=label_threshold,
+            skip_bad_rows=skip_bad_rows,
+            chat_format=chat_format,
+        )
+        self.splits: dict[str, Split] = {}
+        self._given_spec = spec
+        self._spec: BatchSpec | None = None  # what `splits` were made for
+        self._loader: TrainLoader | None = None
+        self._resume: dict[str, Any] | None = None
+
+    def prepare_data(self) -> None:
+        # Lightning calls this once per machine, and lets the other ranks wait without a time limit.
+        self._prepare(self.trainer.state.fn if self.trainer else None)
+
+    def setup(self, stage: str | None = None) -> None:
+        self._prepare(stage)
+        self._loader = None
+
+    def _prepare(self, stage: str | None, spec: BatchSpec | None = None) -> None:
+        spec = spec or self._find_spec()
+        if spec is not self._spec:
+            self.splits, self._spec = prepare(self.settings, spec), spec
+            for warning in dict.fromkeys(w for split in self.splits.values() for w in split.warnings):
+                rank_zero_warn(warning)
+        if stage == "predict" and "predict" not in self.splits:
+            if "test" in self.splits:
+                self.splits["predict"] = self.splits["test"]
+            else:  # wrong labels hide in the held-out rows too
+                self._split("train")
+                self.splits["predict"] = prepare(replace(self.settings, val=None, val_fraction=0), spec)["train"]
+        if name := {"fit": "train", "validate": "val", "test": "test"}.get(stage or ""):
+            self._split(name)
+        if stage == "fit":
+            self._shuffle()
+
+    def _find_spec(self) -> BatchSpec:
+        if self._given_spec is not None:
+            return self._given_spec
+        host = self.trainer.lightning_module if self.trainer else None
+        for module in host.modules() if host else ():
+            if hasattr(type(module), "batch_spec") or "batch_spec" in vars(module):
+                return module.batch_spec
+        raise UserError("PreferenceDataModule found no AlignmentModule to serve. Pass spec=module.batch_spec.")
+
+    def _split(self, name: str) -> Split:
+        if self._spec is None:
+            self._prepare(None)
+        if name not in self.splits:
+            hint = ", or a data.val_fraction that holds out at least one prompt of data.train" if name == "val" else ""
+            raise UserError(f"There is no {name} data. Give data.{name}{hint}.")
+        return self.splits[name]
+
+    def _shuffle(self) -> Shuffle:
+        labels = self._split("train").desirable
+        balance: Balance = "none" if self._spec and self._spec.paired else self.balance
+        if balance != "none" and (labels.all() or not labels.any()):
+            raise UserError(
+                f"All {len(labels)} training rows are {'desirable' if labels.all() else 'undesirable'}, so batches "
+                "cannot be balanced. Add rows of the other label, or set `balance: none` (--data.balance none)."
+            )
+        return Shuffle(int(os.environ.get("PL_GLOBAL_SEED", 0)), balance, self.group_by_prompt)
+
+    def _layout(self) -> Layout:
+        if self.trainer:
+            return Layout(self.batch_size, self.trainer.world_size, self.trainer.global_rank)
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            return Layout(self.batch_size, torch.distributed.get_world_size(), torch.distributed.get_rank())
+        return Layout(self.batch_size)
+
+    def train_dataloader(self) -> DataLoader:
+        trainer = self.trainer
+        layout = self._layout()._replace(accumulation=trainer.accumulate_grad_batches if trainer else 1)
+        sampler = StepSampler(self._split("train"), layout, self._shuffle())
+        loader = self._loader = TrainLoader(**loader_arguments(sampler, self.num_workers))
+        if trainer is None:
+            return loader
+        sampler.set_epoch(trainer.current_epoch)  # Lightning starts the workers before it tells us
+        limit = trainer.limit_train_batches
+        loader.limit = min(len(loader), limit if isinstance(limit, int) else int(limit * len(loader)))
+        if loader.limit % layout.accumulation and not getattr(trainer, "fast_dev_run", False):
+            raise UserError(
+                f"trainer.limit_train_batches leaves {loader.limit} batches, which cuts a step of "
+                f"accumulate_grad_batches={layout.accumulation} short. Give a multiple of {layout.accumulation}."
+            )
+        if self._resume is not None:
+            loader.load_state_dict(self._resume)
+            move_trainer(trainer, *sampler.resume_at)
+            self._resume = None
+        return loader
+
+    def _in_order(self, name: str) -> DataLoader:
+        return DataLoader(**loader_arguments(StepSampler(self._split(name), self._layout()), self.num_workers))
+
+    def val_dataloader(self) -> DataLoader | list:
+        self._prepare(None)
+        return self._in_order("val") if "val" in self.splits else []
+
+    def test_dataloader(self) -> DataLoader:
+        return self._in_order("test")
+
+    def predict_dataloader(self) -> DataLoader:
+        self._prepare("predict")
+        return self._in_order("predict")
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._resume or (self._loader.state_dict() if self._loader is not None else {})
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self.trainer is None or self.trainer.state.fn == "fit":
+            self._resume = state_dict
+        if self.trainer:  # `estimated_stepping_batches` has Lightning start the loader before the state is known
+            self.trainer.fit_loop._combined_loader = None
