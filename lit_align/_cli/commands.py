@@ -1,0 +1,212 @@
+"""The commands, on LightningCLI."""
+
+import argparse
+import importlib
+import inspect
+import json
+from pathlib import Path
+from typing import Any
+
+import lightning as L
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+
+from lit_align._cli import trainer as trainer_config
+from lit_align._cli.outputs import SaveConfig, WritePredictions, export_checkpoint, require_new
+from lit_align._data.inspection import inspect_data
+from lit_align._errors import UserError
+from lit_align._models.checkpoint import read_metadata
+from lit_align._report.compare import compare
+from lit_align._run import LOGS, continue_in, last_checkpoint, new_folder
+from lit_align.callbacks import Export, Report, Summary
+from lit_align.callbacks._checkpoints import LatestCheckpoint
+from lit_align.datamodule import PreferenceDataModule
+from lit_align.module import AlignmentModule
+
+_OURS = {
+    "inspect": "Show what would be trained on. Loads the tokenizer and no weights.",
+    "export": "Turn a checkpoint of any strategy into a Hugging Face folder.",
+    "compare": "Report whether model.policy is better than model.reference, on data.test.",
+}
+
+
+class CLI(LightningCLI):
+    model: AlignmentModule
+    datamodule: PreferenceDataModule
+
+    def __init__(self, arguments: list[str]) -> None:
+        self.arguments = arguments
+        self.checkpoint: Path | None = None
+        super().__init__(
+            AlignmentModule,
+            PreferenceDataModule,
+            save_config_callback=None,
+            trainer_defaults=trainer_config.DEFAULTS,
+            seed_everything_default=0,
+            parser_kwargs={"prog": "lit-align", "description": "Align a language model.", "exit_on_error": False},
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+        )
+
+    # Parsing
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.set_defaults({"model.loss": {"class_path": "lit_align.losses.KTO"}})
+        parser.add_class_arguments(Report, "report")
+
+    def _add_subcommands(self, parser: LightningArgumentParser, **kwargs: Any) -> None:
+        super()._add_subcommands(parser, **kwargs)
+        parsers = self._subcommand_parsers
+        for name, description in _OURS.items():
+            parsers[name] = self.init_parser(description=description)
+            self._add_arguments(parsers[name])
+            parser._subcommands_action.add_subcommand(name, parsers[name], help=description)
+        parsers["inspect"].add_argument("--json", action="store_true", help="Print JSON, for programs.")
+        parsers["inspect"].add_argument("--dump", type=str, help="Write the kept training examples here, as JSONL.")
+        parsers["export"].add_argument("--ckpt_path", type=str, required=True, help="A checkpoint, or `last`.")
+        parsers["export"].add_argument("--output", type=str, required=True, help="The folder to write.")
+        parsers["export"].add_argument("--merge", action="store_true", help="Merge a LoRA adapter into its model.")
+        parsers["compare"].add_argument("--output", type=str, help="The report's folder. By default a new run folder.")
+        parsers["predict"].add_argument("--output", type=str, help="By default predictions.jsonl in the run folder.")
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        if not self.arguments:
+            raise UserError(f"Name a command: {', '.join([*self.subcommands(), *_OURS])}. Each has --help.")
+        self.config = parser.parse_args([*self.arguments[:1], *_from_checkpoint(self.arguments), *self.arguments[1:]])
+
+    def _parse_ckpt_path(self) -> None:
+        """Our parent lets a checkpoint's settings override the command line."""
+
+    @property
+    def options(self) -> Any:
+        return self.config[self.subcommand]
+
+    # Building
+
+    def instantiate_classes(self) -> None:
+        _refuse_second_rate(self.options.model.optimizer)
+        if self.subcommand not in _OURS:
+            return super().instantiate_classes()
+        # These run in one plain process, whatever devices the config asks for.
+        options = self.options.clone()
+        options.pop("trainer")
+        built = self._parser(self.subcommand).instantiate_classes(options)
+        self.model, self.datamodule, self.report = built.model, built.data, built.report
+
+    def instantiate_trainer(self, **kwargs: Any) -> L.Trainer:
+        config = dict(self._get(self.config_init, "trainer").items(branches=False, nested=False))
+        fitting, asked = self.subcommand == "fit", self.options.ckpt_path
+        self.checkpoint = _resolve(asked, trainer_config.logs_root(config), required=not fitting)
+        saved = read_metadata(self.checkpoint) if self.checkpoint else None
+        # Here, before other ranks start, a mistake in the data is told once.
+        self.datamodule._prepare(self.subcommand, self.model.batch_spec)
+        require_new(self.options.get("output"))
+        trainer_config.complete(config)
+        config["callbacks"] = [*self._callbacks(config), *config["callbacks"]]  # the summary before the bar
+        earlier = self.checkpoint.parent.parent if self.checkpoint and fitting else None
+        logger = trainer_config.add_logger(config, earlier if asked == "last" else None)
+        if logger and earlier and saved:
+            logger.earlier = (earlier / "metrics.csv", saved["global_step"])
+        try:
+            trainer = L.Trainer(**config)
+        except (ValueError, TypeError) as error:
+            raise UserError(str(error)) from error
+        if earlier and asked == "last":
+            continue_in(trainer, earlier)
+        return trainer
+
+    def _callbacks(self, config: dict[str, Any]) -> list[L.Callback]:
+        added: list[L.Callback] = []
+        if self.subcommand == "fit":
+            added += [Summary()] + ([] if config["fast_dev_run"] else [Export(), self._get(self.config_init, "report")])
+            if config["enable_checkpointing"] is not False and not config["fast_dev_run"]:
+                added.append(LatestCheckpoint())
+        if self.subcommand == "predict":
+            added.append(WritePredictions(self.options.output))
+        given = {type(callback) for callback in config["callbacks"]}
+        return [SaveConfig(self._config_text()), *(callback for callback in added if type(callback) not in given)]
+
+    def _config_text(self) -> str:
+        """Without this command's own flags, so that the file starts a new run and suits every command."""
+        options = self.options.clone()
+        for name in set(vars(options)) - {"seed_everything", "trainer", "model", "data", "report"}:
+            options.pop(name)
+        if options.model.model_kwargs:
+            options.model.model_kwargs = {k: v for k, v in options.model.model_kwargs.items() if k != "token"}
+        return self._parser(self.subcommand).dump(options, skip_unset=False, skip_validation=True)
+
+    # Running
+
+    def _run_subcommand(self, subcommand: str) -> None:
+        if subcommand in _OURS:
+            return getattr(self, f"_{subcommand}")()
+        arguments = self._prepare_subcommand_kwargs(subcommand) | {"ckpt_path": self.checkpoint}
+        if subcommand != "fit":  # read as plain weights, so any strategy can evaluate any checkpoint
+            self.model._weights_from = arguments.pop("ckpt_path")
+        if subcommand == "predict":
+            arguments["return_predictions"] = False
+        getattr(self.trainer, subcommand)(**arguments)
+
+    @property
+    def _logs_root(self) -> Path:
+        return Path(self.options.trainer.default_root_dir or Path.cwd()) / LOGS
+
+    def _inspect(self) -> None:
+        inspect_data(self.datamodule.settings, self.model.batch_spec, as_json=self.options.json, dump=self.options.dump)
+
+    def _export(self) -> None:
+        checkpoint = _resolve(self.options.ckpt_path, self._logs_root, required=True)
+        assert checkpoint is not None
+        export_checkpoint(self.model, checkpoint, self.options.output, merge=self.options.merge)
+
+    def _compare(self) -> None:
+        model = self.options.model
+        if model.reference is None:
+            raise UserError("compare needs two models: --model.reference BEFORE --model.policy AFTER.")
+        require_new(self.options.output)
+        output = self.options.output or new_folder(self._logs_root)
+        shared = {name: model[name] for name in ("tokenizer", "chat_template", "quantize", "model_kwargs")}
+        compare(
+            str(model.reference),
+            str(model.policy),
+            self.datamodule.settings,
+            str(output),
+            self.report._options,
+            **shared,
+        )
+
+
+def _resolve(asked: Any, root: Path, *, required: bool) -> Path | None:
+    if asked != "last":
+        return Path(asked) if asked else None
+    found = last_checkpoint(root)
+    if found is None and required:
+        raise UserError(f"There is no checkpoint in the newest run under {root}.")
+    return found
+
+
+def _from_checkpoint(arguments: list[str]) -> list[str]:
+    """Where only a checkpoint says which model is meant, its run's settings go under the command line's."""
+    scan = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    scan.add_argument("--ckpt_path")
+    scan.add_argument("--config", "-c", "--model.policy", "--model", dest="model")
+    scan.add_argument("--trainer.default_root_dir", dest="root", default=".")
+    found = scan.parse_known_args(arguments)[0]
+    checkpoint = None if found.model else _resolve(found.ckpt_path, Path(found.root) / LOGS, required=True)
+    if checkpoint is None:
+        return []
+    settings = read_metadata(checkpoint).get("hyper_parameters", {})
+    config = checkpoint.parent.parent / "config.yaml"
+    if config.is_file() and arguments[0] != "export":
+        return ["--config", str(config)]
+    if not settings.get("policy"):
+        raise UserError("This checkpoint's policy was a model object. Name the model it started from: --model.policy.")
+    return ["--model", json.dumps(dict(settings))]
+
+
+def _refuse_second_rate(optimizer: Any) -> None:
+    """The parser offers the optimizer's own `lr`, and fills in its default. `model.learning_rate` replaces it."""
+    rate = optimizer.get("init_args.lr") if hasattr(optimizer, "class_path") else None
+    if rate is not None:
+        home, _, name = optimizer.class_path.rpartition(".")
+        if rate != inspect.signature(getattr(importlib.import_module(home), name)).parameters["lr"].default:
+            raise UserError("Set the learning rate as model.learning_rate, not as the optimizer's lr.")

@@ -1,0 +1,83 @@
+"""The Trainer's arguments as the command line completes them."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch.callbacks import ProgressBar, TQDMProgressBar
+from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.strategies import DeepSpeedStrategy, ModelParallelStrategy, StrategyRegistry
+from lightning.pytorch.utilities import rank_zero_only
+
+from lit_align._run import LOGS, RunLogger
+from lit_align.strategies import DeepSpeed, trainer_settings
+
+DEFAULTS = {"gradient_clip_val": 1.0, "log_every_n_steps": 1, "num_sanity_val_steps": 0, "enable_model_summary": False}
+
+
+def complete(config: dict[str, Any]) -> None:
+    _strategy(config)
+    _precision(config)
+    if config["max_epochs"] is None and config["max_steps"] == -1 and config["max_time"] is None:
+        config["max_epochs"] = 1
+    config["callbacks"] = _as_list(config["callbacks"])
+    if config["enable_progress_bar"] is not False and not any(isinstance(c, ProgressBar) for c in config["callbacks"]):
+        config["callbacks"].append(TQDMProgressBar())  # Lightning's other bar shows nothing in a log file
+
+
+def _as_list(value: Any) -> list:
+    return list(value) if isinstance(value, list | tuple) else [] if value in (None, True, False) else [value]
+
+
+def _strategy(config: dict[str, Any]) -> None:
+    strategy = config["strategy"]
+    if strategy == "fsdp2":
+        strategy = ModelParallelStrategy()
+    elif isinstance(strategy, str) and strategy.startswith("deepspeed") and strategy in StrategyRegistry:
+        if config["accelerator"] == "cpu":  # DeepSpeed picks its device when it is imported
+            os.environ.setdefault("DS_ACCELERATOR", "cpu")
+        strategy = StrategyRegistry.get(strategy)
+    if type(strategy) is DeepSpeedStrategy:
+        strategy.__class__ = DeepSpeed
+    if isinstance(strategy, DeepSpeed):
+        unset = {"precision": None, "accumulate_grad_batches": 1, **DEFAULTS}
+        config |= {
+            name: value
+            for name, value in trainer_settings(strategy.config or {}).items()
+            if config[name] == unset[name]
+        }
+    config["strategy"] = strategy
+
+
+def _precision(config: dict[str, Any]) -> None:
+    if config["precision"] is not None or any(hasattr(plugin, "precision") for plugin in _as_list(config["plugins"])):
+        return
+    gpu = config["accelerator"] in ("auto", "gpu", "cuda") and torch.cuda.is_available()
+    bf16 = gpu and torch.cuda.is_bf16_supported(including_emulation=False)
+    config["precision"] = "bf16-mixed" if bf16 else "32-true"
+    if rank_zero_only.rank == 0:
+        why = "this GPU has bf16" if bf16 else "there is no GPU with bf16"
+        print(f"trainer.precision is not set and {why}, so it is {config['precision']}.", flush=True)
+
+
+def _csv_logger(config: dict[str, Any]) -> CSVLogger | None:
+    return next((logger for logger in _as_list(config["logger"]) if isinstance(logger, CSVLogger)), None)
+
+
+def logs_root(config: dict[str, Any]) -> Path:
+    """The folder that holds the `version_N` folders."""
+    given = _csv_logger(config)
+    return Path(given.root_dir) if given else Path(config["default_root_dir"] or Path.cwd()) / LOGS
+
+
+def add_logger(config: dict[str, Any], folder: Path | None) -> RunLogger | None:
+    """metrics.csv is written beside whatever else the user logs to. Its logger comes first, and so names the run."""
+    if config["logger"] is False:
+        return None
+    root, given = logs_root(config), _csv_logger(config)
+    logger = RunLogger(
+        root.parent, root.name, folder.name if folder else given and given._version, given._prefix if given else ""
+    )
+    config["logger"] = [logger, *(other for other in _as_list(config["logger"]) if other is not given)]
+    return logger

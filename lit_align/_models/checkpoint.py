@@ -1,0 +1,83 @@
+"""Read any strategy's checkpoint in one plain process."""
+
+import contextlib
+import io
+import pickle
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lit_align._errors import UserError
+
+KEY = "lit_align"
+FORMAT_VERSION = 1
+
+
+def our_part(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    if KEY not in checkpoint:
+        raise UserError("This checkpoint was not written by lit_align.")
+    if (version := checkpoint[KEY]["format_version"]) > FORMAT_VERSION:
+        raise UserError(
+            f"The checkpoint has format {version}, and this lit_align reads up to {FORMAT_VERSION}. Upgrade."
+        )
+    return checkpoint[KEY]
+
+
+def kind(path: Path) -> str:
+    if path.is_file():
+        return "file"
+    if (path / "meta.pt").is_file():
+        return "fsdp"
+    if any(path.glob("checkpoint/*model_states.pt")):
+        return "deepspeed"
+    raise UserError(f"{path} is not a checkpoint." if path.exists() else f"There is no checkpoint at {path}.")
+
+
+def read_metadata(path: Path) -> dict[str, Any]:
+    """What Lightning saved. Weights are mapped, not read."""
+    layout = kind(path)
+    file = {"file": path, "fsdp": path / "meta.pt"}.get(layout) or min(path.glob("checkpoint/*model_states.pt"))
+    try:
+        # DeepSpeed pickles classes of its own, and reads its files this way too.
+        checkpoint = torch.load(file, map_location="cpu", mmap=True, weights_only=layout != "deepspeed")
+    except (OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
+        raise UserError(f"Cannot read the checkpoint {path}: {str(error).splitlines()[0]}") from error
+    our_part(checkpoint)
+    return checkpoint
+
+
+def read_policy(path: Path) -> dict[str, Tensor]:
+    """The policy's trained tensors, whole."""
+    checkpoint = read_metadata(path)
+    if kind(path) == "file":
+        state = checkpoint["state_dict"]
+    elif kind(path) == "fsdp":
+        state = _from_fsdp(path)
+    else:
+        state = _from_deepspeed(path, checkpoint)
+    return {name.removeprefix("policy."): value for name, value in state.items() if name.startswith("policy.")}
+
+
+def _from_fsdp(path: Path) -> dict[str, Tensor]:
+    import torch.distributed.checkpoint as dcp
+
+    entries: dict[str, Any] = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
+    state = {
+        name.removeprefix("state_dict."): torch.empty(entry.size, dtype=entry.properties.dtype)
+        for name, entry in entries.items()
+        if name.startswith("state_dict.")
+    }
+    dcp.load({"state_dict": state}, checkpoint_id=path, no_dist=True)
+    return state
+
+
+def _from_deepspeed(path: Path, checkpoint: dict[str, Any]) -> dict[str, Tensor]:
+    if not any(path.glob("checkpoint/*optim_states.pt")):  # no ZeRO, so nothing is partitioned
+        return checkpoint["module"]
+    from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
+
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+        state = get_fp32_state_dict_from_zero_checkpoint(str(path), "checkpoint", exclude_frozen_parameters=True)
+    return {name: value for name, value in state.items() if name in checkpoint["module"]}
