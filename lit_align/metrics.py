@@ -122,7 +122,8 @@ class UnpairedMetrics(_Means):
             kl: The log-ratios of any number of mismatched pairs.
         """
         _check_shapes(rewards=rewards, desirable=desirable, logps=logps, loss=loss)
-        values, masks = {"loss": loss, "kl_raw": kl}, {}
+        values = {"loss": loss, "kl_raw": kl}
+        masks: dict[str, Tensor] = {}
         for side, mask in (("chosen", desirable > 0), ("rejected", desirable <= 0)):
             values |= {f"rewards/{side}": rewards, f"logps/{side}": logps}
             masks |= {f"rewards/{side}": mask, f"logps/{side}": mask}

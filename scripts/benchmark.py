@@ -86,7 +86,7 @@ def micro_batches(args: argparse.Namespace) -> dict[str, int]:
         known["trl"] = args.batch_size
     # A CPU gains little from a large batch and pays for all its padding. On a GPU any size may win.
     worth_trying = [size for size in allowed if args.device == "cuda" or size <= max(2, allowed[0])]
-    chosen = {}
+    chosen: dict[str, int] = {}
     for name in args.contenders:
         if name == "trl-fastest" and allowed:
             chosen |= {f"trl-{size}": size for size in worth_trying}
