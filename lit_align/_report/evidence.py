@@ -2,22 +2,26 @@
 
 import gc
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
 
+from lit_align._batch import Completion
 from lit_align._data.prepare import Split
 from lit_align._errors import UserError
 from lit_align._report import ranking, replies, stats
 from lit_align._report.judge import Judge, prompt_text
 from lit_align._scoring import Scorer
+from lit_align._scoring.plan import Request
 
-SCORING_TOKENS = 2048  # in one forward pass
+SCORING_TOKENS = 4096  # in one forward pass
+END_ROWS = 16
 MAX_SAMPLES = 32  # kept in the report; all are measured
 
 
@@ -82,59 +86,87 @@ def gather(
     }
     if finite:
         evidence["ranking"] = ranking.summarize(old_logp, new_logp, length, desirable, group)
-    if old and new:
-        prompts = [split.example(i).prompt for i in prompted[1]]
-        evidence["replies"] = replies.summarize(old, new) | {
-            "prompts": len(prompts),
-            "max_new_tokens": options.max_new_tokens,
-            "desirable_tokens": float(np.median(length[desirable, 0] if desirable.any() else length)),
-        }
-        evidence["samples"] = [
-            {"prompt": prompt_text(prompt), "before": _sample(first), "after": _sample(second)}
-            for prompt, first, second in zip(prompts[:MAX_SAMPLES], old, new, strict=False)
-        ]
-        if options.judge:
-            with _noting("The judge", evidence["problems"]):
-                judge = Judge(options.judge, options.judge_label, device)
-                scores = [judge.scores(prompts, [reply.text for reply in side]) for side in (old, new)]
-                win_rate = stats.win_rate(scores[1], scores[0])
-                evidence["judge"] = {"model": options.judge, "label": judge.label, "win_rate": win_rate}
-                for sample, first, second in zip(evidence["samples"], *scores, strict=False):
-                    sample["before"]["judge"], sample["after"]["judge"] = first, second
+    if not (old and new):
+        return evidence
+
+    prompts = [split.example(i).prompt for i in prompted[1]]
+    evidence["replies"] = replies.summarize(old, new) | {
+        "prompts": len(prompts),
+        "max_new_tokens": options.max_new_tokens,
+        "desirable_tokens": float(np.median(length[desirable, 0] if desirable.any() else length)),
+        "end_logp_change": None,
+    }
+    evidence["samples"] = [
+        {"prompt": prompt_text(prompt), "before": _sample(first), "after": _sample(second)}
+        for prompt, first, second in zip(prompts[:MAX_SAMPLES], old, new, strict=False)
+    ]
+    if finite and not any(reply.stopped for reply in new):
+        with _noting("The check of the end token", evidence["problems"]):
+            evidence["replies"]["end_logp_change"] = _end_change(before, after, shared[:, order], device)
+    if options.judge:
+        with _noting("The judge", evidence["problems"]):
+            judge = Judge(options.judge, options.judge_label, device)
+            scores = [judge.scores(prompts, [reply.text for reply in side]) for side in (old, new)]
+            win_rate = stats.win_rate(scores[1], scores[0])
+            evidence["judge"] = {"model": options.judge, "label": judge.label, "win_rate": win_rate}
+            for sample, first, second in zip(evidence["samples"], *scores, strict=False):
+                sample["before"]["judge"], sample["after"]["judge"] = first, second
     return evidence
 
 
-@torch.no_grad()
 def _run(
     side: Side, scored: np.ndarray, prompted: np.ndarray, options: Options, device: torch.device, problems: list[str]
 ) -> tuple[np.ndarray, list[replies.Reply]]:
     """One model's log-probs and replies. It is loaded only if needed, and gone on return."""
     logp, generated, model = None if side.logp is None else side.logp[scored], [], None
     if logp is None:
-        model = _load(side, device)
-        logp = _score(model, side.split, scored)
+        model, rows = _load(side, device), (side.split[i] for i in scored)
+        logp = _score(model, ((row.prompt, one) for row in rows for one in row.completions)).reshape(len(scored), -1)
     if len(prompted) and not problems:
         with _noting("Generation", problems):
             prompts = [side.split[i].prompt for i in prompted]
             model = _load(side, device) if model is None else model
             generated = replies.generate(model, side.tokenizer, prompts, options.max_new_tokens)
-    del model
-    gc.collect()  # hooks make reference cycles, which would keep the weights alive
     return logp, generated
 
 
+def _end_change(before: Side, after: Side, shared: np.ndarray, device: torch.device) -> stats.Estimate | None:
+    """How the end token's log-prob moved where desirable replies end.
+
+    When no reply stops within the limit, this tells a model that takes longer from one that has forgotten how.
+    """
+
+    def ending(side: Side, index: int) -> Request | None:
+        row = side.split[index]
+        ids, scored = row.completions[0]
+        last = np.flatnonzero(scored)[-1]
+        whole = ids[last] in side.tokenizer.added_tokens_decoder  # a reply that was cut has no end token
+        return (row.prompt, Completion(ids, np.arange(len(ids)) == last)) if row.desirable and whole else None
+
+    endings = ((ending(before, i), ending(after, j), after.split.group[j]) for i, j in shared.T)
+    found = list(islice((each for each in endings if each[0] and each[1]), END_ROWS))
+    if not found:
+        return None
+    old, new, group = zip(*found, strict=True)
+    return stats.mean(_score(_load(after, device), new) - _score(_load(before, device), old), np.array(group))
+
+
 def _load(side: Side, device: torch.device) -> nn.Module:
+    gc.collect()  # hooks make reference cycles, which would keep the last model's weights alive
     model = side.load().eval()
     return model if getattr(model, "is_quantized", False) else model.to(device)
 
 
-def _score(model: nn.Module, split: Split, index: np.ndarray) -> np.ndarray:
-    scorer, parts = Scorer.choose(model), []
-    batch = np.cumsum(split.tokens[index]) // SCORING_TOKENS
-    for some in np.split(index, np.flatnonzero(np.diff(batch)) + 1):
-        rows = [split[i] for i in some]
-        parts.append(scorer.logps(model, [(row.prompt, completion) for row in rows for completion in row.completions]))
-    return torch.cat(parts).cpu().numpy().reshape(len(index), -1)
+@torch.no_grad()
+def _score(model: nn.Module, requests: Iterable[Request]) -> np.ndarray:
+    scorer, parts, batch, tokens = Scorer.choose(model), [], [], 0
+    for prompt, completion in requests:
+        if tokens >= SCORING_TOKENS:
+            parts.append(scorer.logps(model, batch))
+            batch, tokens = [], 0
+        batch.append((prompt, completion))
+        tokens += len(prompt) + len(completion.ids)
+    return torch.cat([*parts, scorer.logps(model, batch)]).cpu().numpy()
 
 
 def _shared_rows(before: Split, after: Split) -> np.ndarray:

@@ -7,6 +7,7 @@ from lit_align._report.stats import above, below, show
 
 # A change this large is damage. Smaller ones come with most useful runs.
 LIKELIHOOD_FALL = 1.0
+END_FALL = 3.0
 SHARE_CHANGE = 0.25
 REPETITION_RISE = 0.15
 
@@ -16,7 +17,9 @@ RULE = {
         f"held-out desirable replies lost over {LIKELIHOOD_FALL:g} nat of log-probability per token; "
         f"repetition rose by {REPETITION_RISE * 100:.0f} points or more; "
         f"the share of empty replies rose, or the share that stop fell, by {SHARE_CHANGE * 100:.0f} points or more "
-        "(the last only if a typical desirable reply fits in the token limit); the model's scores are not finite."
+        "(the last only if a typical desirable reply fits in the token limit); "
+        f"no reply stops, and the end token lost over {END_FALL:g} nats where desirable replies end; "
+        "the model's scores are not finite."
     ),
     "better": "None of those, and the reward ranks held-out labels above chance or the judge prefers the new replies.",
     "no evidence": "Anything else. A difference counts only if its 95% interval, resampled by prompt, excludes chance.",
@@ -75,6 +78,8 @@ def _damage(evidence: dict[str, Any]) -> Iterator[str]:
         yield f"The model gives empty replies: {moved('empty')}."
     if stops_less(replies) and replies["desirable_tokens"] <= replies["max_new_tokens"]:
         yield f"The model fails to stop. Replies that end: {moved('stopped')}."
+    elif below(change := replies["end_logp_change"], -END_FALL):
+        yield f"The model never stops. Its end token became far less likely: {show(change, '+.1f')} nats."
 
 
 def _findings(evidence: dict[str, Any], damaged: bool) -> Iterator[str]:

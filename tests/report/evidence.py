@@ -23,6 +23,6 @@ def make(reward=SIGN, *, length=10, before=FINE, after=FINE, desirable_tokens=10
         "held_out": {"rows": ROWS, "total_rows": ROWS, "prompts": ROWS, "finite": True},
         "ranking": ranking.summarize(np.zeros((ROWS, 1)), reward[:, None], length, LABELS, np.arange(ROWS)),
         "replies": replies.summarize([before] * 8, [after] * 8)
-        | {"prompts": 8, "max_new_tokens": 64, "desirable_tokens": desirable_tokens},
+        | {"prompts": 8, "max_new_tokens": 64, "desirable_tokens": desirable_tokens, "end_logp_change": None},
         "judge": judge and {"model": "j", "label": None, "win_rate": stats.win_rate(np.array(judge), np.zeros(8))},
     }

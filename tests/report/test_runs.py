@@ -171,7 +171,7 @@ def test_compare_agrees_with_fit_and_holds_one_model_at_a_time(llama, run, tmp_p
 
     monkeypatch.setattr(compare_module, "load_model", load)
     compare(llama, str(run / "model"), DataSettings(train=TRAIN, val=VAL), str(tmp_path), QUICK)
-    assert len(loaded) == 2
+    assert len(loaded) >= 2
     assert [read(tmp_path)[key] for key in ("reasons", "samples")] == [read(run)[key] for key in ("reasons", "samples")]
 
 
@@ -194,6 +194,18 @@ def test_weights_that_are_not_finite_are_worse(llama, tmp_path):
     model.model.norm.weight.data.fill_(torch.nan)
     model.save_pretrained(broken)
     assert compare(llama, broken, DataSettings(test=VAL), str(tmp_path), QUICK)["verdict"] == "worse"
+
+
+@pytest.mark.parametrize(("bias", "verdict"), [(-8.0, "worse"), (-0.5, "no evidence")])
+def test_a_lost_end_token_is_worse_though_neither_model_stops_in_time(tmp_path, bias, verdict):
+    before, after = (tiny.save(tmp_path / name, "phi") for name in ("before", "after"))
+    model = tiny.model("phi")
+    model.lm_head.bias.data[tiny.tokenizer().eos_token_id] += bias
+    model.save_pretrained(after)
+    report = compare(before, after, DataSettings(test=VAL), str(tmp_path), QUICK)
+    assert (report["verdict"], report["replies"]["stopped"]["before"]) == (verdict, 0)
+    assert report["replies"]["end_logp_change"]["value"] == pytest.approx(bias, abs=0.02)
+    assert ("never stops" in report["reasons"][0]) == (verdict == "worse")
 
 
 def test_a_judge_gives_the_win_rate_of_its_scores(llama, run, tmp_path):
