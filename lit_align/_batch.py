@@ -16,6 +16,7 @@ class BatchSpec:
     paired: bool
     needs_kl: bool
     max_positions: int | None = None  # the longest sequence the model takes, where it says
+    label_weights: tuple[float, float] = (1.0, 1.0)  # the loss's, of desirable and undesirable rows
 
 
 class Completion(NamedTuple):

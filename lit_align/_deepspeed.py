@@ -6,12 +6,19 @@ from typing import Any
 import lightning as L
 from lightning.pytorch.strategies import DeepSpeedStrategy
 
+from lit_align._errors import UserError
+
 
 def strategy_of(trainer: L.Trainer | None) -> Any:
     return trainer.strategy if trainer is not None and isinstance(trainer.strategy, DeepSpeedStrategy) else None
 
 
-def before_engine(strategy: Any) -> None:
+def before_engine(strategy: Any, given: dict[str, Any]) -> None:
+    for section, argument in (("optimizer", "optimizer"), ("scheduler", "lr_scheduler")):
+        if section in strategy.config and given[argument] is not None:
+            raise UserError(f"Both the DeepSpeed config and model.{argument} name a {section}. Drop one of them.")
+    if "optimizer" in strategy.config and given["lr_scheduler"] is not None:
+        raise UserError("With an optimizer in the DeepSpeed config, put the scheduler there too.")
     strategy.exclude_frozen_parameters = True  # keeps the reference and a frozen base out of checkpoints
     strategy.config.setdefault("zero_allow_untested_optimizer", True)
     strategy.config.setdefault("zero_force_ds_cpu_optimizer", False)  # torch's fused AdamW needs no compiler

@@ -13,6 +13,7 @@ from lightning.pytorch.utilities import rank_zero_only, rank_zero_warn
 
 from lit_align._errors import UserError
 from lit_align._models.checkpoint import read_metadata
+from lit_align._util import is_first_rank
 
 LOGS = "lightning_logs"
 _folders: WeakKeyDictionary[L.Trainer, Path] = WeakKeyDictionary()
@@ -85,11 +86,11 @@ class RunLogger(CSVLogger):
     earlier: tuple[Path, int] | None = None  # a metrics file, and the checkpoint's step
 
     def _get_next_version(self) -> int:
-        return _claim(Path(self.root_dir)) if rank_zero_only.rank == 0 else 0
+        return _claim(Path(self.root_dir)) if is_first_rank() else 0
 
     @property
     def experiment(self) -> Any:
-        if self._experiment is None and rank_zero_only.rank == 0:
+        if self._experiment is None and is_first_rank():
             self._experiment = _Writer(self.log_dir)
         return super().experiment
 

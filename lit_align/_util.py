@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor
 
 
@@ -26,6 +27,11 @@ def to_device(values: Any, device: torch.device, dtype: torch.dtype = torch.long
     """Host values as a tensor. From pinned memory on CUDA, so the host does not wait for the GPU."""
     tensor = torch.as_tensor(values, dtype=dtype)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def is_first_rank() -> bool:
+    """By the launcher's environment, so it holds before there is a Trainer."""
+    return vars(rank_zero_only)["rank"] == 0
 
 
 def sum_ranks(tensor: Tensor, world_size: int) -> Tensor:

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal, get_args
 
 import lightning as L
@@ -10,7 +11,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch.utils.data import DataLoader
 
 from lit_align._batch import BatchSpec
-from lit_align._data.loader import TrainLoader, loader_arguments, move_trainer
+from lit_align._data.loader import TrainLoader, loader_arguments, move_trainer, reload_after_restore
 from lit_align._data.prepare import DataSettings, Split, prepare
 from lit_align._data.sampler import Balance, Layout, Shuffle, StepSampler
 from lit_align._errors import UserError
@@ -111,7 +112,7 @@ class PreferenceDataModule(L.LightningDataModule):
     def _find_spec(self) -> BatchSpec:
         if self._given_spec is not None:
             return self._given_spec
-        host = self.trainer.lightning_module if self.trainer else None
+        host: Any = self.trainer.lightning_module if self.trainer else None
         for module in host.modules() if host else ():
             if hasattr(type(module), "batch_spec") or "batch_spec" in vars(module):
                 return module.batch_spec
@@ -132,6 +133,11 @@ class PreferenceDataModule(L.LightningDataModule):
             raise UserError(
                 f"All {len(labels)} training rows are {'desirable' if labels.all() else 'undesirable'}, so batches "
                 "cannot be balanced. Add rows of the other label, or set `balance: none` (--data.balance none)."
+            )
+        if balance != "none" and self._spec and _weights_correct(self._spec.label_weights, labels.mean()):
+            rank_zero_warn(
+                "Balanced batches already correct for the imbalance, and the loss weights correct for it a second "
+                "time. Set both weights to 1, or data.balance to none."
             )
         return Shuffle(int(os.environ.get("PL_GLOBAL_SEED", 0)), balance, self.group_by_prompt)
 
@@ -181,7 +187,11 @@ class PreferenceDataModule(L.LightningDataModule):
         return self._resume or (self._loader.state_dict() if self._loader is not None else {})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if self.trainer is None or self.trainer.state.fn == "fit":
-            self._resume = state_dict
-        if self.trainer:  # `estimated_stepping_batches` has Lightning start the loader before the state is known
-            self.trainer.fit_loop._combined_loader = None
+        if self.trainer and self.trainer.state.fn == "fit":
+            reload_after_restore(self.trainer, partial(setattr, self, "_resume", state_dict))
+
+
+def _weights_correct(weights: tuple[float, float], desirable_share: float) -> bool:
+    """Up to 4/3 in favour of desirable rows is the KTO paper's advice for data that is already balanced."""
+    good, bad = weights
+    return (desirable_share > 0.5 and good < bad) or (desirable_share < 0.5 and good > bad * 4 / 3)

@@ -119,7 +119,8 @@ class AlignmentModule(L.LightningModule):
         if len(tokenizer) > getattr(text, "vocab_size", math.inf):
             raise UserError(f"The tokenizer has {len(tokenizer):,} tokens, and the model only {text.vocab_size:,}.")
         positions = getattr(text, "max_position_embeddings", None)
-        return BatchSpec(tokenizer, isinstance(self.loss, PairedLoss), self.loss.needs_kl, positions)
+        weights = getattr(self.loss, "desirable_weight", 1.0), getattr(self.loss, "undesirable_weight", 1.0)
+        return BatchSpec(tokenizer, isinstance(self.loss, PairedLoss), self.loss.needs_kl, positions, weights)
 
     @property
     def tokenizer(self) -> Any:
@@ -129,7 +130,7 @@ class AlignmentModule(L.LightningModule):
         """Build the policy and the reference. Calling it again changes nothing."""
         trainer = self._trainer
         if strategy := _deepspeed.strategy_of(trainer):
-            _deepspeed.before_engine(strategy)
+            _deepspeed.before_engine(strategy, self._given)
         splits = getattr(getattr(trainer, "datamodule", None), "splits", {})
         self._untouched = self.policy is None
         weights = saved.read_policy(self._weights_from) if self._weights_from and self.policy is None else None

@@ -55,7 +55,9 @@ class DeepSpeed(DeepSpeedStrategy):
                 )
         for key in ("gradient_accumulation_steps", "gradient_clipping", "train_batch_size"):
             config.pop(key, None)
-        config["train_micro_batch_size_per_gpu"] = getattr(trainer.datamodule, "batch_size", 1)  # for its own logs
+        config["train_micro_batch_size_per_gpu"] = getattr(
+            vars(trainer)["datamodule"], "batch_size", 1
+        )  # for its own logs
         for key, prefix in (("bf16", "bf16"), ("fp16", "16")):
             if key in config:
                 config[key]["enabled"] = precision.startswith(prefix)

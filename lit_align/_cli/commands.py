@@ -55,11 +55,12 @@ class CLI(LightningCLI):
 
     def _add_subcommands(self, parser: LightningArgumentParser, **kwargs: Any) -> None:
         super()._add_subcommands(parser, **kwargs)
-        parsers = self._subcommand_parsers
+        parsers, commands = self._subcommand_parsers, parser._subcommands_action
+        assert commands is not None
         for name, description in _OURS.items():
             parsers[name] = self.init_parser(description=description)
             self._add_arguments(parsers[name])
-            parser._subcommands_action.add_subcommand(name, parsers[name], help=description)
+            commands.add_subcommand(name, parsers[name], help=description)
         parsers["inspect"].add_argument("--json", action="store_true", help="Print JSON, for programs.")
         parsers["inspect"].add_argument("--dump", type=str, help="Write the kept training examples here, as JSONL.")
         parsers["export"].add_argument("--ckpt_path", type=str, required=True, help="A checkpoint, or `last`.")

@@ -9,7 +9,7 @@ import lightning as L
 from lit_align import _objective
 from lit_align._errors import UserError
 from lit_align._models.checkpoint import our_part, read_metadata
-from lit_align._models.lora import has_adapter
+from lit_align._models.lora import has_adapter, merged
 from lit_align._run import run_folder
 from lit_align.module import AlignmentModule
 
@@ -67,10 +67,6 @@ def export_checkpoint(module: AlignmentModule, checkpoint: Path, output: str, *,
     module.configure_model()
     module._optimization = our_part(read_metadata(checkpoint))["optimization"]
     if merge:
-        policy = module.policy
-        assert has_adapter(policy)
-        if recipe.quantize:  # merging into 4 or 8 bits would round the update away
-            policy.base_model.model.dequantize()
-        module.policy = policy.merge_and_unload()
+        module.policy = merged(module.policy)
     module.save_pretrained(output)
     print(f"Wrote the {'adapter' if has_adapter(module.policy) else 'model'} to {output}")

@@ -13,10 +13,10 @@ from typing import Any, NoReturn
 
 import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
-from lightning.pytorch.utilities import rank_zero_only
 
 from lit_align._cli.commands import CLI
 from lit_align._errors import UserError
+from lit_align._util import is_first_rank
 
 _PARENT = "LIT_ALIGN_PARENT"
 
@@ -57,7 +57,7 @@ def _leave(code: int, message: str, *, common: bool = True) -> NoReturn:
         sys.exit(code)
     import psutil
 
-    if common and rank_zero_only.rank != 0:
+    if common and not is_first_rank():
         time.sleep(3)  # if rank 0 has the same to say, it ends us before we repeat it
     sys.stdout.flush()
     print(message, end="", file=sys.stderr, flush=True)
@@ -92,7 +92,8 @@ _NOISE = (
     "is smaller than the logging interval",
     "torch.distributed is disabled, unavailable or uninitialized",
     "inputs will be cast from",
-    "LeafSpec",
+    "FSDP2-wrapped module .* returned a view tensor",
+    "Total length of `list` across ranks is zero",
     "fan_in_fan_out is set to False",
     "Using `DistributedSampler` with the dataloaders",
     "The dirpath has changed",

@@ -8,9 +8,9 @@ import torch
 from lightning.pytorch.callbacks import ProgressBar, TQDMProgressBar
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.strategies import DeepSpeedStrategy, ModelParallelStrategy, StrategyRegistry
-from lightning.pytorch.utilities import rank_zero_only
 
 from lit_align._run import LOGS, RunLogger
+from lit_align._util import is_first_rank
 from lit_align.strategies import DeepSpeed, trainer_settings
 
 DEFAULTS = {"gradient_clip_val": 1.0, "log_every_n_steps": 1, "num_sanity_val_steps": 0, "enable_model_summary": False}
@@ -56,7 +56,7 @@ def _precision(config: dict[str, Any]) -> None:
     gpu = config["accelerator"] in ("auto", "gpu", "cuda") and torch.cuda.is_available()
     bf16 = gpu and torch.cuda.is_bf16_supported(including_emulation=False)
     config["precision"] = "bf16-mixed" if bf16 else "32-true"
-    if rank_zero_only.rank == 0:
+    if is_first_rank():
         why = "this GPU has bf16" if bf16 else "there is no GPU with bf16"
         print(f"trainer.precision is not set and {why}, so it is {config['precision']}.", flush=True)
 
@@ -77,7 +77,10 @@ def add_logger(config: dict[str, Any], folder: Path | None) -> RunLogger | None:
         return None
     root, given = logs_root(config), _csv_logger(config)
     logger = RunLogger(
-        root.parent, root.name, folder.name if folder else given and given._version, given._prefix if given else ""
+        root.parent,
+        root.name,
+        folder.name if folder else given._version if given else None,
+        given._prefix if given else "",
     )
     config["logger"] = [logger, *(other for other in _as_list(config["logger"]) if other is not given)]
     return logger

@@ -1,7 +1,7 @@
 """DataLoaders over a sampler's steps, and the place in an epoch to resume from."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from operator import itemgetter
 from typing import Any
@@ -93,6 +93,22 @@ def _changed(name: str, before: Any, now: Any) -> str:
         )
     key = "seed_everything" if name == "seed" else f"data.{name}"
     return f"Cannot resume with {key}={now}: the checkpoint's place in the data holds only for {key}={before}."
+
+
+def reload_after_restore(trainer: L.Trainer, notify: Callable[[], None]) -> None:
+    """Call `notify` once Lightning has restored its counters, and have it ask for the loader again.
+
+    It may have asked already: `estimated_stepping_batches` does, before or after the checkpoint is read.
+    """
+    loop = trainer.fit_loop
+
+    def restore(*args: Any, **kwargs: Any) -> None:
+        del vars(loop)["load_state_dict"]
+        loop.load_state_dict(*args, **kwargs)
+        loop._combined_loader = None
+        notify()
+
+    vars(loop)["load_state_dict"] = restore
 
 
 def move_trainer(trainer: L.Trainer, epoch: int, done: int) -> None:

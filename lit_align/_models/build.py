@@ -77,12 +77,16 @@ def build_policy(recipe: Recipe, placement: Placement, *, holds_reference: bool)
         if continued and holds_reference:
             lora.keep_start(model)
     if recipe.gradient_checkpointing:
-        if not getattr(model, "supports_gradient_checkpointing", False):
-            raise UserError(f"{type(model).__name__} does not support model.gradient_checkpointing.")
-        enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
-        enable({"use_reentrant": False})
+        enable_checkpointing(model)
     # Lightning never calls train(), and in eval mode gradient checkpointing is silently off.
     return _without_dropout(model).train()
+
+
+def enable_checkpointing(model: Any) -> None:
+    if not getattr(model, "supports_gradient_checkpointing", False):
+        raise UserError(f"{type(model).__name__} does not support model.gradient_checkpointing.")
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable  # renamed
+    enable({"use_reentrant": False})
 
 
 def build_reference(recipe: Recipe, placement: Placement) -> nn.Module:
@@ -110,6 +114,10 @@ def _open(source: Any, model_kwargs: dict[str, Any], recipe: Recipe, placement: 
     if placement.fsdp and placement.rank > 0:
         model = load.empty_model(name, **options)
     else:
+        if placement.zero3:
+            # A class that is first imported under `zero.Init` loses its decorators' constructors when that ends.
+            with sharding.zero3_paused(True):
+                load.empty_model(name, **options)
         with sharding.zero3_loading(placement.deepspeed if placement.zero3 else None):
             model = load.load_model(name, quantize=recipe.quantize, device=placement.device, **options)
     with sharding.zero3_paused(placement.zero3):

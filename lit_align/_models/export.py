@@ -15,7 +15,7 @@ from lit_align._models.sharding import tensors, whole
 
 
 def gather(model: nn.Module, *, keep: bool) -> dict[str, Tensor]:
-    """All ranks call this; one keeps the result. Tied weights stay one tensor, and an adapter leaves its base behind."""
+    """All ranks call this; one keeps the result. Tied weights stay tied, and an adapter leaves its base behind."""
     active = getattr(model, "active_adapter", None) if has_adapter(model) else None
     state: dict[str, Tensor] = {}
     seen: dict[int, Tensor | None] = {}

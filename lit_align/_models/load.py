@@ -143,7 +143,12 @@ def load_model(
         place = device or torch.device("cuda" if torch.cuda.is_available() else "cpu")
         options |= {"quantization_config": _quantization(quantize, dtype), "device_map": {"": place}}
     with _explained("model", source):
-        return AutoModelForCausalLM.from_pretrained(source, **options)
+        model = AutoModelForCausalLM.from_pretrained(source, **options)
+    for module in model.modules():
+        # In eval mode on such a CPU, bitsandbytes repacks a 4-bit layer for good, into a form with no backward.
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
+    return model
 
 
 def empty_model(source: Any, *, dtype: torch.dtype, **model_kwargs: Any) -> nn.Module:

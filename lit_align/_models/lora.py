@@ -82,3 +82,23 @@ def as_reference(model: Any) -> Iterator[None]:
             if isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper):
                 stack.enter_context(patched(module, *switch))
         yield
+
+
+def merged(model: Any) -> nn.Module:
+    """A plain model that computes what the adapted one does. It uses the adapted one up."""
+    from peft import get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
+
+    config = model.peft_config[model.active_adapter]
+    adapter = get_peft_model_state_dict(model, save_embedding_layers=False)
+    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    ends_adapted = any(name for end in ends for name, _ in end.named_children())
+    base = model.unload()
+    if getattr(base, "is_quantized", False):  # merging into 4 or 8 bits would round the update away
+        base = base.dequantize()
+    if ends_adapted and base.config.get_text_config().tie_word_embeddings:  # or a change to one would reach both
+        head = base.get_output_embeddings()
+        head.weight = nn.Parameter(head.weight.detach().clone())
+        base.config.tie_word_embeddings = base.config.get_text_config().tie_word_embeddings = False
+    model = get_peft_model(base, config)
+    set_peft_model_state_dict(model, adapter)
+    return model.merge_and_unload()

@@ -31,7 +31,7 @@ _FILLER = Row(np.array([3, 3]), (_WORD, _WORD), True, _WORD, "filler")
 
 
 class Scored(NamedTuple):
-    """Columns are chosen and rejected for pairs; otherwise the completion and, where a KL term needs it, its partner."""
+    """Columns are chosen and rejected for pairs; otherwise the completion and, for a KL term, its partner."""
 
     logp: Tensor
     ref_logp: Tensor

@@ -92,15 +92,12 @@ def fsdp_shard(model: Any, device: torch.device, compute_dtype: torch.dtype) -> 
 def _fill_from_rank_zero(tensor: Tensor, device: torch.device) -> None:
     dtype = [tensor.dtype]  # loading keeps some layers in fp32, which an empty model does not know
     torch.distributed.broadcast_object_list(dtype, 0, device=device)
-    data = torch.empty_like(tensor, device=device, dtype=dtype[0]) if tensor.is_meta else tensor.detach().to(device)
-    data = data.contiguous()
-    torch.distributed.broadcast(data, 0)
     if tensor.is_meta:  # swapped, not replaced, so that tied weights stay tied
-        torch.utils.swap_tensors(
-            tensor, nn.Parameter(data, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else data
-        )
-    else:
-        tensor.data = data
+        room = torch.empty(tensor.shape, device=device, dtype=dtype[0])
+        room = nn.Parameter(room, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else room
+        torch.utils.swap_tensors(tensor, room)
+    tensor.data = tensor.data.to(device).contiguous()
+    torch.distributed.broadcast(tensor.data, 0)
 
 
 def release(model: nn.Module) -> None:

@@ -16,7 +16,7 @@ from lit_align import _resume
 from lit_align._errors import UserError
 from lit_align._models.checkpoint import our_part, read_metadata
 from lit_align._run import run_folder
-from lit_align.callbacks._common import alignment_module, closes_step
+from lit_align.callbacks._common import closes_step
 
 
 class SafeCheckpoints(L.Callback):
@@ -49,7 +49,8 @@ def _save_whole(trainer: L.Trainer, save: Callable, checkpoint: dict[str, Any], 
         if trainer.is_global_zero:
             _flush(staged)
     except BaseException as error:  # torch's distributed checkpoints raise no plain Exception
-        _remove(staged)
+        if trainer.is_global_zero:  # another rank would pull it from under the first, and cause a second error
+            _remove(staged)
         if isinstance(error, OSError) or any(sign in str(error) for sign in _DISK_TROUBLE):
             raise UserError(
                 f"Cannot write the checkpoint {target}. Is the disk full? Earlier checkpoints are intact. ({error})"
@@ -83,8 +84,8 @@ def _remove(path: Path) -> None:
 
 def _load_checked(trainer: L.Trainer, load: Callable, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
     """Sharded strategies load before any hook runs, and fail on a mismatch in ways that name no cause."""
-    module = alignment_module(trainer.lightning_module)
-    if module is trainer.lightning_module and "://" not in str(path):
+    module: Any = trainer.lightning_module
+    if "://" not in str(path) and hasattr(module, "_facts"):  # a host's checkpoint has no part of ours
         saved = our_part(read_metadata(Path(path)))
         _resume.check_models(saved, module._facts())
         if trainer.state.fn == "fit":

@@ -54,9 +54,9 @@ class NonFiniteGuard(L.Callback):
         named = list(dict.fromkeys(source for part in gathered for source, ok in part if loss_is_finite or not ok))
         listing = ", ".join(named[:32]) + (f" and {len(named) - 32} more" if len(named) > 32 else "")
         raise UserError(
-            f"The {'gradient' if loss_is_finite else 'loss'} is not finite at step {step} (counted from 0), so training "
-            f"stopped before the update. Weights and checkpoints are as they were. Rows: {listing}. Check them, lower "
-            "the learning rate, or use bf16 rather than fp16."
+            f"The {'gradient' if loss_is_finite else 'loss'} is not finite at step {step} (counted from 0), so "
+            f"training stopped before the update. Weights and checkpoints are as they were. Rows: {listing}. "
+            "Check them, lower the learning rate, or use bf16 rather than fp16."
         )
 
 

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import lightning as L
-from lightning.pytorch.utilities import rank_zero_warn
 
 from lit_align import _deepspeed
 from lit_align._models.sharding import size
@@ -60,20 +59,13 @@ def _data(trainer: L.Trainer, loss: Any) -> Iterator[tuple[str, str]]:
 
 
 def _balance(mode: str, good: int, bad: int, loss: Any) -> str:
-    weights = getattr(loss, "desirable_weight", 1.0), getattr(loss, "undesirable_weight", 1.0)
     if mode == "none":
-        if not (good and bad and weights[1] and hasattr(loss, "desirable_weight")):
+        if not (good and bad and getattr(loss, "undesirable_weight", 0)):
             return "none: each row once an epoch"
-        even = weights[1] * bad / good
+        even = loss.undesirable_weight * bad / good
         return (
             f"none: each row once an epoch. The KTO paper advises a desirable_weight of {even:.3g} to "
-            f"{even * 4 / 3:.3g} here; it is {weights[0]:g}"
-        )
-    # Up to 4/3 in favour of desirable rows is the paper's advice for data that is already balanced.
-    if (good > bad and weights[0] < weights[1]) or (good < bad and weights[0] > weights[1] * 4 / 3):
-        rank_zero_warn(
-            "Balanced batches already correct for the imbalance, and the loss weights correct for it a second time. "
-            "Set both weights to 1, or data.balance to none."
+            f"{even * 4 / 3:.3g} here; it is {loss.desirable_weight:g}"
         )
     (few, smaller), (many, larger) = sorted([(good, "desirable"), (bad, "undesirable")])
     if few == many:
