@@ -1,0 +1,14 @@
+# DPO, for preference pairs. It runs on the CPU, or on every GPU through DDP.
+# For your own job, change `policy` and `train`, and choose the learning rate by docs/losses.md.
+model:
+  policy: HuggingFaceTB/SmolLM2-135M-Instruct
+  loss:
+    class_path: lit_align.losses.DPO
+    init_args:
+      beta: 0.1
+  learning_rate: 2.0e-5
+data:
+  train: demo
+  batch_size: 8
+trainer:
+  val_check_interval: 0.25

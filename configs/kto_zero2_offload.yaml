@@ -1,0 +1,15 @@
+# KTO on DeepSpeed ZeRO-2, with the optimizer in the host's memory.
+# For your own job, change `policy` and `train`, and choose the learning rate by docs/losses.md.
+model:
+  policy: HuggingFaceTB/SmolLM2-135M-Instruct
+  loss:
+    class_path: lit_align.losses.KTO
+    init_args:
+      beta: 0.1
+  learning_rate: 2.0e-5
+data:
+  train: demo
+  batch_size: 8
+trainer:
+  strategy: deepspeed_stage_2_offload
+  val_check_interval: 0.25

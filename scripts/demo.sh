@@ -1,0 +1,6 @@
+#!/usr/bin/env bash
+# Sets up, then aligns SmolLM2-135M on the demo data with KTO under ZeRO-2. Arguments go to `fit`.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+scripts/setup.sh
+exec .venv/bin/python -m lit_align fit --config configs/kto_zero2.yaml "$@"

@@ -1,0 +1,9 @@
+#!/usr/bin/env bash
+# Makes .venv in the checkout and installs lit_align into it. Arguments are extras: `scripts/setup.sh dev`.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+[ -x .venv/bin/python ] || python3 -m venv .venv
+# The release that the tests and figures were made with. To use another, install it into .venv first.
+.venv/bin/python -m pip show --quiet torch 2>/dev/null || .venv/bin/python -m pip install --quiet torch==2.13.0
+extras=$(IFS=,; echo "$*")
+.venv/bin/python -m pip install --quiet --editable ".${extras:+[$extras]}"

@@ -1,0 +1,7 @@
+#!/usr/bin/env bash
+# Sets up, then runs the tests. They download nothing. Arguments go to pytest.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+scripts/setup.sh dev
+# By file: each file of tests/distributed shares one launch of its ranks.
+exec .venv/bin/python -m pytest -q --numprocesses 2 --dist loadfile "$@"
