@@ -1,0 +1,217 @@
+"""The packed path against the padded one, and the padded one against a loop written here."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+from lit_align._batch import Completion
+from lit_align._models.build import enable_checkpointing
+from lit_align._models.lora import add_lora
+from lit_align._scoring import Scorer, head, varlen
+from lit_align._scoring.plan import Plan
+from tests import tiny
+
+CPU = torch.device("cpu")
+PADDED = Scorer(CPU)
+WINDOW = {"sliding_window": 7}
+MIXED = WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
+MODELS = {
+    "llama": {},
+    "qwen2": MIXED | {"use_sliding_window": True},
+    "qwen3": {"tie_word_embeddings": True},
+    "mistral": WINDOW,
+    "gemma": {},
+    "gemma2": MIXED | {"attn_logit_softcapping": 0.05, "final_logit_softcapping": 1.0},
+    "gemma3_text": MIXED | {"final_logit_softcapping": 1.0},
+    "phi": {},
+    "phi3": WINDOW,
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
+    "gpt_neox": {},
+    "mixtral": {"router_aux_loss_coef": 0.0},
+}
+
+
+def completion(rng, length):
+    scored = rng.random(length) < 0.8
+    scored[0] = True
+    return Completion(rng.integers(3, tiny.VOCAB, length), scored)
+
+
+def requests(seed=0):
+    """A shared system prompt, a repeated prompt and row, a prompt inside another, and one-token edges."""
+    rng = np.random.default_rng(seed)
+    system = rng.integers(3, tiny.VOCAB, 12)
+    prompts = [np.concatenate([system, rng.integers(3, tiny.VOCAB, n)]) for n in (9, 1, 0)] + [system[:1]]
+    main = [(p, completion(rng, n)) for p, n in zip([*prompts, prompts[0]], (14, 1, 5, 9, 3), strict=True)]
+    return [*main, main[0]], [(p, completion(rng, 10)) for p in prompts]
+
+
+def with_gradients(scorer, model, main, detached):
+    model.zero_grad()
+    result = scorer.score(model, main, detached)
+    assert not result.detached.requires_grad
+    (result.main * torch.linspace(-1, 2, len(main), device=scorer.device)).sum().backward()
+    gradients = torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
+    return torch.cat([result.main.detach(), result.detached]), gradients
+
+
+def assert_equals_padded(scorer, model, main, detached):
+    (logps, gradients), (want, want_gradients) = (with_gradients(s, model, main, detached) for s in (scorer, PADDED))
+    torch.testing.assert_close(logps, want, rtol=1e-5, atol=1e-5)
+    assert (gradients - want_gradients).norm() < 1e-4 * want_gradients.norm()
+
+
+def test_padded_equals_one_sequence_at_a_time():
+    model, (main, _) = tiny.model(), requests()
+    expected = []
+    for prompt, (ids, scored) in main:
+        logps = model(torch.tensor([[*prompt, *ids]])).logits[0].log_softmax(-1)
+        expected.append(sum(logps[len(prompt) + i - 1, token] for i, token in enumerate(ids) if scored[i]))
+    torch.testing.assert_close(PADDED.logps(model, main), torch.stack(expected))
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("kind", MODELS)
+def test_packed_equals_padded(kind, checkpointing, monkeypatch):
+    monkeypatch.setitem(head.CHUNK, "cpu", 1)  # three chunks of this vocabulary
+    model = tiny.model(kind, **MODELS[kind]).train()
+    if checkpointing:
+        enable_checkpointing(model)
+    scorer = Scorer.choose(model)
+    assert (scorer.packed, scorer.chunked, scorer.warning) == (True, True, None)
+    assert_equals_padded(scorer, model, *requests())
+
+
+def test_a_long_completion_needs_no_mask():
+    rng, model = np.random.default_rng(0), tiny.model(max_position_embeddings=1024)
+    assert_equals_padded(Scorer.choose(model), model, [(rng.integers(3, 99, 20), completion(rng, 600))], [])
+
+
+@given(
+    st.lists(
+        st.tuples(st.lists(st.sampled_from([(3,), (4,), (5,) * 8]), min_size=1, max_size=5), st.integers(1, 4)),
+        min_size=1,
+        max_size=8,
+    )
+)
+@settings(max_examples=40)
+def test_any_overlap_of_prompts_scores_as_padded(rows):
+    model, rng = tiny.model(), np.random.default_rng(0)
+    main = [(np.array(sum(pieces, ())), completion(rng, length)) for pieces, length in rows]
+    assert_equals_padded(Scorer(CPU, packed=True, chunked=True), model, main, main[::-2])
+
+
+def test_shared_tokens_are_fed_once():
+    main, detached = requests()
+    plan = Plan([prompt for prompt, _ in main], CPU)
+    # Trunks: the first prompt, and the second's one token past where they part. The repeated row adds nothing.
+    assert plan.stream(main, feed_trunks=True).ids.numel() == 21 + (14 + 1 + 5 + 9 + 3)
+    assert plan.stream(detached, feed_trunks=False).ids.numel() == 40
+
+
+def test_the_model_is_left_as_it_was():
+    model = tiny.model("gemma2", **MODELS["gemma2"]).train()
+    enable_checkpointing(model)
+
+    def state():
+        text = model.eval().generate(torch.tensor([[5, 6, 7]]), max_new_tokens=12, do_sample=False).tolist()
+        return text, vars(model.config).copy(), [sorted(vars(module)) for module in model.train().modules()]
+
+    before = state()
+    with_gradients(Scorer.choose(model), model, *requests())
+    assert state() == before
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: tiny.model("cohere", logit_scale=0.5),
+        lambda: tiny.model("granite", logits_scaling=1.01),
+        lambda: add_lora(tiny.model(), {"target_modules": ["lm_head", "q_proj"]}, seed=0),
+    ],
+    ids=["scaled", "barely scaled", "LoRA on the head"],
+)
+def test_the_chunked_head_steps_aside(build):
+    model = build()
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            nn.init.normal_(parameter)
+    scorer = Scorer.choose(model)
+    assert (scorer.packed, scorer.chunked) == (True, False)
+    assert_equals_padded(scorer, model, *requests())
+
+
+def window_in_the_mask_only():
+    model = tiny.model("mistral", sliding_window=100)
+    for layer in model.model.layers:
+        layer.self_attn.config = tiny.model("mistral", sliding_window=None).config
+    return model
+
+
+@pytest.mark.parametrize(
+    ("build", "reason"),
+    [
+        (lambda: tiny.model("mamba"), "layers other than"),
+        (lambda: tiny.model("bloom"), "does not let its attention be replaced"),
+        (lambda: nn.Sequential(nn.Embedding(tiny.VOCAB, 8), nn.Linear(8, tiny.VOCAB)), "not a transformers model"),
+        (window_in_the_mask_only, "do not all hand"),
+    ],
+)
+def test_other_models_take_the_padded_path_and_say_so(build, reason):
+    model = build()
+    scorer = Scorer.choose(model)
+    assert not scorer.packed and reason in scorer.warning
+    assert scorer.logps(model, requests()[0]).isfinite().all()
+
+
+def test_the_probe_notices_a_layer_that_mixes_positions():
+    model = tiny.model()
+    model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: output + 0.1 * output.cumsum(1))
+    assert "differ" in Scorer.choose(model).warning
+
+
+def test_the_router_loss_is_the_models_own():
+    model, (main, _) = tiny.model("mixtral", router_aux_loss_coef=0.5), requests()
+    prompt, (ids, _) = main[0]
+    expected = model(torch.tensor([[*prompt, *ids[:-1]]]), output_router_logits=True).aux_loss * 0.5
+    for scorer in (Scorer.choose(model), PADDED):
+        result = scorer.score(model, main[:1]).router_loss
+        assert result.requires_grad
+        torch.testing.assert_close(result, expected)
+
+
+def kernel(bottom_right):
+    """The variable-length kernel as torch documents it, in plain tensor code: there is none for a CPU."""
+
+    def varlen_attn(q, k, v, starts_q, starts_k, max_q, max_k, *, scale, window_size):
+        assert (starts_q.diff().max(), starts_k.diff().max(), starts_q.dtype) == (max_q, max_k, torch.int32)
+        outputs = []
+        for qs, ks, vs in zip(
+            q.split(starts_q.diff().tolist()), *(x.split(starts_k.diff().tolist()) for x in (k, v)), strict=True
+        ):
+            back = torch.arange(len(qs))[:, None] + (len(ks) - len(qs)) * bottom_right - torch.arange(len(ks))
+            hidden = (back < 0) | ((back > window_size[0]) & (window_size[0] >= 0))
+            weights = (torch.einsum("qhd,khd->hqk", qs, ks) * scale).masked_fill(hidden, -torch.inf).softmax(-1)
+            outputs.append(torch.einsum("hqk,khd->qhd", weights, vs))
+        return torch.cat(outputs)
+
+    return varlen_attn
+
+
+def test_the_variable_length_layout_equals_padded(monkeypatch):
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", kernel(bottom_right=True))
+    assert varlen.disagreement(CPU, torch.float32) is None
+    scorer = Scorer(CPU, packed=True, chunked=True, varlen=True)
+    assert_equals_padded(scorer, tiny.model("qwen2", **MODELS["qwen2"]), *requests())
+
+
+@pytest.mark.parametrize(("stand_in", "reason"), [(kernel(bottom_right=False), "differ"), (None, "Error")])
+def test_a_wrong_or_missing_kernel_steps_aside(monkeypatch, stand_in, reason):
+    if stand_in:
+        monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", stand_in)
+    monkeypatch.setattr("lit_align._scoring.scorer._kernel_dtype", lambda *_: torch.float32)
+    scorer = Scorer.choose(tiny.model())
+    assert scorer.packed and not scorer.varlen and reason in scorer.warning
