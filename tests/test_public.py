@@ -48,7 +48,7 @@ def test_arguments_which_are_also_the_config_keys(path):
 def test_logged_names(llama, tmp_path, loss, own):
     result = run(
         tmp_path,
-        {"model.policy": llama, "model.loss": loss, "data.train": write_rows(tmp_path / "a.jsonl", tiny.pairs(10))},
+        {"model.policy": llama, "model.loss": loss, "data.train": write_rows(tmp_path / "a.jsonl", tiny.pairs(20))},
     )
     expected = {f"train/{name}" for name in f"{LOGGED} {own} grad_norm lr tokens_per_second".split()}
     expected |= {f"val/{name}" for name in f"{LOGGED} {own} rewards/auroc".split()}

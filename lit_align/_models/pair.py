@@ -21,7 +21,7 @@ from lit_align._models.load import is_name, load_model
 from lit_align._models.placement import Placement
 from lit_align._models.reference import ReferenceScores
 from lit_align._scoring import Request, Scorer
-from lit_align._scoring.scorer import PROBE
+from lit_align._scoring.scorer import probe
 from lit_align._util import on_all_ranks, patched
 from lit_align.losses import Loss, PairedLoss
 
@@ -127,8 +127,8 @@ class Pair:
             return
         assert self.scorer is not None
         with self._reference() as reference:
-            expected = self.scorer.logps(reference, PROBE)
-        got = self.scorer.logps(self.owner.policy, PROBE)
+            expected = self.scorer.logps(reference, probe(reference))
+        got = self.scorer.logps(self.owner.policy, probe(self.owner.policy))
         holds = self.scorer.agree(self.owner.policy, got, expected) or not expected.isfinite().all()
         if not on_all_ranks(holds, self.device, self.placement.world_size):
             raise UserError(

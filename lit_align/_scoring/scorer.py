@@ -69,7 +69,7 @@ class Scorer:
         return 1e-4 if exact else 0.03
 
     def agree(self, model: nn.Module, got: Tensor, expected: Tensor) -> bool:
-        return bool(((got - expected).abs() <= self.tolerance(model) * (1 + expected.abs())).all())
+        return bool((got - expected).norm() <= self.tolerance(model) * (1 + expected.norm()))
 
     @staticmethod
     @torch.no_grad()
@@ -78,7 +78,7 @@ class Scorer:
         plain = Scorer(device or next(model.parameters()).device)
         reason = _unpackable(model)
         if reason is None:
-            expected = plain.logps(model, PROBE)
+            expected = plain.logps(model, probe(model))
             if not expected.isfinite().all():  # not the path's fault: the first step will name the rows
                 return plain
             portable = replace(plain, packed=True, chunked=_head_is_last(model, plain.device))
@@ -97,15 +97,17 @@ class Scorer:
         return replace(portable, warning=f"Variable-length attention is off: {reason or 'it failed on another rank'}.")
 
 
-def _probe() -> list[Request]:
-    """Prompts with a shared start, and two completions on each. Any vocabulary has ids this small."""
-    ids = np.random.default_rng(0).integers(3, 16, 64)
+def probe(model: Any) -> list[Request]:
+    """Prompts with a shared start, and two completions on each.
+
+    Common words, where the vocabulary's size is known. Its first ids are often untrained special tokens, whose
+    log-probs bf16 rounding alone moves by a tenth.
+    """
+    size = model.config.get_text_config().vocab_size if hasattr(model, "generation_config") else 32
+    ids = size // 50 + np.random.default_rng(0).integers(min(size // 2, 500), size=64)
     prompts = [ids[:11], np.concatenate([ids[:9], ids[20:23]]), ids[30:33]]
     completions = [Completion(ids[start : start + n], np.ones(n, bool)) for start, n in ((40, 4), (50, 6))]
     return [(prompt, completion) for completion in completions for prompt in prompts]
-
-
-PROBE = _probe()
 
 
 def _router_coefficient(model: Any) -> float:
@@ -127,12 +129,13 @@ def _unpackable(model: Any) -> str | None:
 
 
 def _fault(scorer: Scorer, model: Any, expected: Tensor, world_size: int) -> str | None:
-    half = len(PROBE) // 2
+    requests = probe(model)
+    half = len(requests) // 2
     reason = None
     try:
-        trial = Pass(model, Plan([PROBE[0][0]], scorer.device).stream(PROBE[:1], feed_trunks=True), by_segment)
+        trial = Pass(model, Plan([requests[0][0]], scorer.device).stream(requests[:1], feed_trunks=True), by_segment)
         trial.run(chunked=scorer.chunked)
-        got = torch.cat(scorer.score(model, PROBE[:half], PROBE[half:])[:2])
+        got = torch.cat(scorer.score(model, requests[:half], requests[half:])[:2])
         if trial.windows != _windows(trial.config):
             reason = "its layers do not all hand their attention and window to us"
         elif not scorer.agree(model, got, expected):

@@ -173,6 +173,12 @@ def test_the_probe_notices_a_layer_that_mixes_positions():
     assert "differ" in Scorer.choose(model).warning
 
 
+def test_the_probe_avoids_special_tokens_which_are_unstable_in_bf16():
+    model = tiny.model(vocab_size=5000)
+    model.model.embed_tokens.weight.data[:100] = torch.nan
+    assert Scorer.choose(model).packed
+
+
 def test_the_router_loss_is_the_models_own():
     model, (main, _) = tiny.model("mixtral", router_aux_loss_coef=0.5), requests()
     prompt, (ids, _) = main[0]
