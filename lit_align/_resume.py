@@ -6,6 +6,7 @@ from torch import nn
 
 from lit_align._errors import UserError
 from lit_align._models.lora import has_adapter
+from lit_align._models.placement import Placement
 
 
 def _left_out(module: Any, name: str) -> bool:
@@ -23,7 +24,9 @@ def _drop_frozen(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) 
         del state[key]
 
 
-def _note_prefix(module: Any, _state: Any, prefix: str, *_: Any) -> None:
+def _before_loading(module: Any, _state: Any, prefix: str, *_: Any) -> None:
+    if module.policy is None:  # as after `ddp_spawn`, which would otherwise drop the trained weights in silence
+        module._pair.build(Placement(), [])
     module._loading_prefix = prefix
 
 
@@ -37,7 +40,7 @@ def _forgive_frozen(module: Any, keys: Any) -> None:
 def save_only_what_trains(module: nn.Module) -> None:
     """Hooks, so that it also holds inside a host module, and loading stays strict about what does train."""
     module.register_state_dict_post_hook(_drop_frozen)
-    module.register_load_state_dict_pre_hook(_note_prefix)
+    module.register_load_state_dict_pre_hook(_before_loading)
     module.register_load_state_dict_post_hook(_forgive_frozen)
 
 

@@ -10,6 +10,7 @@ from typing import Any, Literal, Self
 
 import lightning as L
 import torch
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
@@ -126,6 +127,12 @@ class AlignmentModule(L.LightningModule):
     def tokenizer(self) -> Any:
         return self.batch_spec.tokenizer
 
+    def prepare_data(self) -> None:
+        # Once per machine, while the other ranks wait with no time limit.
+        if self.policy is None:
+            self._pair.recipe.check(Placement.of(self._trainer))
+            self._pair.download()
+
     def configure_model(self) -> None:
         """Build the policy and the reference. Calling it again changes nothing."""
         trainer = self._trainer
@@ -218,6 +225,9 @@ class AlignmentModule(L.LightningModule):
         evaluation, self._evaluation = self._evaluation, None
         if evaluation is not None:
             for name, value in _objective.summarize(self.loss, evaluation.finish()[1]).items():
+                if not value.isfinite():
+                    rank_zero_warn(f"{stage}/{name} is not finite, and is left out. `predict` shows the rows.")
+                    continue
                 # Already equal on all ranks. Lightning warns unless it may sync, and a maximum changes nothing.
                 self.log(f"{stage}/{name}", value, prog_bar=name == "rewards/margins", sync_dist=True, reduce_fx="max")
             self._held_out = evaluation.held_out(self.loss, self.global_step)

@@ -189,6 +189,24 @@ def test_load_from_checkpoint(llama, tmp_path, options):
         loaded.on_load_checkpoint(saved)
 
 
+def test_weights_load_into_a_module_that_is_not_built_yet(llama):
+    """As Lightning hands them back to the main process after `ddp_spawn`."""
+    trained, fresh = (AlignmentModule(llama, learning_rate=0.05) for _ in range(2))
+    fit(trained, tiny.thumbs(2, 2), max_steps=1)
+    fresh.load_state_dict(trained.state_dict(), strict=False)
+    torch.testing.assert_close(fresh.policy(TEXT).logits, trained.policy(TEXT).logits)
+
+
+def test_a_non_finite_validation_value_is_left_out(llama):
+    model = tiny.model()
+    model.lm_head.weight.data[5] = torch.nan
+    with pytest.warns(UserWarning, match="val/loss is not finite"):
+        (logged,) = trainer().validate(
+            AlignmentModule(model, tokenizer=llama), PreferenceDataModule(val=tiny.thumbs(2, 2)), verbose=False
+        )
+    assert all(map(math.isfinite, logged.values()))
+
+
 class Bigram(nn.Module):
     def __init__(self):
         super().__init__()

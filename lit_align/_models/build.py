@@ -76,6 +76,8 @@ def build_policy(recipe: Recipe, placement: Placement, *, holds_reference: bool)
                 rank_zero_warn("Dropout is off, lora_dropout too: it would add noise to every reward.")
         if continued and holds_reference:
             lora.keep_start(model)
+    if placement.weight_dtype(frozen_base=False) != torch.float32:
+        _cast(model, placement.compute_dtype)  # peft makes adapters in fp32, and sharding takes one dtype only
     if recipe.gradient_checkpointing:
         enable_checkpointing(model)
     # Lightning never calls train(), and in eval mode gradient checkpointing is silently off.

@@ -14,19 +14,31 @@ from lit_align._models.sharding import tensors, whole
 
 
 def fingerprint(source: Any, model_kwargs: dict[str, Any]) -> str:
-    """Of a Hub revision, a folder's contents, or a model object. It does not depend on where a folder lies."""
+    """Of a model's files, wherever they lie, or of a model object."""
     return _of_files(source, model_kwargs) if is_name(source) else _of_object(source)
 
 
-def _of_files(source: Any, model_kwargs: dict[str, Any]) -> str:
+def model_files(source: Any, model_kwargs: dict[str, Any]) -> list[Path]:
+    """The configs and weights of a model, or of an adapter and its base. They are downloaded if need be."""
     base = adapter_base(source, model_kwargs)
     config = find_file(source, "adapter_config.json" if base else "config.json", model_kwargs)
     assert config is not None
-    digest = xxhash.xxh3_128(_of_files(base, for_base(model_kwargs)).encode() if base else b"")
-    if not Path(source).is_dir():
-        digest.update(config.as_posix().rpartition("/snapshots/")[2].encode())  # it starts with the commit
-        return digest.hexdigest()
-    for path in [config, *(sorted(config.parent.glob("*.safetensors")) or sorted(config.parent.glob("*model*.bin")))]:
+    files = [*(model_files(base, for_base(model_kwargs)) if base else ()), config]
+    whole_names = (
+        ("adapter_model.safetensors", "adapter_model.bin") if base else ("model.safetensors", "pytorch_model.bin")
+    )
+    for name in whole_names:
+        if weights := find_file(source, name, model_kwargs):
+            return [*files, weights]
+        if index := find_file(source, f"{name}.index.json", model_kwargs):
+            shards = sorted(set(json.loads(index.read_text())["weight_map"].values()))
+            return [*files, *filter(None, (find_file(source, shard, model_kwargs) for shard in shards))]
+    return [*files, *sorted(config.parent.glob("*.safetensors"))]  # a variant, under another name
+
+
+def _of_files(source: Any, model_kwargs: dict[str, Any]) -> str:
+    digest = xxhash.xxh3_128()
+    for path in model_files(source, model_kwargs):
         with path.open("rb") as file:
             while block := file.read(1 << 24):
                 digest.update(block)

@@ -16,7 +16,7 @@ from lit_align._batch import Batch, Completion, Row, Rows
 from lit_align._errors import UserError
 from lit_align._models import lora, sharding
 from lit_align._models.build import Recipe, build_policy, build_reference
-from lit_align._models.identity import fingerprint
+from lit_align._models.identity import fingerprint, model_files
 from lit_align._models.load import is_name, load_model
 from lit_align._models.placement import Placement
 from lit_align._models.reference import ReferenceScores
@@ -78,6 +78,12 @@ class Pair:
             if weights is not None:
                 sharding.load_weights(policy, weights)
             owner.policy = self._sharded(policy)
+
+    def download(self) -> None:
+        recipe = self.recipe
+        for source, options in ((recipe.policy, recipe.model_kwargs), (recipe.reference, recipe.reference_kwargs)):
+            if is_name(source):
+                model_files(source, options)
 
     def _sharded(self, model: nn.Module) -> nn.Module:
         if self.placement.fsdp:
@@ -220,7 +226,7 @@ class Pair:
         table = self._tables[key]
         if key in self._saved_tables:
             table.restore(self._saved_tables.pop(key))
-        if table.table.device != self.device:
+        if table.table.device.type != self.device.type:
             with torch.inference_mode(False):
                 table.table = table.table.to(self.device)
         return table

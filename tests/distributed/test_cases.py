@@ -130,6 +130,15 @@ HALF = [
     ("deepspeed_stage_3", "bf16-true"),
     ("fsdp2", "bf16-mixed"),
 ]
+ADAPTED = [
+    ("ddp", "bf16-mixed", "4bit"),
+    ("deepspeed_stage_1", "32-true", "8bit"),
+    ("deepspeed_stage_2", "32-true", "4bit"),
+    ("deepspeed_stage_2", "bf16-mixed", "4bit"),
+    ("deepspeed_stage_3", "bf16-mixed", None),
+    ("fsdp2", "bf16-mixed", None),
+    ("fsdp2", "bf16-true", None),
+]
 HUGGING_FACE_JSON = {
     "bf16": {"enabled": "auto"},
     "fp16": {"enabled": "auto", "loss_scale": 0},
@@ -180,6 +189,9 @@ def spread(tmp_path_factory, llama, small):
         options = {"data.train": large, "data.val": large, "data.balance": "none", "data.batch_size": 140}
         options |= {"trainer.strategy": strategy, "trainer.precision": precision, "trainer.accumulate_grad_batches": 2}
         jobs[strategy, precision] = partial(run, new(), small | options | callbacks("Census"))
+    for strategy, precision, quantize in ADAPTED:
+        options = {"trainer.strategy": strategy, "trainer.precision": precision, "model.quantize": quantize}
+        jobs[strategy, precision, quantize] = partial(run, new(), small | options | {"model.lora": {"r": 2}})
     zero2 = {"trainer.strategy": "deepspeed_stage_2", "data.batch_size": 2, "model.optimizer": None}
     gpt2 = {"model.policy": tiny.save(new(), "gpt2"), "model.gradient_checkpointing": True, "model.learning_rate": 1e-4}
     often = {"data.train": write_rows(new() / "t.jsonl", tiny.thumbs(40, 9)), "trainer.val_check_interval": 10}
@@ -232,6 +244,13 @@ def test_bf16_stays_finite_and_counts_past_256(spread, strategy, precision):
     assert result.series("train/loss") == pytest.approx([0.5], abs=2e-3)
     for stage in ("train", "val"):
         assert result.series(f"{stage}/count/chosen") + result.series(f"{stage}/count/rejected") == [301, 259]
+
+
+@pytest.mark.parametrize("case", ADAPTED, ids=str)
+def test_lora_trains_in_half_precision_and_on_quantized_bases(spread, case):
+    result = spread[case]
+    assert all(tensor.isfinite().all() and tensor.abs().sum() > 0 for tensor in result.weights.values())
+    assert result.series("train/loss")[0] == pytest.approx(0.5, abs=0.01)
 
 
 def test_gpt2_under_zero2_with_checkpointing(spread):

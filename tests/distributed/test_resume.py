@@ -78,6 +78,7 @@ def runs(tmp_path_factory, options, killed):
         add("lora unbroken", LORA)
         add("lora", LORA | callbacks("Terminate", step=2, ranks=[0]), LORA | LAST)
         add("one step", {"trainer.max_steps": 1})
+        add("faster", {"trainer.max_steps": 1}, LAST | {"trainer.max_steps": 3, "model.learning_rate": 0.006})
         for mishap in ("SpoilLoss", "SpoilGradient"):
             add(mishap, callbacks(mishap, step=1, ranks=[last_rank]))
         if strategy in killed:
@@ -110,6 +111,11 @@ def test_sigterm_saves_says_why_and_resumes_exactly(runs, strategy):
 def test_lora_resumes_exactly(runs, strategy):
     assert "after step 3, from" in runs["lora", strategy, 1][0].printed
     assert_same(runs["lora", strategy, 1][0], runs["lora unbroken", strategy, 0][0], tolerance=1e-6)
+
+
+@pytest.mark.parametrize("strategy", ALL)
+def test_a_new_learning_rate_is_applied(runs, strategy):
+    assert runs["faster", strategy, 1][0].series("train/lr") == pytest.approx([0.0003, 0.0012, 0.0018])
 
 
 @pytest.mark.parametrize("strategy", KILLED)

@@ -54,6 +54,15 @@ def test_whatever_changes_a_score_recomputes_them(scored, llama, tmp_path):
     assert scored(rows=[*ROWS[:-1], ROWS[-1] | {"completion": "other"}]) == len(ROWS)
 
 
+def test_a_change_in_any_shard_recomputes_them(scored, tmp_path):
+    model = tiny.model()
+    for value in (1.0, 2.0):
+        model.model.norm.weight.data[0] = value
+        model.save_pretrained(tmp_path / "sharded", max_shard_size="40KB")
+        assert scored(tmp_path / "sharded") == len(ROWS)
+    assert len(list(tmp_path.glob("sharded/*.safetensors"))) > 2
+
+
 def test_a_changed_adapter_recomputes_them(scored, llama, tmp_path):
     for rate in (0.01, 0.02):
         module = AlignmentModule(llama, lora={"r": 2}, learning_rate=rate)

@@ -175,7 +175,7 @@ def test_the_probe_notices_a_layer_that_mixes_positions():
 
 def test_the_probe_avoids_special_tokens_which_are_unstable_in_bf16():
     model = tiny.model(vocab_size=5000)
-    model.model.embed_tokens.weight.data[:100] = torch.nan
+    model.model.embed_tokens.weight.data[1:100] = torch.nan
     assert Scorer.choose(model).packed
 
 
