@@ -42,6 +42,10 @@ def openings(part: str) -> list[str]:
     return [frame.format(subject) for subject in SUBJECTS[part].split() for frame in FRAMES]
 
 
+def rate(run: str, args: argparse.Namespace) -> float:
+    return args.dpo_rate if run == "dpo" else args.kto_rate
+
+
 class Experiment:
     def __init__(self, seed: int) -> None:
         self.seed = seed
@@ -102,7 +106,7 @@ class Experiment:
             rows += [{"prompt": pair["prompt"], "completion": pair["rejected"], "label": False} for pair in pairs]
         weight = THINNING if run == "thin-weighted" else 1
         loss = DPO(beta=args.beta) if run == "dpo" else KTO(beta=args.beta, desirable_weight=weight)
-        module = AlignmentModule(POLICY, loss=loss, learning_rate=args.learning_rate, cache_reference=True)
+        module = AlignmentModule(POLICY, loss=loss, learning_rate=rate(run, args), cache_reference=True)
         data = PreferenceDataModule(
             rows,
             val_fraction=0,
@@ -146,7 +150,8 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("sentiment"), help="finished work in here is reused")
     parser.add_argument("--runs", nargs="*", choices=RUNS, default=RUNS)
     parser.add_argument("--steps", type=int, default=40)
-    parser.add_argument("--learning-rate", type=float, default=1e-4)
+    parser.add_argument("--kto-rate", type=float, default=1e-4, help="the learning rate of the KTO runs")
+    parser.add_argument("--dpo-rate", type=float, default=3e-5)
     parser.add_argument("--beta", type=float, default=0.1)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
@@ -162,7 +167,7 @@ def main() -> None:
     pairs = stored("pairs", experiment.pairs)
     results = {"start": measure(stored("start", lambda: experiment.sample(experiment.start, unseen)))}
     for run in args.runs:
-        name = f"{run}.steps{args.steps}.lr{args.learning_rate:g}.beta{args.beta:g}"
+        name = f"{run}.steps{args.steps}.lr{rate(run, args):g}.beta{args.beta:g}"
         rows = stored(name, lambda run=run: experiment.sample(experiment.align(run, pairs, args), unseen))
         results[run] = measure(rows)
     print(f"\n{len(pairs)} training pairs, {len(unseen)} unseen openings; 95% intervals in brackets\n")

@@ -159,7 +159,8 @@ def _load(side: Side, device: torch.device) -> nn.Module:
 
 @torch.no_grad()
 def _score(model: nn.Module, requests: Iterable[Request]) -> np.ndarray:
-    scorer, parts, batch, tokens = Scorer.choose(model), [], [], 0
+    scorer, parts, tokens = Scorer.choose(model), [], 0
+    batch: list[Request] = []
     for prompt, completion in requests:
         if tokens >= SCORING_TOKENS:
             parts.append(scorer.logps(model, batch))

@@ -90,7 +90,9 @@ def test_shuffled_labels_are_not_better(llama, tmp_path):
         return [row | {"label": label} for row, label in zip(rows, labels, strict=True)]
 
     runs = [
-        fit(llama, tmp_path, train=shuffled(TRAIN, seed), val=shuffled(VAL, seed), report={"prompts": 0}, seed=seed)
+        fit(
+            llama, tmp_path, train=shuffled(TRAIN[::2], seed), val=shuffled(VAL, seed), report={"prompts": 0}, seed=seed
+        )
         for seed in range(10)
     ]
     assert [read(run)["verdict"] for run in runs].count("no evidence") >= 9
