@@ -44,8 +44,8 @@ def save_only_what_trains(module: nn.Module) -> None:
     module.register_load_state_dict_post_hook(_forgive_frozen)
 
 
-def check_models(saved: dict[str, Any], now: dict[str, Any]) -> None:
-    for name in ("policy", "reference"):
+def check_models(saved: dict[str, Any], now: dict[str, Any], roles: tuple[str, ...] = ("policy", "reference")) -> None:
+    for name in roles:
         if saved["fingerprints"][name] != now["fingerprints"][name]:
             raise UserError(
                 f"The {name} is not the one that the checkpoint's run started with: its weights or config have "

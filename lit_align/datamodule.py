@@ -110,10 +110,14 @@ class PreferenceDataModule(L.LightningDataModule):
             self._shuffle()
 
     def _find_spec(self) -> BatchSpec:
+        host: Any = self.trainer.lightning_module if self.trainer else None
+        modules = list(host.modules()) if host else []
+        for module in modules:
+            if isinstance(module, L.LightningModule):
+                module.trainer = self.trainer  # Lightning tells only the host's direct children
         if self._given_spec is not None:
             return self._given_spec
-        host: Any = self.trainer.lightning_module if self.trainer else None
-        for module in host.modules() if host else ():
+        for module in modules:
             if hasattr(type(module), "batch_spec") or "batch_spec" in vars(module):
                 return module.batch_spec
         raise UserError("PreferenceDataModule found no AlignmentModule to serve. Pass spec=module.batch_spec.")

@@ -23,6 +23,7 @@ from lit_align._models import export, load
 from lit_align._models.build import Recipe
 from lit_align._models.pair import Pair
 from lit_align._models.placement import Placement
+from lit_align._models.spec import make_spec
 from lit_align._objective import Baseline, Evaluation, HeldOut, Outcome
 from lit_align.callbacks._checkpoints import SafeCheckpoints
 from lit_align.callbacks._log import StepLog
@@ -110,18 +111,7 @@ class AlignmentModule(L.LightningModule):
     @cached_property
     def batch_spec(self) -> BatchSpec:
         """What the DataModule needs to know. It loads no weights."""
-        recipe, given = self._pair.recipe, self._given["tokenizer"]
-        config = load.load_config(recipe.policy, **recipe.model_kwargs)
-        source, options = (
-            (recipe.policy, recipe.model_kwargs) if given is None else (given, load.for_base(recipe.model_kwargs))
-        )
-        tokenizer = load.load_tokenizer(source, self.hparams["chat_template"], **options)
-        text = config.get_text_config() if hasattr(config, "get_text_config") else config
-        if len(tokenizer) > getattr(text, "vocab_size", math.inf):
-            raise UserError(f"The tokenizer has {len(tokenizer):,} tokens, and the model only {text.vocab_size:,}.")
-        positions = getattr(text, "max_position_embeddings", None)
-        weights = getattr(self.loss, "desirable_weight", 1.0), getattr(self.loss, "undesirable_weight", 1.0)
-        return BatchSpec(tokenizer, isinstance(self.loss, PairedLoss), self.loss.needs_kl, positions, weights)
+        return make_spec(self._pair.recipe, self.loss, self._given["tokenizer"], self.hparams["chat_template"])
 
     @property
     def tokenizer(self) -> Any:
@@ -140,12 +130,11 @@ class AlignmentModule(L.LightningModule):
             _deepspeed.before_engine(strategy, self._given)
         splits = getattr(getattr(trainer, "datamodule", None), "splits", {})
         self._untouched = self.policy is None
-        weights = saved.read_policy(self._weights_from) if self._weights_from and self.policy is None else None
-        self._pair.build(Placement.of(trainer), list(splits.values()), weights)
+        source, self._weights_from = self._weights_from, None
+        self._pair.build(Placement.of(trainer), list(splits.values()), saved.read_policy(source) if source else None)
         self._metrics.sync_on_compute = self._metrics._to_sync = self._pair.placement.world_size > 1
-        if weights is not None:
-            assert self._weights_from is not None
-            _resume.check_models(saved.our_part(saved.read_metadata(self._weights_from)), self._facts())
+        if source:
+            _resume.check_models(saved.our_part(saved.read_metadata(source)), self._facts())
 
     def compute_loss(self, batch: Batch) -> Tensor:
         """The batch's loss, weighted so that its mean over ranks and micro-steps is the mean over rows.
@@ -155,15 +144,16 @@ class AlignmentModule(L.LightningModule):
         return self._loss_of(batch)[0]
 
     def save_pretrained(self, folder: str | os.PathLike) -> None:
-        """Write the policy (or its adapter) and the tokenizer as a Hugging Face folder. Call it on all ranks."""
+        """Write the policy (or its adapter) and the tokenizer as a Hugging Face folder.
+
+        Rank 0 writes. Under ZeRO-3 and FSDP2, all ranks must call this together.
+        """
         if self.policy is None:
             self.configure_model()
         place = self._pair.placement
         state = export.gather(self.policy, keep=place.rank == 0) if place.rank == 0 or place.sharded else None
         if place.rank == 0:
             export.write(Path(folder), self.policy, state, self.tokenizer, dict(self.hparams) | self._optimization)
-        if place.world_size > 1 and torch.distributed.is_initialized():
-            torch.distributed.barrier()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.policy(*args, **kwargs)

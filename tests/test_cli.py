@@ -132,6 +132,23 @@ def test_a_checkpoint_is_enough_for_the_other_commands(tmp_path, options):
     assert json.loads((tmp_path / "report/report.json").read_text())["verdict"] == "no evidence"
 
 
+def test_a_reference_with_other_tokens_is_refused(tmp_path, options):
+    file = Path(tiny.save(tmp_path / "other"), "tokenizer.json")
+    tokenizer = json.loads(file.read_text())
+    vocab = tokenizer["model"]["vocab"]
+    vocab["a"], vocab["b"] = vocab["b"], vocab["a"]
+    file.write_text(json.dumps(tokenizer))
+    assert "numbers its tokens differently" in run(tmp_path, options | {"model.reference": file.parent}).error
+
+
+def test_an_adapter_exports_from_a_moved_base_but_not_from_another(tmp_path, options):
+    base = Path(tiny.save(tmp_path / "base"))
+    (checkpoint,) = run(tmp_path, options | {"model.policy": base, "model.lora": {"r": 2}}).folder.glob("checkpoints/*")
+    command = ["export", "--ckpt_path", checkpoint, "--output", tmp_path / "out", "--model.policy"]
+    assert "not the one" in run_arguments(tmp_path, [*command, tiny.save(tmp_path / "other", seed=1)]).error
+    assert run_arguments(tmp_path, [*command, base.rename(tmp_path / "moved")]).error is None
+
+
 def test_inspect_loads_no_weights(tmp_path, options):
     policy = Path(tiny.save(tmp_path / "policy"))
     (policy / "model.safetensors").unlink()

@@ -186,22 +186,24 @@ def _resolve(asked: Any, root: Path, *, required: bool) -> Path | None:
 
 
 def _from_checkpoint(arguments: list[str]) -> list[str]:
-    """Where only a checkpoint says which model is meant, its run's settings go under the command line's."""
+    """Without a config, a checkpoint's settings go under the command line's."""
     scan = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     scan.add_argument("--ckpt_path")
-    scan.add_argument("--config", "-c", "--model.policy", "--model", dest="model")
+    scan.add_argument("--config", "-c")
+    scan.add_argument("--model.policy", "--model", dest="policy")
     scan.add_argument("--trainer.default_root_dir", dest="root", default=".")
     found = scan.parse_known_args(arguments)[0]
-    checkpoint = None if found.model else _resolve(found.ckpt_path, Path(found.root) / LOGS, required=True)
-    if checkpoint is None:
+    if not found.ckpt_path or found.config or (found.policy and arguments[0] == "fit"):
         return []
-    settings = read_metadata(checkpoint).get("hyper_parameters", {})
+    checkpoint = _resolve(found.ckpt_path, Path(found.root) / LOGS, required=True)
+    assert checkpoint is not None
+    settings = read_metadata(checkpoint)["hyper_parameters"]
     config = checkpoint.parent.parent / "config.yaml"
-    if config.is_file() and arguments[0] != "export":
+    if config.is_file() and not found.policy and arguments[0] != "export":
         return ["--config", str(config)]
-    if not settings.get("policy"):
+    if not (settings["policy"] or found.policy):
         raise UserError("This checkpoint's policy was a model object. Name the model it started from: --model.policy.")
-    return ["--model", json.dumps(dict(settings))]
+    return ["--model", json.dumps({name: value for name, value in settings.items() if value is not None})]
 
 
 def _refuse_second_rate(optimizer: Any) -> None:

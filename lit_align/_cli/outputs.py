@@ -8,8 +8,10 @@ import lightning as L
 
 from lit_align import _objective
 from lit_align._errors import UserError
-from lit_align._models.checkpoint import our_part, read_metadata
+from lit_align._models.checkpoint import our_part, read_metadata, read_policy
 from lit_align._models.lora import has_adapter, merged
+from lit_align._models.placement import Placement
+from lit_align._resume import check_models
 from lit_align._run import run_folder
 from lit_align.module import AlignmentModule
 
@@ -62,10 +64,13 @@ def export_checkpoint(module: AlignmentModule, checkpoint: Path, output: str, *,
     recipe = module._pair.recipe
     if merge and not recipe.adapted:
         raise UserError("--merge is for LoRA checkpoints, and this one holds a whole model.")
-    module._weights_from = checkpoint
+    metadata = read_metadata(checkpoint)
     module._pair.needs_reference = False  # it would only take memory
-    module.configure_model()
-    module._optimization = our_part(read_metadata(checkpoint))["optimization"]
+    module._pair.build(Placement(), [], read_policy(checkpoint))
+    # Only an adapter needs the very weights that it started from, and those of a model object cannot be compared.
+    if recipe.adapted and metadata["hyper_parameters"]["policy"]:
+        check_models(our_part(metadata), module._facts(), roles=("policy",))
+    module._optimization = our_part(metadata)["optimization"]
     if merge:
         module.policy = merged(module.policy)
     module.save_pretrained(output)

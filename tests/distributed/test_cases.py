@@ -61,6 +61,7 @@ def sgd_module(policy, **options):
 
 def outcome(trainer, module, folder):
     module.save_pretrained(folder)
+    trainer.strategy.barrier()
     logged = {name: value.item() for name, value in trainer.callback_metrics.items() if "second" not in name}
     return load_file(Path(folder, "model.safetensors")), logged
 
@@ -93,7 +94,11 @@ class Host(L.LightningModule):
 
     def __init__(self, align):
         super().__init__()
-        self.align = align
+        self.parts = torch.nn.ModuleDict({"align": align})  # out of the reach of Lightning's own set-up
+
+    @property
+    def align(self):
+        return self.parts["align"]
 
     def configure_model(self):
         self.align.configure_model()

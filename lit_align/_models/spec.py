@@ -1,0 +1,44 @@
+"""What batches a module needs, from its settings alone: no weights are loaded."""
+
+import math
+from typing import Any
+
+from lit_align._batch import BatchSpec
+from lit_align._errors import UserError
+from lit_align._models import load
+from lit_align._models.build import Recipe
+from lit_align.losses import Loss, PairedLoss
+
+
+def make_spec(recipe: Recipe, loss: Loss, tokenizer: Any, chat_template: str | None) -> BatchSpec:
+    configs = {"policy": load.load_config(recipe.policy, **recipe.model_kwargs)}
+    if recipe.reference is not None:
+        configs["reference"] = load.load_config(recipe.reference, **recipe.reference_kwargs)
+    if tokenizer is None:
+        tokenizer = load.load_tokenizer(recipe.policy, chat_template, **recipe.model_kwargs)
+        _check_same_tokens(tokenizer, recipe)
+    else:
+        tokenizer = load.load_tokenizer(tokenizer, chat_template, **load.for_base(recipe.model_kwargs))
+    limits = []
+    for role, config in configs.items():
+        text = config.get_text_config() if hasattr(config, "get_text_config") else config
+        if len(tokenizer) > getattr(text, "vocab_size", math.inf):
+            raise UserError(f"The tokenizer has {len(tokenizer):,} tokens, and the {role} only {text.vocab_size:,}.")
+        limits.append(getattr(text, "max_position_embeddings", None))
+    weights = getattr(loss, "desirable_weight", 1.0), getattr(loss, "undesirable_weight", 1.0)
+    positions = min(filter(None, limits), default=None)
+    return BatchSpec(tokenizer, isinstance(loss, PairedLoss), loss.needs_kl, positions, weights)
+
+
+def _check_same_tokens(tokenizer: Any, recipe: Recipe) -> None:
+    """Both models score the same ids. With another vocabulary the reference would score nonsense, and no error."""
+    if not (
+        load.is_name(recipe.reference) and load.find_file(recipe.reference, "tokenizer.json", recipe.reference_kwargs)
+    ):
+        return
+    ours, theirs = tokenizer.get_vocab(), load.load_tokenizer(recipe.reference, **recipe.reference_kwargs).get_vocab()
+    if any(ours[token] != theirs[token] for token in ours.keys() & theirs.keys()):
+        raise UserError(
+            f"The reference '{recipe.reference}' numbers its tokens differently from the policy. Pick a reference of "
+            "the same family, or name model.tokenizer to use one tokenizer for both."
+        )
