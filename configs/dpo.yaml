@@ -11,4 +11,4 @@ data:
   train: demo
   batch_size: 8
 trainer:
-  val_check_interval: 0.25
+  val_check_interval: 0.5

@@ -12,4 +12,4 @@ data:
   batch_size: 8
 trainer:
   strategy: fsdp2
-  val_check_interval: 0.25
+  val_check_interval: 0.5

@@ -12,4 +12,4 @@ data:
   batch_size: 8
 trainer:
   strategy: deepspeed_stage_3
-  val_check_interval: 0.25
+  val_check_interval: 0.5

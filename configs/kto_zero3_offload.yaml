@@ -17,4 +17,4 @@ trainer:
     init_args:
       stage: 3
       offload_optimizer: true
-  val_check_interval: 0.25
+  val_check_interval: 0.5

@@ -309,12 +309,3 @@ class AlignmentModule(L.LightningModule):
             if old.dtype == torch.float32 and new.dtype in (torch.float16, torch.bfloat16):
                 module._buffers[name] = old.to(new.device)
         return self
-
-    # For the report, which runs in one process after training
-
-    @property
-    def held_out(self) -> HeldOut | None:
-        return self._held_out
-
-    def load_reference(self) -> nn.Module:
-        return self._pair.plain_reference()

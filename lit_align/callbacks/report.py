@@ -84,8 +84,8 @@ class Report(L.Callback):
     def _gather(self, trainer: L.Trainer, module: Any, split: Split, exported: Path) -> dict[str, Any]:
         device, recipe = trainer.strategy.root_device, module._pair.recipe
         load = partial(load_model, exported, quantize=recipe.quantize, device=device, **for_base(recipe.model_kwargs))
-        ref_logp, logp = _validated(module.held_out, trainer.global_step, split)
-        before = evidence.Side(module.load_reference, module.tokenizer, split, ref_logp)
+        ref_logp, logp = _validated(module._held_out, trainer.global_step, split)
+        before = evidence.Side(module._pair.plain_reference, module.tokenizer, split, ref_logp)
         after = evidence.Side(load, module.tokenizer, split, logp)
         default_rows = CPU_ROWS if device.type == "cpu" else ACCELERATOR_ROWS
         return evidence.gather(before, after, self._options, device, default_rows)
