@@ -6,7 +6,7 @@ model:
     class_path: lit_align.losses.KTO
     init_args:
       beta: 0.1
-  learning_rate: 2.0e-5
+  learning_rate: 1.0e-5
 data:
   train: demo
   batch_size: 8
