@@ -42,8 +42,9 @@ def openings(part: str) -> list[str]:
     return [frame.format(subject) for subject in SUBJECTS[part].split() for frame in FRAMES]
 
 
-def rate(run: str, args: argparse.Namespace) -> float:
-    return args.dpo_rate if run == "dpo" else args.kto_rate
+def settings(run: str, args: argparse.Namespace) -> tuple[float, float]:
+    """The learning rate and beta."""
+    return (args.dpo_rate, args.dpo_beta) if run == "dpo" else (args.kto_rate, args.kto_beta)
 
 
 class Experiment:
@@ -105,8 +106,9 @@ class Experiment:
             rows = [{"prompt": pair["prompt"], "completion": pair["chosen"], "label": True} for pair in kept]
             rows += [{"prompt": pair["prompt"], "completion": pair["rejected"], "label": False} for pair in pairs]
         weight = THINNING if run == "thin-weighted" else 1
-        loss = DPO(beta=args.beta) if run == "dpo" else KTO(beta=args.beta, desirable_weight=weight)
-        module = AlignmentModule(POLICY, loss=loss, learning_rate=rate(run, args), cache_reference=True)
+        rate, beta = settings(run, args)
+        loss = DPO(beta, sft_weight=args.dpo_sft_weight) if run == "dpo" else KTO(beta, desirable_weight=weight)
+        module = AlignmentModule(POLICY, loss=loss, learning_rate=rate, cache_reference=True)
         data = PreferenceDataModule(
             rows,
             val_fraction=0,
@@ -151,8 +153,10 @@ def main() -> None:
     parser.add_argument("--runs", nargs="*", choices=RUNS, default=RUNS)
     parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--kto-rate", type=float, default=1e-4, help="the learning rate of the KTO runs")
+    parser.add_argument("--kto-beta", type=float, default=0.1)
     parser.add_argument("--dpo-rate", type=float, default=3e-5)
-    parser.add_argument("--beta", type=float, default=0.1)
+    parser.add_argument("--dpo-beta", type=float, default=0.5)
+    parser.add_argument("--dpo-sft-weight", type=float, default=0.0)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     args.output.mkdir(parents=True, exist_ok=True)
@@ -167,7 +171,8 @@ def main() -> None:
     pairs = stored("pairs", experiment.pairs)
     results = {"start": measure(stored("start", lambda: experiment.sample(experiment.start, unseen)))}
     for run in args.runs:
-        name = f"{run}.steps{args.steps}.lr{rate(run, args):g}.beta{args.beta:g}"
+        name = "{}.steps{}.lr{:g}.beta{:g}".format(run, args.steps, *settings(run, args))
+        name += f".sft{args.dpo_sft_weight:g}" * (run == "dpo")
         rows = stored(name, lambda run=run: experiment.sample(experiment.align(run, pairs, args), unseen))
         results[run] = measure(rows)
     print(f"\n{len(pairs)} training pairs, {len(unseen)} unseen openings; 95% intervals in brackets\n")
