@@ -53,13 +53,24 @@ class CLI(LightningCLI):
         parser.set_defaults({"model.loss": {"class_path": "lit_align.losses.KTO"}})
         parser.add_class_arguments(Report, "report")
 
+    def _may_run(self, command: str) -> bool:
+        """Filling in the parsers of the other commands would take a second."""
+        first = self.arguments[0] if self.arguments else None
+        return first == command or first not in (*self.subcommands(), *_OURS)
+
+    def _prepare_subcommand_parser(self, klass: type, subcommand: str, **kwargs: Any) -> LightningArgumentParser:
+        if self._may_run(subcommand):
+            return super()._prepare_subcommand_parser(klass, subcommand, **kwargs)
+        return self.init_parser(**kwargs)
+
     def _add_subcommands(self, parser: LightningArgumentParser, **kwargs: Any) -> None:
         super()._add_subcommands(parser, **kwargs)
         parsers, commands = self._subcommand_parsers, parser._subcommands_action
         assert commands is not None
         for name, description in _OURS.items():
             parsers[name] = self.init_parser(description=description)
-            self._add_arguments(parsers[name])
+            if self._may_run(name):
+                self._add_arguments(parsers[name])
             commands.add_subcommand(name, parsers[name], help=description)
         parsers["inspect"].add_argument("--json", action="store_true", help="Print JSON, for programs.")
         parsers["inspect"].add_argument("--dump", type=str, help="Write the kept training examples here, as JSONL.")
