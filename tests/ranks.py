@@ -83,7 +83,7 @@ class Process:
         return self.log.read()
 
 
-def launch(jobs, world_size, seconds=420):
+def launch(jobs, world_size, seconds=600):
     """Call each of `jobs` (name: picklable callable) on all ranks. Returns name: [each rank's result]."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "jobs").write_bytes(pickle.dumps(jobs))

@@ -92,7 +92,7 @@ def runs(tmp_path_factory, options, killed):
             ("SpoilGradient", callbacks("SpoilGradient", step=1, ranks=[1])),
         ):
             together[name, f"bf16 {strategy}", 0] = partial(run, tmp_path_factory.mktemp("run"), half | extra)
-    results = launch(together, 2, seconds=600)
+    results = launch(together, 2)
     return results | {name: [job()] for name, job in alone.items()}
 
 
