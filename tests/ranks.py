@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import gc
 import io
 import json
 import os
@@ -28,7 +29,8 @@ STRATEGIES = ["ddp", "deepspeed_stage_1", "deepspeed_stage_2", "deepspeed_stage_
 
 def environment(**extra):
     loopback = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
-    return os.environ | loopback | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"} | extra
+    paths = os.pathsep.join([str(ROOT), str(ROOT / "tests" / "startup")])
+    return os.environ | loopback | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1"} | extra
 
 
 def free_port():
@@ -198,6 +200,8 @@ if __name__ == "__main__":
     folder, results = Path(sys.argv[1]), {}
     for number, (name, job) in enumerate(pickle.loads((folder / "jobs").read_bytes()).items()):
         print("job", name, flush=True)
+        gc.collect()
+        gc.freeze()  # or the collections that a job forces would walk all that was ever imported
         try:
             with patch.dict(os.environ):  # Lightning removes WORLD_SIZE when a Trainer ends
                 results[name] = job()

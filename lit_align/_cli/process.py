@@ -1,6 +1,7 @@
 """One rank's process: what it prints, and how it ends."""
 
 import argparse
+import gc
 import logging
 import os
 import sys
@@ -24,6 +25,7 @@ _PARENT = "LIT_ALIGN_PARENT"
 def main() -> None:
     _end_with_parent()
     _quiet_libraries()
+    gc.freeze()  # what is imported by now lives to the end, and each full collection would walk it again
     try:
         CLI(sys.argv[1:])
     except SystemExit as stop:

@@ -218,7 +218,7 @@ def spread(tmp_path_factory, llama, small):
     jobs["json"] = partial(run, root, options)
     jobs["validate"] = partial(run, root, options | {"ckpt_path": "last"}, "validate")
     jobs["predict"] = partial(run, root, options | {"ckpt_path": "last", "output": root / "two.jsonl"}, "predict")
-    return {name: results[0] for name, results in launch(jobs, 2, seconds=600).items()}
+    return {name: results[0] for name, results in launch(jobs, 2).items()}
 
 
 def assert_same_outcome(got, expected):

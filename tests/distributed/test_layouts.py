@@ -65,7 +65,7 @@ def spread(tmp_path_factory, work):
     adam = work["dpo"] | HALVES | {"model.optimizer": None, "trainer.max_epochs": 1} | callbacks("Census")
     for strategy in MAIN:
         jobs["memory", strategy] = partial(run, tmp_path_factory.mktemp("run"), adam | {"trainer.strategy": strategy})
-    return {name: results[0] for name, results in launch(jobs, 2, seconds=600).items()}
+    return {name: results[0] for name, results in launch(jobs, 2).items()}
 
 
 def watch(name):
