@@ -44,7 +44,10 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
         max_tokens: The most tokens in one forward pass. A longer row goes alone.
         balance: How unpaired batches are made half desirable: repeat the smaller class, rotate through the larger
             one, or not at all.
-        max_length: The most tokens in a prompt and its completion.
+        max_length: Cut rows to so many tokens. By default rows stay whole, and one that exceeds the model's
+            limit is dropped and counted.
+        encoding: The code page of text files that are not Unicode, such as cp1252.
+        unrated: What SFT does with an unrated row in a source that has ratings.
         columns: Our column names mapped to yours, as in {prompt: question, completion: answer, label: vote}.
             A dotted path reaches into nested values.
         transform: A function that rewrites each raw row, or its import path. It gives a row, a list of rows or None.
@@ -70,7 +73,7 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
         global_batch_size: int | None = None,
         max_tokens: int | None = None,
         balance: Balance = "oversample",
-        max_length: int = 1024,
+        max_length: int | None = None,
         columns: dict[str, str | None] | None = None,
         label_threshold: float | None = None,
         skip_bad_rows: bool = False,
@@ -83,6 +86,8 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
         pairing: Literal["best_worst", "all"] = "best_worst",
         min_gap: float = 0.0,
         duplicates: Literal["keep", "majority"] = "keep",
+        encoding: str | None = None,
+        unrated: Literal["skip", "desirable"] = "skip",
     ) -> None:
         super().__init__()
         sizes = {"batch_size": batch_size, "global_batch_size": global_batch_size, "max_tokens": max_tokens}
@@ -115,6 +120,8 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
             pairing=pairing,
             min_gap=min_gap,
             duplicates=duplicates,
+            encoding=encoding,
+            unrated=unrated,
         )
         batching = {"balance": balance, "group_by_prompt": group_by_prompt, "num_workers": num_workers}
         given = {name: value for name, value in vars(self.settings).items() if name != "day"} | sizes | batching

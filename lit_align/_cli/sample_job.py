@@ -74,7 +74,7 @@ def _prompts(job: Job, options: Options) -> list[Asked]:
     spec, settings = job.module.batch_spec, job.data.settings
     if settings.train is None:
         raise UserError("There are no prompts to answer. Give data.train.")
-    limit, chat = settings.max_length, uses_template(settings, spec.tokenizer)
+    limit, chat = settings.token_limit(None), uses_template(settings, spec.tokenizer)
     if spec.max_positions:
         limit = min(limit, prompt_room(spec.max_positions, options.max_new_tokens))
     encoder = Encoder(spec.tokenizer, limit, settings.day, spec.chat_template_kwargs)

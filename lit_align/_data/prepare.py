@@ -99,11 +99,15 @@ def _readers(
 ) -> tuple[Reader, Parser]:
     columns = Columns(settings.columns, shared=settings.has_named_sets)
     reader = Reader(source, columns, transform, skip_bad_rows=settings.skip_bad_rows)
-    return reader, Parser(columns, settings.label_threshold, use, chat=chat)
+    return reader, Parser(columns, settings.label_threshold, use, chat=chat, unrated=settings.unrated)
 
 
 def _open(settings: DataSettings, *roles: str) -> dict[str, Source]:
-    return {key: open_source(value, role) for role in roles for key, value in settings.sources(role).items()}
+    return {
+        key: open_source(value, role, settings.encoding)
+        for role in roles
+        for key, value in settings.sources(role).items()
+    }
 
 
 def uses_template(settings: DataSettings, tokenizer: Any) -> bool:
@@ -114,19 +118,21 @@ def uses_template(settings: DataSettings, tokenizer: Any) -> bool:
 
 def _load(source: Source, settings: DataSettings, spec: BatchSpec, transform: Transform | None, rules: Any) -> Split:
     """`rules` stands for the tokenizer and the transform in the cache's key."""
-    limit = min(settings.max_length, spec.max_positions or settings.max_length)
+    limit = settings.token_limit(spec.max_positions)
+    cuts = settings.max_length is not None
     chat = uses_template(settings, spec.tokenizer)
     use: Use = "replies" if spec.supervised else "pairs" if spec.paired else "labels"
     reader, parser = _readers(source, settings, transform, use, chat)
     day = settings.day if writes_the_date(spec.tokenizer) else None
 
     def build(write: Write) -> dict[str, Any]:
-        encoder = Encoder(spec.tokenizer, limit, day, spec.chat_template_kwargs)
+        encoder = Encoder(spec.tokenizer, limit, day, spec.chat_template_kwargs, cuts=cuts)
         return Builder(reader, parser, encoder, settings).build(write)
 
     options: list[Any] = [limit, chat, use, day, spec.chat_template_kwargs, dict(settings.columns or {})]
     options += [settings.label_threshold, settings.skip_bad_rows, settings.pairing, settings.min_gap]
     options += [settings.duplicates, settings.has_named_sets, source.slice]
+    options += [cuts, settings.encoding, settings.unrated]
     key = sha256(json.dumps([source.digest(), rules, options], sort_keys=True).encode()).hexdigest()[:32]
     table, counts = load_or_build(key, source.name, build)
     together = counts.pop("together")
@@ -142,7 +148,7 @@ def _load(source: Source, settings: DataSettings, spec: BatchSpec, transform: Tr
         notes.append("plain prompts are user turns in the chat template (data.chat_format: plain keeps them as text)")
     elif report["plain"]:
         notes.append("plain prompts and completions are joined as they are, with no chat template")
-    if limit < settings.max_length:
+    if settings.max_length and limit < settings.max_length:
         notes.append(f"rows are limited to the model's {limit:,} positions, below data.max_length")
     if unused := report["unused"]:
         notes.append(f"columns not used: {', '.join(unused)}")

@@ -12,7 +12,9 @@ _CHOICES = {
     "chat_format": ("auto", "chat", "plain"),
     "pairing": ("best_worst", "all"),
     "duplicates": ("keep", "majority"),
+    "unrated": ("skip", "desirable"),
 }
+_MOST_TOKENS = 1_048_576  # in a row, for a model that states no limit of its own
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,7 @@ class DataSettings:
     val: Any = None
     test: Any = None
     val_fraction: float = 0.1
-    max_length: int = 1024
+    max_length: int | None = None
     columns: Mapping[str, str | None] | None = None
     label_threshold: float | None = None
     skip_bad_rows: bool = False
@@ -34,17 +36,24 @@ class DataSettings:
     pairing: str = "best_worst"
     min_gap: float = 0.0
     duplicates: str = "keep"
+    encoding: str | None = None
+    unrated: str = "skip"
 
     def __post_init__(self) -> None:
         if not 0 <= self.val_fraction < 1:
             raise UserError(f"data.val_fraction must be at least 0 and below 1, not {self.val_fraction}.")
-        if self.max_length < 2:
+        if self.max_length is not None and self.max_length < 2:
             raise UserError(f"data.max_length must be at least 2, not {self.max_length}.")
         if not self.min_gap >= 0:
             raise UserError(f"data.min_gap must be at least 0, not {self.min_gap}.")
         for name, (*others, last) in _CHOICES.items():
             if getattr(self, name) not in (*others, last):
                 raise UserError(f"data.{name} must be {', '.join(others)} or {last}, not {getattr(self, name)!r}.")
+
+    def token_limit(self, model_positions: int | None) -> int:
+        """Return the most tokens that a row may have, on a model with so many positions."""
+        limits = [limit for limit in (self.max_length, model_positions) if limit]
+        return min(limits, default=_MOST_TOKENS)
 
     def sources(self, role: str) -> dict[str, Any]:
         """What was given for "train", "val" or "test": under that key, or for named sets under "ROLE/NAME"."""

@@ -21,7 +21,10 @@ Use = Literal["pairs", "labels", "replies", "prompts"]
 class Parser:
     """The reader of one source's rows, in any format that we know."""
 
-    def __init__(self, columns: Columns, threshold: float | None, use: Use, *, chat: bool) -> None:
+    def __init__(
+        self, columns: Columns, threshold: float | None, use: Use, *, chat: bool, unrated: str = "skip"
+    ) -> None:
+        self.unrated = unrated
         self.columns, self.labels, self.use = columns, Labels(threshold), use
         self.chat = chat  # whether plain text will go through the chat template
         self._seen: Seen = Counter()

@@ -23,7 +23,7 @@ _SLICED = re.compile(r"(?P<name>.+?):?\[(?P<start>-?\d+%?|):(?P<stop>-?\d+%?|)\]
 _METADATA = ("dataset_info.json", "dataset_infos.json", "state.json")
 
 
-def open_source(value: Any, role: str) -> Source:
+def open_source(value: Any, role: str, encoding: str | None = None) -> Source:
     """`role` is "train", "val" or "test". It chooses the split where the source has several."""
     import datasets
 

@@ -67,8 +67,15 @@ class Encoder:
     """The tokenizer of examples, within a limit on their length."""
 
     def __init__(
-        self, tokenizer: Any, limit: int, day: str | None = None, template_kwargs: Mapping[str, Any] | None = None
+        self,
+        tokenizer: Any,
+        limit: int,
+        day: str | None = None,
+        template_kwargs: Mapping[str, Any] | None = None,
+        *,
+        cuts: bool = True,
     ) -> None:
+        self.cuts = cuts
         if tokenizer.eos_token_id is None:
             raise UserError("The tokenizer has no end token, so a reply could not end. Set its eos_token.")
         self.tokenizer, self.limit, self.day = tokenizer, limit, day

@@ -13,7 +13,7 @@ from filelock import FileLock
 from lit_align import _files
 from lit_align._cache import cache_folder, mark_used, prepare_to_write
 
-VERSION = 4  # raise it with any change to the schema, or to what a row is read or tokenized as
+VERSION = 5  # raise it with any change to the schema, or to what a row is read or tokenized as
 
 SCHEMA = pa.schema(
     {
