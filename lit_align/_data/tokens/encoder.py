@@ -31,6 +31,10 @@ class Reply(NamedTuple):
         """Its length up to the last scored token. What a template writes after that can go at no loss."""
         return len(self.scored) - self.scored[::-1].index(True)
 
+    def first(self, count: int) -> "Reply":
+        """Return the first `count` tokens."""
+        return Reply(self.ids[:count], self.scored[:count])
+
 
 class Tokens(NamedTuple):
     """The tokens of one example."""
@@ -64,7 +68,7 @@ def tokenizer_digest(tokenizer: Any) -> str:
 
 
 class Encoder:
-    """The tokenizer of examples, within a limit on their length."""
+    """Tokenizes examples. One that is longer than `limit` is cut if `cuts` is set, and dropped otherwise."""
 
     def __init__(
         self,
@@ -121,18 +125,39 @@ class Encoder:
         return (self.tokenizer.eos_token,)
 
     def fit(self, example: Example) -> Fitted | Dropped:
-        """The oldest turns go first, then the end of a reply. The last question is never cut."""
+        """Return the example's tokens within the limit, or the reason to drop it."""
         if reserved := (example.template_kwargs or {}).keys() & _RESERVED:
             raise BadRow(f"chat_template_kwargs cannot set {min(reserved)}, which is no variable of a template")
+        return self._cut(example) if self.cuts else self._whole(example)
+
+    def _whole(self, example: Example) -> Fitted | Dropped:
+        """Keep all of the example, or drop it."""
+        tokens = self._encode(example)
+        if tokens.needed > self.limit:
+            return Dropped("too long for the model")
+        room = self.limit - len(tokens.prompt)
+        replies = [reply.first(room) for reply in tokens.replies]
+        if example.is_pair and replies[0] == replies[1]:
+            return Dropped("tie")
+        return Fitted(tokens._replace(replies=replies), tokens.needed, [None] * len(replies))
+
+    def _cut(self, example: Example) -> Fitted | Dropped:
+        """Remove the oldest turns, then the end of a reply. The last question is never cut."""
         tokens, uncut, cut = self._newest_turns(example)
         room = self.limit - len(tokens.prompt)
         if room < 1:
             return Dropped("prompt too long")
-        cuts = ["reply cut" if reply.needed > room else cut for reply in tokens.replies]
-        replies = [Reply(reply.ids[:room], reply.scored[:room]) for reply in tokens.replies]
+        lengths = [room] * len(tokens.replies)
+        if tokens.needed > self.limit:
+            # If only one side of a pair kept its end token, the pair would teach when to stop.
+            cut = "reply cut"
+            lengths = [min(room, reply.needed - 1) for reply in tokens.replies]
+        replies = [reply.first(length) for reply, length in zip(tokens.replies, lengths, strict=True)]
         if example.is_pair and replies[0] == replies[1]:
-            return Dropped("replies equal once cut" if "reply cut" in cuts else "tie")
-        return Fitted(tokens._replace(replies=replies), uncut, cuts)
+            return Dropped("replies equal once cut" if cut == "reply cut" else "tie")
+        if not all(True in reply.scored for reply in replies):
+            return Dropped("reply empty once cut")
+        return Fitted(tokens._replace(replies=replies), uncut, [cut] * len(replies))
 
     def _newest_turns(self, example: Example) -> tuple[Tokens, int, str | None]:
         """The tokens with as many exchanges as fit, the length with all of them, and how the prompt was cut."""
