@@ -10,8 +10,7 @@ model:
   learning_rate: 1.0e-5
 data:
   train: demo
-  global_batch_size: 8
-  max_tokens: 4096
+  batch_size: 8
 trainer:
   strategy: deepspeed_stage_2
   val_check_interval: 0.5

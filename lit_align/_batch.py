@@ -83,6 +83,10 @@ class PreparedData:
     batch_size: int
     max_tokens: int | None = None  # in one forward pass
 
+    def largest_pass(self) -> Sequence[Row]:
+        """Return the rows of the largest training pass that the Trainer will make. All ranks get the same."""
+        return []
+
 
 class MicroStep(NamedTuple):
     """A batch's place in a split and in the job. Equal on all ranks, so decisions made from it need no collective."""

@@ -27,6 +27,9 @@ def prepare_to_write(kind: str) -> None:
         cache_folder(kind), f"the {kind} cache", "Set HF_DATASETS_CACHE to a folder that you can write to."
     )
     cache_folder(kind).mkdir(parents=True, exist_ok=True)
+    # The token cache holds the rows' text, so only its owner may enter it.
+    with suppress(PermissionError):  # a folder that another user made is theirs to open or close
+        cache_folder(kind).chmod(0o700)
 
 
 def mark_used(path: Path) -> None:

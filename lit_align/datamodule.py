@@ -12,17 +12,19 @@ import torch
 from lightning.pytorch.utilities import AttributeDict, rank_zero_warn
 from torch.utils.data import DataLoader
 
-from lit_align._batch import BatchSpec, NeedsBatches, PreparedData
+from lit_align._batch import BatchSpec, NeedsBatches, PreparedData, Row
 from lit_align._data.batches import mixture
 from lit_align._data.batches.hparams import plain_settings
 from lit_align._data.batches.loader import FixedBatches, TrainLoader, loader_arguments
 from lit_align._data.batches.sampler import Balance, Layout, Shuffle, StepSampler
-from lit_align._data.prepare import DataSettings, prepare, validation_splits
+from lit_align._data.prepare import prepare, validation_splits
+from lit_align._data.settings import DataSettings
 from lit_align._data.tokens.render import writes_the_date
 from lit_align._data.tokens.split import Split
 from lit_align._errors import UserError
 from lit_align._lightning import accumulation
 from lit_align._lightning.loop import LoopState
+from lit_align._secrets import without_secrets
 
 _BATCH_SIZE = 8
 
@@ -43,7 +45,7 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
             accumulation is then worked out, and its batch counts mean optimizer steps.
         max_tokens: The most tokens in one forward pass. A longer row goes alone.
         balance: How unpaired batches are made half desirable: repeat the smaller class, rotate through the larger
-            one, or not at all.
+            one, or not at all. "auto" repeats the smaller class, unless the loss's class weights correct for it.
         max_length: Cut rows to so many tokens. By default rows stay whole, and one that exceeds the model's
             limit is dropped and counted.
         encoding: The code page of text files that are not Unicode, such as cp1252.
@@ -72,7 +74,7 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
         batch_size: int = _BATCH_SIZE,
         global_batch_size: int | None = None,
         max_tokens: int | None = None,
-        balance: Balance = "oversample",
+        balance: Literal["auto", "oversample", "undersample", "none"] = "auto",
         max_length: int | None = None,
         columns: dict[str, str | None] | None = None,
         label_threshold: float | None = None,
@@ -96,8 +98,8 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
                 raise UserError(f"data.{name} must be at least 1, and a whole number, not {size!r}.")
         if num_workers < 0:
             raise UserError(f"data.num_workers cannot be negative, and is {num_workers}.")
-        if balance not in get_args(Balance):
-            raise UserError(f"data.balance must be one of {', '.join(get_args(Balance))}, not {balance!r}.")
+        if balance not in ("auto", *get_args(Balance)):
+            raise UserError(f"data.balance must be one of auto, {', '.join(get_args(Balance))}, not {balance!r}.")
         self.batch_size = batch_size
         self.global_batch_size = global_batch_size and int(global_batch_size)
         self.max_tokens = max_tokens and int(max_tokens)
@@ -126,7 +128,7 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
         batching = {"balance": balance, "group_by_prompt": group_by_prompt, "num_workers": num_workers}
         given = {name: value for name, value in vars(self.settings).items() if name != "day"} | sizes | batching
         # Not `save_hyperparameters`, which copies and compares the arguments, and they may be a million rows.
-        self.hparams.update(plain_settings(given))
+        self.hparams.update(without_secrets(plain_settings(given)))
         self._log_hyperparams = True
         self.splits: dict[str, Split] = {}
         self._given_spec = spec
@@ -214,22 +216,24 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
     def _shuffle(self) -> Shuffle:
         split = self._split("train")
         labels = split.desirable
-        balance: Balance = "none" if self._spec and (self._spec.paired or self._spec.supervised) else self.balance
+        balance = self._choose_balance(split)
         if balance != "none" and (labels.all() or not labels.any()):
             raise UserError(
                 f"All {len(labels)} training rows are {'desirable' if labels.all() else 'undesirable'}, so batches "
                 "cannot be balanced. Add rows of the other label, or set `balance: none` (--data.balance none)."
             )
-        if balance != "none" and self._spec and _weights_correct(self._spec.label_weights, labels.mean()):
-            rank_zero_warn(
-                "Balanced batches already correct for the imbalance, and the loss weights correct for it a second "
-                "time. Set both weights to 1, or data.balance to none."
-            )
         shuffle = Shuffle(int(os.environ.get("PL_GLOBAL_SEED", 0)), balance, self.group_by_prompt or split.together)
         if split.shares:  # refuses a mixture that cannot be balanced, before the models load
-            for warning in mixture.never_drawn(split, shuffle.length(split), balanced=balance != "none"):
-                rank_zero_warn(warning)
+            mixture.require_all_drawn(split, shuffle.length(split), balanced=balance != "none")
         return shuffle
+
+    def _choose_balance(self, split: Split) -> Balance:
+        assert self._spec is not None
+        if self._spec.paired or self._spec.supervised:
+            return "none"
+        if self.balance != "auto":
+            return self.balance
+        return "none" if _weights_correct(self._spec.label_weights, split.desirable.mean()) else "oversample"
 
     def _layout(self) -> Layout:
         layout = Layout(self.batch_size, max_tokens=self.max_tokens)
@@ -283,6 +287,14 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
         self._loader = loader
         return loader
 
+    def largest_pass(self) -> list[Row]:
+        if self._loader is None or self.trainer is None:
+            return []
+        trainer, sampler = self.trainer, self._loader.sampler
+        epochs = accumulation.epochs_to_train(trainer, len(sampler.split), sampler.steps)
+        steps_left = trainer.max_steps - trainer.global_step if trainer.max_steps >= 0 else None
+        return [sampler.split[index] for index in sampler.largest_pass(epochs, steps_left)]
+
     def _in_order(self, name: str) -> Any:
         split = self._split(name)
         sampler = StepSampler(split, self._layout(), together=self.group_by_prompt or split.together)
@@ -322,6 +334,9 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
 
 
 def _weights_correct(weights: tuple[float, float], desirable_share: float) -> bool:
-    """Up to 4/3 in favour of desirable rows is the KTO paper's advice for data that is already balanced."""
+    """Return whether the loss's class weights favour the smaller class.
+
+    Up to 4/3 in favour of desirable rows does not count: that is the KTO paper's advice for balanced data.
+    """
     good, bad = weights
     return (desirable_share > 0.5 and good < bad) or (desirable_share < 0.5 and good > bad * 4 / 3)

@@ -16,7 +16,8 @@ from lit_align import _collate, _settings
 from lit_align._batch import Batch, BatchSpec
 from lit_align._errors import UserError
 from lit_align._lightning import life_cycle, run
-from lit_align._lightning.optimizer import Optimization, OptimizerName, Schedule
+from lit_align._lightning.optimizer import Optimization, Schedule
+from lit_align._lightning.optimizer_choice import OptimizerName
 from lit_align._lightning.saved_state import SavedState
 from lit_align._lightning.trainable_state import TrainableState
 from lit_align._models import checkpoint as saved
@@ -28,6 +29,7 @@ from lit_align._models.settings import ModelSettings
 from lit_align._models.spec import make_spec
 from lit_align._objective.objective import Objective
 from lit_align._objective.scores import BatchScores, named, predictions, sides_of
+from lit_align._secrets import without_secrets
 from lit_align.losses import Loss
 
 
@@ -92,8 +94,8 @@ class AlignmentModule(L.LightningModule):
         self.objective = Objective()
         self.optimization = Optimization(optimizer, lr_scheduler, warmup, weight_decay, lr_floor)
         self.saved_state = SavedState(self.models, self.objective, self.optimization)
-        self._arguments = settings.plain() | {
-            "loss": _settings.describe_loss(self.loss),
+        self._arguments = without_secrets(settings.plain()) | {
+            "loss": without_secrets(_settings.describe_loss(self.loss)),
             "learning_rate": _settings.checked_rate(learning_rate),
             "lr_scheduler": None if callable(lr_scheduler) else lr_scheduler,
             **self.optimization.plain(),

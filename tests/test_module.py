@@ -336,17 +336,19 @@ def test_what_cannot_work_is_refused_before_loading(llama, options, message):
         ((90, 10), {"balance": "none"}, (1, 9), "desirable_weight of 1 to 1.33"),
     ],
 )
-def test_the_summary_says_how_imbalance_is_corrected(llama, tmp_path, capsys, recwarn, rows, data, weights, line):
+def test_the_summary_says_how_imbalance_is_corrected(llama, tmp_path, capsys, rows, data, weights, line):
     module = AlignmentModule(llama, loss=KTO(desirable_weight=weights[0], undesirable_weight=weights[1]))
     fit(module, tiny.thumbs(*rows), data, max_steps=1, callbacks=[Summary(), Export()], default_root_dir=tmp_path)
     assert line in capsys.readouterr().out
-    assert not any("second time" in str(warning.message) for warning in recwarn)
     assert (tmp_path / "lightning_logs/version_0/model/model.safetensors").exists()
 
 
-def test_correcting_twice_warns(llama):
-    with pytest.warns(UserWarning, match="a second time"):
-        first_step(AlignmentModule(llama, loss=KTO(undesirable_weight=9)), tiny.thumbs(90, 10))
+@pytest.mark.parametrize("weight", [1, 9])
+def test_an_imbalance_is_corrected_once(llama, weight):
+    spec = AlignmentModule(llama, loss=KTO(undesirable_weight=weight)).batch_spec
+    loader = PreferenceDataModule(tiny.thumbs(90, 10), val_fraction=0, spec=spec).train_dataloader()
+    labels = [row.desirable for batch in loader for row in batch.rows]
+    assert labels.count(True) == weight * labels.count(False)
 
 
 def test_one_label_needs_balance_none(llama):

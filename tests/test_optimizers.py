@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
 
 from lit_align import AlignmentModule
 from lit_align._errors import UserError
@@ -89,9 +90,16 @@ def test_bad_settings_are_named(llama, name, value):
 
 
 @pytest.mark.parametrize("settings", [{"lr_floor": 0.1}, {"warmup": 3, "lr_scheduler": "constant"}])
-def test_a_setting_that_the_schedule_does_not_use_gets_a_warning(llama, settings):
-    with pytest.warns(UserWarning, match=f"model.{next(iter(settings))} is not used"):
-        AlignmentModule(llama, **settings)
+def test_a_setting_that_the_schedule_does_not_use_is_refused(llama, settings):
+    with pytest.raises(UserError, match=f"model.{next(iter(settings))} has no effect"):
+        fit(AlignmentModule(llama, **settings), tiny.pairs(4), max_steps=1)
+
+
+def test_a_schedule_reaches_its_floor_while_the_accumulation_changes(llama):
+    module = AlignmentModule(llama, loss=DPO(), learning_rate=1e-3, lr_scheduler="linear", warmup=0, lr_floor=0.1)
+    fit(module, tiny.pairs(10), {"batch_size": 2}, max_epochs=3, callbacks=[GradientAccumulationScheduler({1: 3})])
+    assert module.global_step == 5 + 2 + 2
+    assert module.trainer.optimizers[0].param_groups[0]["lr"] == pytest.approx(1e-4)
 
 
 def test_8_bit_adamw_follows_adamw_and_keeps_embeddings_in_32_bits():

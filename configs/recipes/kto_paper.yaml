@@ -10,7 +10,7 @@ model:
       desirable_weight: 1.0
       undesirable_weight: 1.0
   learning_rate: 5.0e-6
-  lr_scheduler: constant_with_warmup
+  lr_scheduler: cosine
   warmup: 150
   weight_decay: 0.01
   gradient_checkpointing: true

@@ -25,6 +25,7 @@ from lit_align._errors import UserError
 from lit_align._lightning.run_folder import LOGS
 from lit_align._models.identity import fingerprint
 from lit_align._report import leaders, sweep_page
+from lit_align._secrets import without_secrets
 
 _STOPS = (signal.SIGINT, signal.SIGTERM)
 _OURS = ("trainer.default_root_dir", "ckpt_path")
@@ -65,14 +66,17 @@ def _points(given: str) -> list[dict[str, Any]]:
             raise UserError(f"In --grid, {key} needs a list of values. Write nested keys with dots: model.loss.beta.")
     grid = json.loads(json.dumps(grid, default=str))
     points = (dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values()))
-    return list({json.dumps(point): point for point in points}.values())
+    return list({json.dumps(without_secrets(point)): point for point in points}.values())
 
 
 class _Point:
     """One combination of the grid's values, and the arguments that give `fit` those."""
 
     def __init__(self, settings: dict[str, Any], shared: list[str]) -> None:
-        self.settings, self.refusal, self.key, self.tests = settings, None, None, False
+        self.settings = without_secrets(settings)  # as the sweep writes and prints them
+        self.refusal: str | None = None
+        self.key: str | None = None
+        self.tests = False
         keys = sorted(settings, key=lambda key: key.count("."))  # a loss before its arguments
         self.arguments = [*shared, *(_argument(key, settings[key]) for key in keys)]
         try:
@@ -83,7 +87,7 @@ class _Point:
             return
         parsed.pop("config")
         self.key = xxhash.xxh3_64_hexdigest(
-            json.dumps([parsed.as_dict(), inputs], sort_keys=True, default=str).encode()
+            json.dumps([without_secrets(parsed.as_dict()), inputs], sort_keys=True, default=str).encode()
         )
         self.tests = parsed.data.test is not None
         # A CSVLogger's own folder would put all runs in one place, where one would resume from another.

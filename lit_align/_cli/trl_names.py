@@ -20,7 +20,7 @@ _OURS_FOR_THEIRS = {
     "model.lr_scheduler": "lr_scheduler_type",
     "model.warmup": "warmup_steps warmup_ratio",
     "model.lr_floor": "min_lr_rate lr_scheduler_kwargs",
-    "model.lora, as in '{r: 16}'": "use_peft peft_config",
+    "model.lora, as in '{r: 16, lora_alpha: 32}'": "use_peft peft_config",
     "model.lora.r": "lora_r",
     "model.lora.lora_alpha": "lora_alpha",
     "model.lora.target_modules": "lora_target_modules",

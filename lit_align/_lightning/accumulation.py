@@ -1,5 +1,6 @@
 """Telling a Trainer the accumulation that was worked out, and restating the settings that count its batches."""
 
+import math
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -20,13 +21,29 @@ def epochs_to_check(trainer: L.Trainer | None, rows: int, steps: int) -> int:
     """How many epochs of that size to hold against the token budget before the run: all, unless there are very many."""
     if trainer is None:
         return FEWEST_EPOCHS
+    return max(FEWEST_EPOCHS, epochs_to_train(trainer, rows, steps))
+
+
+def epochs_to_train(trainer: L.Trainer, rows: int, steps: int) -> int:
+    """Return how many epochs of that size the Trainer will begin, up to a number that is quick to plan."""
     limits = [MOST_EPOCHS, MOST_ROWS // rows]
     if trainer.max_epochs is not None and trainer.max_epochs >= 0:
         limits.append(trainer.max_epochs)
     if trainer.max_steps >= 0 and trainer.limit_train_batches:
         steps = min(steps, _in_steps(trainer.limit_train_batches, steps, trainer))
         limits.append(-(-trainer.max_steps // steps))
-    return max(FEWEST_EPOCHS, min(limits))
+    return min(limits)
+
+
+def optimizer_steps(trainer: L.Trainer) -> float:
+    """Return the optimizer steps of the whole run. Lightning's estimate ignores a schedule of the accumulation."""
+    estimate = trainer.estimated_stepping_batches
+    schedules = [each for each in trainer.callbacks if isinstance(each, GradientAccumulationScheduler)]  # type: ignore[attr-defined]
+    batches = trainer.num_training_batches
+    if not schedules or trainer.max_epochs is None or trainer.max_epochs < 0 or math.isinf(batches):
+        return estimate
+    total = sum(math.ceil(batches / schedules[0].get_accumulate_grad_batches(i)) for i in range(trainer.max_epochs))
+    return min(total, trainer.max_steps) if trainer.max_steps >= 0 else total
 
 
 def impose(trainer: L.Trainer, count: int, steps: int, *, may_differ: bool) -> None:

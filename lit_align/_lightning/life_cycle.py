@@ -8,12 +8,11 @@ from typing import Any, Protocol, cast
 
 import lightning as L
 from lightning.pytorch.strategies import ModelParallelStrategy
-from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
 from lit_align._errors import UserError
-from lit_align._lightning import deepspeed, memory, run
+from lit_align._lightning import deepspeed, memory, rehearsal, run
 from lit_align._lightning.checkpoints import make_safe
 from lit_align._lightning.evaluation_log import EvaluationLog
 from lit_align._lightning.monitor import StepMonitor
@@ -87,18 +86,30 @@ class _Trained(_LifeCycle):
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         _require_equal_batches(trainer, trainer.num_training_batches, "training")
         if deepspeed.strategy_of(trainer) and trainer.num_training_batches % trainer.accumulate_grad_batches > 0:
-            rank_zero_warn(
-                "DeepSpeed carries an epoch's last, short step into the next epoch, and can lose its gradients. "
-                "Make the number of batches a multiple of accumulate_grad_batches."
-            )
+            _refuse_short_step(trainer)
         self.module.optimization.follow(trainer, self.module.learning_rate, self.module.saved_state.take_rates())
         self._start(trainer, pl_module)
+        data = run.prepared_data(trainer)
+        if data and trainer.strategy.root_device.type in rehearsal.DEVICES and (rows := data.largest_pass()):
+            rehearsal.rehearse(trainer, self.module.models, rows)
 
     def on_validation_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         if trainer.state.fn == "fit" or self.module.models.placement.sharded:
             batches = trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
             _require_equal_batches(trainer, sum(batches), "validation")
         self._start(trainer, pl_module)
+
+
+def _refuse_short_step(trainer: L.Trainer) -> None:
+    """Refuse a run that reaches the end of an epoch whose last step is short."""
+    whole_steps = trainer.num_training_batches // trainer.accumulate_grad_batches
+    if getattr(trainer, "fast_dev_run", False) or 0 <= trainer.max_steps <= whole_steps:
+        return
+    raise UserError(
+        f"An epoch has {trainer.num_training_batches} batches, so its last step is short. DeepSpeed would carry that "
+        "step into the next epoch, and can lose its gradients. Set trainer.limit_train_batches to a multiple of "
+        f"accumulate_grad_batches={trainer.accumulate_grad_batches}."
+    )
 
 
 def _require_equal_batches(trainer: L.Trainer, batches: float, what: str) -> None:

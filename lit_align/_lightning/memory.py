@@ -33,9 +33,9 @@ def explain(error: BaseException, models: Models, data: PreparedData | None) -> 
         "trainer.strategy: deepspeed_stage_3 or fsdp2, on several devices": not (
             placement.sharded or settings.quantize
         ),
-        "model.lora: {r: 16}": not settings.adapted,
+        "model.lora: {r: 16, lora_alpha: 32}": not settings.adapted,
         "model.quantize: 4bit, with LoRA": not (settings.quantize or placement.sharded),
-        "lower data.max_length, which cuts the longest rows": data is not None,
+        "data.max_length, which cuts the longest rows": data is not None,
     }
     lines = [f"  {number}. {text}" for number, text in enumerate(filter(remedies.get, remedies), 1)]
     error.add_note("\n".join([_OPENING, *lines]))

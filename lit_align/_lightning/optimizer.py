@@ -6,16 +6,13 @@ from functools import partial
 from typing import Any, Literal, get_args
 
 import lightning as L
-from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 
 from lit_align._errors import UserError
-from lit_align._lightning import deepspeed
-from lit_align._lightning.optimizer_choice import OptimizerName, checked_choice, keep_embeddings_precise, make_optimizer
-
-__all__ = ["WARMUP_STEPS", "Optimization", "OptimizerName", "Schedule"]
+from lit_align._lightning import accumulation, deepspeed
+from lit_align._lightning.optimizer_choice import checked_choice, keep_embeddings_precise, make_optimizer
 
 Schedule = Literal["constant", "constant_with_warmup", "linear", "cosine"]
 
@@ -37,12 +34,6 @@ class Optimization:
             raise UserError(f"model.weight_decay must be a finite number of 0 or more, not {weight_decay}.")
         if not 0 <= lr_floor <= 1:
             raise UserError(f"model.lr_floor is a share of the peak rate, from 0 to 1, and cannot be {lr_floor}.")
-        if warmup not in (0, WARMUP_STEPS) and (callable(schedule) or schedule == "constant"):
-            rank_zero_warn(
-                "model.warmup is not used: it needs model.lr_scheduler constant_with_warmup, linear or cosine."
-            )
-        if lr_floor and schedule not in ("linear", "cosine"):
-            rank_zero_warn("model.lr_floor is not used: it needs model.lr_scheduler linear or cosine.")
         self.factory, self.schedule = checked_choice(factory), schedule
         self.warmup = int(warmup) if warmup >= 1 else float(warmup)
         self.weight_decay, self.lr_floor = float(weight_decay), float(lr_floor)
@@ -73,6 +64,7 @@ class Optimization:
 
     def configure(self, parameters: list[nn.Parameter], learning_rate: float, trainer: L.Trainer | None) -> Any:
         """What `configure_optimizers` returns."""
+        self._refuse_unused()
         optimizer = make_optimizer(self.factory, parameters, learning_rate, self.weight_decay)
         self.rates = [float(group["lr"]) for group in optimizer.param_groups]
         self._made = learning_rate, self.rates
@@ -94,7 +86,7 @@ class Optimization:
     def follow(self, trainer: L.Trainer, learning_rate: float, restored: list[float] | None) -> None:
         """Bring the optimizer to `learning_rate`, from a checkpoint's rates or after a learning-rate finder ran."""
         if strategy := deepspeed.strategy_of(trainer):
-            self._warn_of_overruled(strategy.config, trainer)
+            self._refuse_overruled(strategy.config, trainer)
         made_with, made = self._made if self._made[1] else (learning_rate, [learning_rate])  # or DeepSpeed made it
         found = learning_rate != made_with
         wanted = [rate * learning_rate / made_with if made_with else learning_rate for rate in made] if found else made
@@ -112,15 +104,28 @@ class Optimization:
                 group["lr"] = rate
         _rescale(optimizer, schedulers, [new / old if old else 1 for old, new in zip(before, wanted, strict=False)])
 
-    def _warn_of_overruled(self, config: Mapping[str, Any], trainer: L.Trainer) -> None:
-        """A DeepSpeed config may make the optimizer or the schedule itself."""
+    def _refuse_unused(self) -> None:
+        """Refuse a setting that the schedule ignores. Only a fit does, so that such a run's checkpoint still loads."""
+        if self.warmup not in (0, WARMUP_STEPS) and (callable(self.schedule) or self.schedule == "constant"):
+            raise UserError(
+                "model.warmup has no effect on this schedule. Set it to 0, or set model.lr_scheduler to "
+                "constant_with_warmup, linear or cosine."
+            )
+        if self.lr_floor and self.schedule not in ("linear", "cosine"):
+            raise UserError(
+                "model.lr_floor has no effect on this schedule. Set it to 0, or set model.lr_scheduler to linear or "
+                "cosine."
+            )
+
+    def _refuse_overruled(self, config: Mapping[str, Any], trainer: L.Trainer) -> None:
+        """Refuse a setting that is ignored because the DeepSpeed config makes the optimizer or the schedule."""
         optimizer, scheduler = (config.get(name, {}).get("params", {}) for name in ("optimizer", "scheduler"))
-        remedy = 'is not used, since the DeepSpeed config has its own {}. Set {} there to "auto".'
+        remedy = 'has no effect, since the DeepSpeed config has its own {}. Set {} there to "auto".'
         if "optimizer" in config and self.weight_decay not in (0, optimizer.get("weight_decay")):
-            rank_zero_warn("model.weight_decay " + remedy.format("optimizer", "its weight_decay"))
+            raise UserError("model.weight_decay " + remedy.format("optimizer", "its weight_decay"))
         own = config.keys() & {"optimizer", "scheduler"}
         if own and self.warmup_steps(trainer) not in (WARMUP_STEPS, scheduler.get("warmup_num_steps", 0)):
-            rank_zero_warn("model.warmup " + remedy.format(max(own), "a scheduler's warmup_num_steps"))
+            raise UserError("model.warmup " + remedy.format(max(own), "a scheduler's warmup_num_steps"))
 
     def _make_scheduler(self, optimizer: Optimizer, trainer: L.Trainer | None) -> Any:
         if callable(self.schedule):
@@ -145,7 +150,7 @@ class Optimization:
 
 
 def _run_length(trainer: L.Trainer | None, what: str) -> float:
-    total = trainer.estimated_stepping_batches if trainer else math.inf
+    total = accumulation.optimizer_steps(trainer) if trainer else math.inf
     if math.isinf(total) or total < 0:
         raise UserError(f"{what} needs an end: set trainer.max_steps or trainer.max_epochs.")
     return total

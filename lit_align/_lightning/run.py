@@ -35,12 +35,6 @@ def check_batch(trainer: L.Trainer | None, batch: object) -> None:
             f"These batches were made for {worked_out} micro-steps a step, and the Trainer accumulates "
             f"{trainer.accumulate_grad_batches}. Pass `datamodule=` to the Trainer."
         )
-    worked_out = batch.place.accumulation if batch.place and batch.place.worked_out else None
-    if trainer and trainer.training and worked_out not in (None, trainer.accumulate_grad_batches):
-        raise UserError(
-            f"These batches were made for {worked_out} micro-steps a step, and the Trainer accumulates "
-            f"{trainer.accumulate_grad_batches}. Pass `datamodule=` to the Trainer."
-        )
     if not (trainer or batch.place) and torch.distributed.is_available() and torch.distributed.is_initialized():
         rank_zero_warn(
             "This AlignmentModule has no Trainer, so it takes each rank for a job of its own. Hold it as a direct "

@@ -94,14 +94,22 @@ def test_a_loader_without_its_datamodule_must_be_accumulated_as_it_was_made(llam
     [
         ({"batch_size": 2, "global_batch_size": 4, "max_tokens": 99}, "data.batch_size=2 is not used"),
         ({"global_batch_size": 5}, "5 rows cannot be half desirable"),
-        ({"mix": {"a": 0.001, "b": 1}}, "gives a less than one of an epoch's 16 rows"),
-        ({"mix": {"a": 1, "b": 1}}, "no place for b's desirable rows"),
     ],
 )
 def test_a_setting_that_cannot_do_what_it_says_gets_a_warning(llama, settings, message):
     sets, spec = {"a": tiny.thumbs(4, 0), "b": tiny.thumbs(4, 4, 1)}, AlignmentModule(llama).batch_spec
     with pytest.warns(UserWarning, match=message):
         PreferenceDataModule(sets, val_fraction=0, spec=spec, **settings).train_dataloader()
+
+
+@pytest.mark.parametrize(
+    ("share", "message"),
+    [(0.001, "gives a less than one of an epoch's 16 rows"), (1, "no place for b's desirable rows")],
+)
+def test_a_mixture_that_leaves_rows_out_is_refused(llama, share, message):
+    sets, spec = {"a": tiny.thumbs(4, 0), "b": tiny.thumbs(4, 4, 1)}, AlignmentModule(llama).batch_spec
+    with pytest.raises(UserError, match=message):
+        PreferenceDataModule(sets, val_fraction=0, spec=spec, mix={"a": share, "b": 1}).train_dataloader()
 
 
 @pytest.mark.parametrize("key", ["global_batch_size", "max_tokens"])

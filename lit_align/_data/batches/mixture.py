@@ -4,7 +4,6 @@ A fixed pattern says which set and label each place in an epoch takes, so that a
 Each set then fills its places from shuffle after shuffle of its rows, and the next epoch goes on where this one ends.
 """
 
-from collections.abc import Iterator
 from functools import lru_cache
 
 import numpy as np
@@ -30,18 +29,24 @@ def places(split: Labelled, length: int, *, balanced: bool) -> tuple[np.ndarray,
     return _pattern(tuple(round(share * 1e9) for share in split.shares), tuple(leans), length)
 
 
-def never_drawn(split: Labelled, length: int, *, balanced: bool) -> Iterator[str]:
-    """A warning for each set, or label of a set, to which the pattern gives no place."""
+def require_all_drawn(split: Labelled, length: int, *, balanced: bool) -> None:
+    """Refuse a mixture whose pattern gives no place to a set, or to one label of a set."""
     parts, labels = places(split, length, balanced=balanced)
     for part, name in enumerate(split.part_names):
         held, drawn = (
             np.unique(column).tolist() for column in (split.desirable[split.part == part], labels[parts == part])
         )
         if not drawn:
-            yield f"data.mix gives {name} less than one of an epoch's {length:,} rows, so it is never trained on."
-        elif balanced and len(drawn) < len(held):
+            raise UserError(
+                f"data.mix gives {name} less than one of an epoch's {length:,} rows, so it would never be trained on. "
+                "Raise its share, or leave it out."
+            )
+        if balanced and len(drawn) < len(held):
             left_out = "undesirable" if drawn[0] else "desirable"
-            yield f"Under data.mix, balanced steps leave no place for {name}'s {left_out} rows. Raise its share."
+            raise UserError(
+                f"Under data.mix, balanced steps leave no place for {name}'s {left_out} rows. Raise its share, or set "
+                "data.balance to none."
+            )
 
 
 @lru_cache(maxsize=1)

@@ -7,6 +7,7 @@ the same rows however the job is spread, and the place to resume from is one num
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from heapq import nlargest
 from itertools import chain, cycle, pairwise
 from typing import Literal, NamedTuple
 
@@ -18,6 +19,8 @@ from lit_align._data.batches import mixture
 from lit_align._data.batches.passes import Labelled, Packer, even_out
 
 Balance = Literal["oversample", "undersample", "none"]
+
+_CANDIDATE_STEPS = 25  # by each measure of size, in the search for a run's largest pass
 
 
 class Layout(NamedTuple):
@@ -147,6 +150,20 @@ class StepSampler(DistributedSampler):
         """In a pass of the first epoch, under a token budget."""
         assert self._packer is not None
         return sum(map(self._packer.tokens, self._steps(0))) / (len(self) * self.layout.world_size)
+
+    def largest_pass(self, epochs: int, steps: int | None) -> list[int]:
+        """Return the rows of the pass with the most tokens, from here to the end of `epochs` or of `steps` more steps.
+
+        Only the steps with the most tokens, and those with the longest rows, are shared out to find it.
+        """
+        coming = list(chain.from_iterable(map(self._steps, range(self.epoch, max(epochs, self.epoch + 1)))))
+        coming = coming[self.skipped // self.layout.accumulation :][:steps]
+        tokens = self.split.tokens
+        heaviest = nlargest(_CANDIDATE_STEPS, coming, key=lambda rows: tokens[rows].sum())
+        longest = nlargest(_CANDIDATE_STEPS, coming, key=lambda rows: tokens[rows].max())
+        passes = [rows for step in heaviest + longest for rows in self._passes(step) if rows]
+        packer = self._packer or Packer(self.split, 0, together=self._together)
+        return max(passes, key=lambda rows: packer.tokens(np.array(rows)), default=[])
 
     def __iter__(self) -> Iterator[MicroStep]:
         ranks, accumulation = self.layout.world_size, self.layout.accumulation

@@ -1,0 +1,47 @@
+"""No secret reaches a file or the terminal, and the text of private data stays private."""
+
+import stat
+
+import pytest
+
+from lit_align._cache import cache_folder
+from lit_align._secrets import without_secrets
+from tests import tiny
+from tests.ranks import run, write_rows
+
+
+@pytest.mark.parametrize(
+    ("given", "written"),
+    [
+        (
+            {"model_kwargs": {"token": "S", "proxies": {"https": "p"}, "revision": "a"}},
+            {"model_kwargs": {"revision": "a"}},
+        ),
+        ({"logger": [{"init_args": {"api_key": "S", "rest_api_key": "S"}}]}, {"logger": [{"init_args": {}}]}),
+        ({"model.model_kwargs.token": "S", "model.loss.per_token": True}, {"model.loss.per_token": True}),
+        (
+            {"tracking_uri": "https://ann:S@localhost/a?b=1&X-Amz-Signature=S"},
+            {"tracking_uri": "https://localhost/a?b=1"},
+        ),
+        ({"train": {"auth": "https://S@localhost/a.csv"}}, {"train": {"auth": "https://localhost/a.csv"}}),
+    ],
+)
+def test_secrets_are_left_out(given, written):
+    assert without_secrets(given) == written
+
+
+def test_what_only_looks_like_a_secret_stays():
+    settings = {"max_tokens": 9, "eos_token": "</s>", "mix": {"secrets": 1}, "val": "abfs://logs@team/a.jsonl"}
+    assert without_secrets(settings) == settings
+
+
+def test_a_run_writes_no_secret_and_closes_its_cache(llama, tmp_path):
+    secrets = {"token": "hf_hunter2", "proxies": {"https": "http://ann:hunter2@127.0.0.1:9"}}
+    data = write_rows(tmp_path / "pairs.jsonl", tiny.pairs(20, seed=77))
+    options = {"model.policy": llama, "model.model_kwargs": secrets, "data.train": data, "trainer.max_steps": 1}
+    result = run(tmp_path, options)
+    assert result.error is None and "hunter2" not in result.printed
+    files = [path for path in result.folder.rglob("*") if path.is_file()]
+    assert {"config.yaml", "report.json", "README.md"} <= {path.name for path in files}
+    assert [path.name for path in files if b"hunter2" in path.read_bytes()] == []
+    assert stat.S_IMODE(cache_folder("data").stat().st_mode) == 0o700
