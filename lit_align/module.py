@@ -204,15 +204,23 @@ class AlignmentModule(L.LightningModule):
 
     # Saving and loading
 
-    def save_pretrained(self, folder: str | os.PathLike) -> None:
+    def save_pretrained(
+        self, folder: str | os.PathLike, dtype: torch.dtype | str | None = None, merge: bool = False
+    ) -> None:
         """Write the policy (or its adapter) and the tokenizer as a Hugging Face folder.
 
         Rank 0 writes. Under ZeRO-3 and FSDP2, all ranks must call this together.
+
+        Args:
+            folder: Where to write. An earlier export there is replaced.
+            dtype: bfloat16, float16 or float32. By default the starting model's.
+            merge: Merge a LoRA adapter into its model.
         """
         if self.policy is None:
             self.configure_model()
-        settings = self.saved_state.for_card(self._arguments)
-        export.save(Path(folder), self.policy, self.models.placement, self.models.settings, settings)
+        state = self.saved_state
+        origin = export.Origin(self.models.settings, state.for_card(self._arguments), state.for_export())
+        export.save(Path(folder), self.policy, self.models.placement, origin, dtype=dtype, merge=merge)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint[saved.KEY] = self.saved_state.state_dict(self.loss, self.learning_rate, self.global_step)

@@ -69,6 +69,6 @@ def add_flags(parser: Any, command: str) -> None:
     if command == "export":
         add("--output", type=str, required=True, help="The folder to write.")
         add("--merge", action="store_true", help="Merge a LoRA adapter into its model.")
-        add("--dtype", type=str | None, help="The weights' type in the folder: bfloat16, float16 or float32.")
+        add("--dtype", type=str | None, help="bfloat16, float16 or float32. By default the starting model's.")
     if command == "compare":
         add("--output", type=str, help="The report's folder. By default a new run folder.")

@@ -1,27 +1,27 @@
 """What only the command line writes: config.yaml, predictions, and the export of a checkpoint."""
 
+import dataclasses
 import json
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 import lightning as L
-import torch
 
 from lit_align import _files
 from lit_align._errors import UserError
 from lit_align._lightning.run_folder import run_folder
 from lit_align._models import checkpoint as saved
-from lit_align._models import export
+from lit_align._models import export, export_folder, export_record
+from lit_align._models.export_files import Source
+from lit_align._models.export_rounding import checked_dtype
 from lit_align._models.identity import fingerprint
-from lit_align._models.merge import merged
 from lit_align._models.placement import Placement
 from lit_align._models.restore import restore
+from lit_align._models.settings import ModelSettings
 from lit_align._util import gather_ranks
 from lit_align.callbacks._common import splits_of
 from lit_align.module import AlignmentModule
-
-_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
 
 class SaveConfig(L.Callback):
@@ -92,24 +92,39 @@ def export_checkpoint(
     weights_only: bool | None = None,
     replace: bool = False,
 ) -> None:
-    """Without a checkpoint, it is the policy that is exported. With `replace`, `output` may hold an earlier export."""
+    """Write a checkpoint's policy, or else `model.policy`. With `replace`, `output` may hold an earlier export."""
     if not replace:
         require_new(output)
-    if dtype not in (None, *_DTYPES):
-        raise UserError(f"--dtype must be {', '.join(_DTYPES)}, not {dtype!r}.")
-    settings, trained_with = module.models.settings, None
+    asked, settings = checked_dtype(dtype), module.models.settings
     if merge and not (settings.adapted if checkpoint else settings.starts_from_adapter):
         raise UserError(f"--merge is for LoRA adapters, and {checkpoint or settings.policy} holds a whole model.")
     if checkpoint:
-        metadata = saved.read_metadata(checkpoint, weights_only)
-        ours, hparams = saved.our_part(metadata), metadata["hyper_parameters"]
-        trained_with = hparams | {"policy": module.hparams["policy"]} | ours["optimization"]
-        # Frozen weights come from the starting model, and those of a model object cannot be compared.
-        if hparams["policy"] and (settings.adapted or settings.has_towers):
-            start = fingerprint(settings.policy, settings.model_kwargs)
-            saved.check_models(ours, module.models.identity() | {"fingerprints": {"policy": start}})
-    written = _DTYPES[dtype] if dtype else module.models.placement.weight_dtype(frozen_base=False)
-    model, readers = restore(settings, saved.read_policy(checkpoint, weights_only) if checkpoint else None, written)
-    model, readers = merged(model) if merge else (model, readers)
-    export.save(Path(output), model, Placement(), settings, trained_with, readers=readers, dtype=written)
-    print(f"Wrote the {'adapter' if hasattr(model, 'get_base_model') else 'model'} to {output}")
+        origin = _origin_of_checkpoint(module, saved.read_metadata(checkpoint, weights_only))
+        trained = saved.read_policy(checkpoint, weights_only)
+    else:
+        origin = _origin_of_folder(settings)
+        trained = None
+    model, readers = restore(origin.settings, trained, origin.compute_dtype)
+    export.save(Path(output), model, Placement(), origin, readers=readers, dtype=asked, merge=merge)
+    print(f"Wrote the {'adapter' if origin.settings.adapted and not merge else 'model'} to {output}")
+
+
+def _origin_of_checkpoint(module: AlignmentModule, metadata: dict[str, Any]) -> export.Origin:
+    settings = module.models.settings
+    ours, hparams = saved.our_part(metadata), metadata["hyper_parameters"]
+    # Frozen weights come from the starting model, and those of a model object cannot be compared.
+    if hparams["policy"] and (settings.adapted or settings.has_towers):
+        start = fingerprint(settings.policy, settings.model_kwargs)
+        saved.check_models(ours, module.models.identity() | {"fingerprints": {"policy": start}})
+    stored = ours.get("export", {"precision": "32-true", "chat_template": None, "template_is_file": False})
+    settings = export_record.as_trained(settings, hparams, stored)
+    if stored["chat_template"] is None:  # an earlier release kept only the template's name
+        stored = export_record.record(settings, stored["precision"])
+    return export.Origin(settings, hparams | ours["optimization"], stored)
+
+
+def _origin_of_folder(settings: ModelSettings) -> export.Origin:
+    """Return how `model.policy` ran when it was judged. A QLoRA adapter fits only the quantized base."""
+    judged = export_folder.how_judged(Source(str(settings.policy), settings.model_kwargs))
+    settings = dataclasses.replace(settings, lora=None, quantize=settings.quantize or judged["quantize"])
+    return export.Origin(settings, None, export_record.record(settings, judged["precision"]))

@@ -19,9 +19,13 @@ def export(job: Job) -> None:
     if not (options.ckpt_path or options.merge or options.dtype):
         raise UserError("Name what to export: --ckpt_path PATH, `last` or `best`, or --model.policy ADAPTER --merge.")
     checkpoint = ckpt_path.resolve(options.ckpt_path, job.logs_root, options.weights_only, required=True)
-    dtype = {"dtype": options.dtype} if options.dtype else {}
     export_checkpoint(
-        job.module, checkpoint, options.output, merge=options.merge, weights_only=options.weights_only, **dtype
+        job.module,
+        checkpoint,
+        options.output,
+        merge=options.merge,
+        weights_only=options.weights_only,
+        dtype=options.dtype,
     )
 
 

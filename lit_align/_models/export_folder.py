@@ -8,11 +8,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from hashlib import sha256
 from pathlib import Path
+from typing import Any
 
 from lit_align import _files
 from lit_align._errors import UserError
+from lit_align._models.export_files import Source
 
-MANIFEST = ".lit_align_export.json"  # the files that the last export wrote, and a hash of its model card
+MANIFEST = ".lit_align_export.json"  # the last export's files, a hash of its card, and how its model was judged
 CARD = "README.md"
 
 # What transformers and peft would take for the model, beside ours or in its place.
@@ -37,8 +39,11 @@ def check(folder: Path) -> None:
 
 
 @contextmanager
-def filling(folder: Path) -> Iterator[Path]:
-    """Gives an empty folder to write the export to. It moves into `folder` if the block ends well."""
+def filling(folder: Path, judged: dict[str, Any]) -> Iterator[Path]:
+    """Yield an empty folder to write the export to. It moves into `folder` if the block ends well.
+
+    `judged` goes into the manifest, where `how_judged` finds it.
+    """
     check(folder)
     folder = folder.resolve()
     staged = _files.staging(folder)
@@ -46,29 +51,45 @@ def filling(folder: Path) -> Iterator[Path]:
     try:
         staged.mkdir(parents=True)
         yield staged
-        _move(staged, folder)
+        for name in _names(staged):  # safetensors makes private files, and the card has the mode that the umask gives
+            shutil.copymode(staged / CARD, staged / name)
+        _move(staged, folder, judged)
     except OSError as error:
         raise UserError(f"Cannot write the model to {folder}: {error.strerror or error}.") from error
     finally:
         _files.remove(staged)
 
 
-def _move(staged: Path, folder: Path) -> None:
+def how_judged(source: Source) -> dict[str, Any]:
+    """Return the `precision` and `quantize` with which an export's model ran. Any other model counts as plain fp32."""
+    judged = {"precision": "32-true", "quantize": None}
+    if manifest := source.find(MANIFEST):
+        content = json.loads(manifest.read_bytes())
+        if "judged" in content:
+            return content["judged"]
+    if source.find("adapter_config.json") and (path := source.find(CARD)):  # earlier exports say it in their card
+        card = path.read_text(encoding="utf-8", errors="replace")
+        if found := re.search(r"^quantize: (4bit|8bit)$", card.partition(_FORMAT_1_MARK)[2], re.MULTILINE):
+            judged["quantize"] = found[1]
+    return judged
+
+
+def _move(staged: Path, folder: Path, judged: dict[str, Any]) -> None:
     ours = _ours(folder)
     theirs = _names(staged) & _names(folder) - ours
     _refuse(folder, {name for name in theirs - {CARD} if not filecmp.cmp(staged / name, folder / name, shallow=False)})
     new = _names(staged) - theirs
-    card = _hash(staged / CARD)
+    facts = {"card": _hash(staged / CARD), "judged": judged}
     if not folder.exists():
-        _write_manifest(staged, new, card)
+        _write_manifest(staged, new, facts)
         return _files.put_in_place(staged, folder)
-    _write_manifest(folder, ours | new, card)  # first, so that what a kill leaves half moved is still known as ours
+    _write_manifest(folder, ours | new, facts)  # first, so that what a kill leaves half moved is still known as ours
     for name in new:
         (folder / name).parent.mkdir(exist_ok=True)
         shutil.move(staged / name, folder / name)
     for name in ours - new:  # transformers could load stale weights in place of the new ones
         (folder / name).unlink()
-    _write_manifest(folder, new, card)
+    _write_manifest(folder, new, facts)
 
 
 def _refuse(folder: Path, names: set[str]) -> None:
@@ -99,8 +120,8 @@ def _ours(folder: Path) -> set[str]:
     return ours | {CARD} if _FORMAT_1_CARD.fullmatch(card) else ours
 
 
-def _write_manifest(folder: Path, names: set[str], card: str) -> None:
-    _files.write_text(folder / MANIFEST, json.dumps({"files": sorted(names), "card": card}, indent=2) + "\n")
+def _write_manifest(folder: Path, names: set[str], facts: dict[str, Any]) -> None:
+    _files.write_text(folder / MANIFEST, json.dumps({"files": sorted(names), **facts}, indent=2) + "\n")
 
 
 def _hash(path: Path) -> str:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,8 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from lit_align._errors import UserError
-from lit_align._models import lora, sharding
+from lit_align._models import lora, sharding, towers
+from lit_align._models.export_rounding import MAGNITUDES, rounded
 from lit_align._util import patched
 
 # Weights by name, each read when it is called. Tied weights share one reader.
@@ -49,20 +49,39 @@ def layers(readers: Readers, convert: Callable[[str, Tensor], Tensor]) -> Iterat
         yield state
 
 
-def on_host(model: nn.Module, dtype: torch.dtype | None) -> Callable[[str, Tensor], Tensor]:
-    """Copies a weight to the host, in `dtype`. Buffers, and weights that the model keeps in fp32, are not cast."""
-    kept = [name for name, _ in model.named_buffers()]
+def on_host(
+    model: nn.Module, dtype: torch.dtype, compute_dtype: torch.dtype, merged: Container[str]
+) -> Callable[[str, Tensor], Tensor]:
+    """Return a function that copies a weight to the host, in `dtype`, as the forward pass saw it.
+
+    A forward pass in half precision rounds each weight to nearest, so that is the model that was judged. It never saw
+    a tower or the `merged` weights. Buffers, and weights that the model keeps in fp32, are not cast.
+    """
+    kept = [MAGNITUDES, *(name for name, _ in model.named_buffers())]
     kept += getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    unused = towers.names(model)
 
     def convert(name: str, tensor: Tensor) -> Tensor:
-        cast = dtype if tensor.is_floating_point() and not any(part in name for part in kept) else None
-        # A copy: ZeRO's parameters are views of one buffer, which safetensors takes for tied weights.
-        value = tensor.to("cpu", cast or tensor.dtype, copy=True).contiguous()
-        if cast == torch.float16 and value.isinf().sum() > tensor.isinf().sum():
-            raise UserError(f"{name} holds values too large for float16. Use bfloat16.")
-        return value
+        if not tensor.is_floating_point() or any(part in name for part in kept):
+            # A copy: ZeRO's parameters are views of one buffer, which safetensors takes for tied weights.
+            return tensor.to("cpu", copy=True).contiguous()
+        if name not in merged and not towers.inside(name, unused):
+            tensor = tensor.to(compute_dtype)
+        return rounded(name, tensor, dtype)
 
     return convert
+
+
+def stored_dtype(files: list[Path]) -> torch.dtype:
+    """Return the dtype of a model whose config names none: that of its first weight, as transformers takes it."""
+    known = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+    for path in files:
+        if path.suffix == ".safetensors":
+            with safe_open(path, "pt") as file:
+                for name in _names(path):
+                    if dtype := known.get(file.get_slice(name).get_dtype()):
+                        return dtype
+    return torch.float32
 
 
 def write_adapter(folder: Path, model: Any, states: Iterable[State]) -> None:
@@ -88,7 +107,8 @@ def write_model(folder: Path, model: Any, states: Iterable[State], source_files:
         parts.append(whole.rename(folder / f"part-{len(parts)}"))
 
     # transformers refuses to save some generation configs that it loads. The real one is written later.
-    with patched(model, "generation_config", GenerationConfig()):
+    # It also overwrites the config's dtype, which says what a model object was loaded in.
+    with patched(model, "generation_config", GenerationConfig()), patched(model.config, "dtype", model.config.dtype):
         for state in _joined(states):
             model.save_pretrained(folder, state_dict=state, max_shard_size="10TB")
             set_aside()

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from lit_align._errors import UserError
 from lit_align._models import adapters, load, lora, sharding
 from lit_align._models.build import build_policy
 from lit_align._models.export_weights import Readers, readers_of
@@ -17,7 +18,7 @@ from lit_align._models.settings import ModelSettings
 
 
 def restore(settings: ModelSettings, trained: Readers | None, dtype: torch.dtype) -> tuple[Any, Readers]:
-    """The policy, and its weights. `trained` are a checkpoint's, and `dtype` is what the export will hold."""
+    """Return the policy and its weights. `trained` are a checkpoint's, and `dtype` is what a quantized one ran in."""
     settings = replace(settings, compile=False, gradient_checkpointing=False, lora=settings.lora if trained else None)
     settings = replace(settings, model_kwargs={"dtype": dtype if settings.quantize else "auto"} | settings.model_kwargs)
     model: Any = build_policy(settings, Placement(), holds_reference=False)
@@ -36,3 +37,14 @@ def restore(settings: ModelSettings, trained: Readers | None, dtype: torch.dtype
     if trained:
         sharding.load_weights(model, trained)
     return model, readers_of(model)
+
+
+def unsharded(model: Any, settings: ModelSettings, placement: Placement) -> Any:
+    """Return a sharded model's adapter on a whole starting model, on rank 0. All ranks must call this together."""
+    if not load.is_name(settings.policy):
+        raise UserError("A sharded adapter is merged into the files of its model. Give the policy by name or folder.")
+    readers = readers_of(model)
+    trained: Readers = {name: readers[name]().cpu().contiguous for name in lora.exported_names(model)}
+    if placement.rank > 0:
+        return None
+    return restore(settings, trained, placement.compute_dtype)[0]

@@ -64,7 +64,7 @@ class Compared(NamedTuple):
 
 def nothing() -> dict[str, Any]:
     """The evidence of a run without held-out data."""
-    unmeasured = dict.fromkeys(("held_out", "ranking", "replies", "judge"))
+    unmeasured = dict.fromkeys(("held_out", "ranking", "replies", "judge", "export"))
     return {"supervised": False, **unmeasured, "samples": [], "problems": []}
 
 
@@ -83,7 +83,7 @@ def gather(
 ) -> dict[str, Any]:
     evidence, split = nothing(), after.split
     shared = _shared_rows(before.split, split)
-    shared = shared.take(_shuffle_prompts(split.group[shared.after]))
+    shared = shared.take(shuffle_prompts(split.group[shared.after]))
     limit = (options.max_rows or default_rows) if before.logps is None or after.logps is None else None
     scored = Shared(shared.before[:limit], shared.after[:limit])
     prompted = shared.take(np.sort(np.unique(split.group[shared.after], return_index=True)[1])[: options.prompts])
@@ -142,20 +142,27 @@ def _run(
     problems: list[str],
 ) -> tuple[Logps, list[sampling.Reply]]:
     """One model's log-probs and replies. It is loaded only if needed, and gone on return."""
-    generated, model = [], None
-    if side.logps is None:
-        model, rows = _load(side, device), [side.split[i] for i in scored]
-        names: list[Side] = ["reply"] if rows[0].rejected is None else ["reply", "rejected"]
-        values = _score(model, ((row.prompt, row.side(name)) for row in rows for name in names))
-        logps = dict(zip(names, values.reshape(len(rows), -1).T, strict=True))
-    else:
-        logps = {name: logp[scored] for name, logp in side.logps.items()}
+    generated = []
+    model = _load(side, device) if side.logps is None else None
+    logps = logps_of(side, scored, device, model)
     if len(prompted) and not problems:
         with noting("Generation", problems):
             prompts = [side.split[i].prompt for i in prompted]
             model = _load(side, device) if model is None else model
             generated = sampling.generate(model, side.tokenizer, prompts, options.max_new_tokens)
     return logps, generated
+
+
+def logps_of(side: Compared, scored: np.ndarray, device: torch.device, model: nn.Module | None = None) -> Logps:
+    """Return a model's log-probs of the rows `scored`. It is loaded, unless it is given or validation has them."""
+    if side.logps is not None:
+        return {name: logp[scored] for name, logp in side.logps.items()}
+    if model is None:
+        model = _load(side, device)
+    rows = [side.split[i] for i in scored]
+    names: list[Side] = ["reply"] if rows[0].rejected is None else ["reply", "rejected"]
+    values = _score(model, ((row.prompt, row.side(name)) for row in rows for name in names))
+    return dict(zip(names, values.reshape(len(rows), -1).T, strict=True))
 
 
 def _rewarded(split: Split | JoinedSplits, rows: np.ndarray, before: Logps, after: Logps) -> ranking.Rewarded:
@@ -221,7 +228,7 @@ def _shared_rows(before: Split | JoinedSplits, after: Split | JoinedSplits) -> S
     return Shared(*np.array(shared).T)
 
 
-def _shuffle_prompts(group: np.ndarray) -> np.ndarray:
+def shuffle_prompts(group: np.ndarray) -> np.ndarray:
     """A fixed random order of the rows in which those of one prompt stay together."""
     distinct, member = np.unique(group, return_inverse=True)
     return np.argsort(np.random.default_rng(0).permutation(len(distinct))[member], kind="stable")

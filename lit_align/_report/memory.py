@@ -6,6 +6,7 @@ import psutil
 import torch
 
 HEADROOM = 1.2  # a model's memory in use, over that of its weights
+DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
 def loading_options(device: torch.device, dtype: torch.dtype) -> dict[str, Any]:

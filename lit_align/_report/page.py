@@ -10,7 +10,7 @@ import numpy as np
 
 from lit_align import _files
 from lit_align._data.tokens.split import Split
-from lit_align._report import charts, stats, tables
+from lit_align._report import charts, proof, stats, tables
 from lit_align._report.advice import advise
 from lit_align._report.curves import Curves
 from lit_align._report.verdict import MEANING, RULE, decide
@@ -48,6 +48,7 @@ def publish(
 
 def announce(folder: Path, report: dict[str, Any]) -> None:
     lines = [*report["reasons"], MEANING[report["shown"]], *(f"Advice: {line}" for line in report["advice"])]
+    lines += filter(None, [proof.summary(report.get("export"))])
     lines += [f"Warning: {problem}" for problem in report["problems"]]
     print(f"\nVerdict: {report['verdict']}", *(f"  {line}" for line in lines), sep="\n")
     print(f"Report: {folder / 'report.html'}", flush=True)
@@ -59,6 +60,7 @@ def render(report: dict[str, Any], curves: Curves) -> str:
         report,
         meaning=MEANING[report["shown"]],
         rule=RULE,
+        export_summary=proof.summary(report.get("export")),
         best_step=earlier_step(report["settings"]),
         curve_charts=charts.curve_charts(curves),
         reward_chart=charts.reward_chart(report["ranking"]["histogram"]) if report["ranking"] else None,

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import lightning as L
+import torch
 from lightning.pytorch.loggers import CSVLogger
 
 from lit_align._batch import Side
@@ -17,9 +18,11 @@ from lit_align._errors import UserError
 from lit_align._generation.judge import JudgeFunction
 from lit_align._lightning.best import exported_step
 from lit_align._lightning.run_folder import run_folder
-from lit_align._models.load import for_base, load_model
+from lit_align._models.export import source_dtype
+from lit_align._models.load import for_base, is_name, load_model, reading_options
+from lit_align._models.placement import keeping_buffers
 from lit_align._objective.scores import PairScores, joined
-from lit_align._report import evidence, memory
+from lit_align._report import evidence, memory, proof
 from lit_align._report.curves import read_curves
 from lit_align._report.page import announce, publish
 from lit_align.callbacks._common import alignment_module, our_data, splits_of
@@ -61,7 +64,7 @@ class Report(L.Callback):
 
     def on_fit_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         module = alignment_module(pl_module)  # by the time of the report, its weights may have been freed
-        self._bytes = memory.whole_size(module.policy, module.models.placement.compute_dtype)
+        self._bytes = {dtype: memory.whole_size(module.policy, dtype) for dtype in memory.DTYPES}
 
     def teardown(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
         # Lightning calls this only after a fit that ended well, once the strategy has given the device back.
@@ -115,9 +118,11 @@ class Report(L.Callback):
     def _gather(self, trainer: L.Trainer, module: AlignmentModule, splits: list[Split], rows: int) -> dict[str, Any]:
         device, dtype = trainer.strategy.root_device, module.models.placement.compute_dtype
         settings, held_out, options = module.models.settings, JoinedSplits(splits), self.options
-        ref_logps, logps = _validated(module, splits)
+        ref_logps, trained = _validated(module, splits)
+        # Both models' log-probs or neither: scores from two precisions would differ by more than a small reward.
+        logps = None if ref_logps is None else trained
         skipped = []
-        if (options.prompts or logps is None) and (shortage := memory.shortage(self._bytes, device)):
+        if (options.prompts or logps is None) and (shortage := memory.shortage(self._bytes[dtype], device)):
             what = "Scoring and generation were" if logps is None else "Generation was"
             skipped = [f"{what} skipped: {shortage}. Run `compare` on a machine with more memory."]
             if logps is None:
@@ -131,13 +136,49 @@ class Report(L.Callback):
         after = evidence.Compared(exported, module.tokenizer, held_out, logps)
         found = evidence.gather(before, after, options, device, rows)
         found["problems"] += skipped
+        with evidence.noting("The check of the export", found["problems"]):
+            found["export"] = self._prove(module, before, trained, device)
+            found["problems"] += proof.problems(found["export"])
         return found
+
+    def _prove(
+        self, module: AlignmentModule, before: evidence.Compared, trained: evidence.Logps | None, device: torch.device
+    ) -> dict[str, Any]:
+        """Return what `model/` keeps of the gain when it is loaded in its own dtype, with none of the run's options."""
+        settings = module.models.settings
+        dtype = source_dtype(module.policy, settings)
+        if shortage := memory.shortage(self._bytes[dtype], device):
+            raise UserError(f"{shortage}.")
+        loading = memory.loading_options(device, dtype)
+
+        def reference() -> torch.nn.Module:
+            model = module.models.whole_reference(module.policy, module.reference, **loading)
+            if getattr(model, "is_quantized", False) or is_name(settings.reference_source):
+                return model
+            with keeping_buffers(model):  # an object is copied in the dtype that it has
+                return model.to(dtype)
+
+        access = reading_options(for_base(settings.model_kwargs))
+        exported = partial(load_model, self._folder / "model", quantize=settings.quantize, **loading, **access)
+        served_after = evidence.Compared(exported, module.tokenizer, before.split)
+        served_before = evidence.Compared(reference, module.tokenizer, before.split)
+        if dtype == module.models.placement.compute_dtype == torch.float32:
+            served_before = before
+        found = proof.prove(
+            before,
+            trained,
+            (served_before, served_after),
+            device,
+            max_rows=self.options.max_rows,
+            supervised=module.batch_spec.supervised,
+        )
+        return {"dtype": str(dtype).removeprefix("torch.")} | found
 
 
 def _validated(module: AlignmentModule, splits: list[Split]) -> tuple[evidence.Logps | None, evidence.Logps | None]:
-    """Both models' log-probs or neither: scores from two precisions would differ by more than a small reward."""
+    """Return the reference's and the policy's log-probs, as far as a whole validation of the exported step has them."""
     sets = module.objective.validated
-    if not module.loss.needs_reference or [s.whole_split for s in sets] != [split.fingerprint for split in splits]:
+    if [s.whole_split for s in sets] != [split.fingerprint for split in splits]:
         return None, None
     scores = joined([evaluated.scores.detached("cpu") for evaluated in sets])
     sides: dict[Side, Scores] = (
@@ -145,8 +186,10 @@ def _validated(module: AlignmentModule, splits: list[Split]) -> tuple[evidence.L
         if isinstance(scores, PairScores)
         else {"reply": scores.replies}
     )
-    before = {name: side.ref_logp.numpy() for name, side in sides.items()}
-    return before, {name: side.logp.numpy() for name, side in sides.items()}
+    after = {name: side.logp.numpy() for name, side in sides.items()}
+    if not module.loss.needs_reference:
+        return None, after
+    return {name: side.ref_logp.numpy() for name, side in sides.items()}, after
 
 
 def _run_settings(trainer: L.Trainer) -> dict[str, Any]:
