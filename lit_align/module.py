@@ -21,7 +21,7 @@ from lit_align._lightning.optimizer_choice import OptimizerName
 from lit_align._lightning.saved_state import SavedState
 from lit_align._lightning.trainable_state import TrainableState
 from lit_align._models import checkpoint as saved
-from lit_align._models import export, towers
+from lit_align._models import export, export_record, towers
 from lit_align._models.lora import as_settings
 from lit_align._models.models import Models
 from lit_align._models.placement import Placement, keeping_buffers
@@ -218,8 +218,8 @@ class AlignmentModule(L.LightningModule):
         """
         if self.policy is None:
             self.configure_model()
-        state = self.saved_state
-        origin = export.Origin(self.models.settings, state.for_card(self._arguments), state.for_export())
+        state, record = self.saved_state, export_record.record(self.models.settings, self.models.placement.precision)
+        origin = export.Origin(self.models.settings, state.for_card(self._arguments), record)
         export.save(Path(folder), self.policy, self.models.placement, origin, dtype=dtype, merge=merge)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
