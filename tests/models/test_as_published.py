@@ -13,6 +13,7 @@ from lit_align import AlignmentModule, PreferenceDataModule
 from lit_align._cli.outputs import export_checkpoint
 from lit_align._errors import UserError
 from lit_align._models import export_weights
+from lit_align._models.export_rounding import rounded
 from lit_align._models.load import load_model
 from lit_align._models.placement import Placement
 from tests import families, tiny
@@ -41,7 +42,7 @@ def test_only_what_changed_is_written_into_the_sources_files(tmp_path, given_as)
     base, out, template = as_version_4_wrote_it(tmp_path / "base"), tmp_path / "out", tiny.CHATML + "{# é #}"
     policy = base if given_as == "folder" else AutoModelForCausalLM.from_pretrained(base, attention_dropout=0.25)
     module = trained(policy, chat_template=template, model_kwargs={"attention_dropout": 0.25})
-    module.save_pretrained(out)
+    module.save_pretrained(out, dtype="float32")
     assert read(out, "config.json") == read(base, "config.json") | {"torch_dtype": "float32", "attention_dropout": 0.25}
     assert read(out, "tokenizer_config.json") == read(base, "tokenizer_config.json") | {"chat_template": template}
     for name in ("tokenizer.json", "tokenizer.model", "generation_config.json"):
@@ -166,16 +167,16 @@ def test_an_export_holds_one_file_at_a_time(tmp_path):
 
 
 @pytest.mark.parametrize("lora", [None, {"r": 2, "modules_to_save": ["lm_head"]}], ids=["full", "lora"])
-def test_a_checkpoint_is_rounded_once_and_only_when_asked(tmp_path, lora):
+def test_a_checkpoint_is_rounded_once(tmp_path, lora):
     module = AlignmentModule(as_version_4_wrote_it(tmp_path / "base"), lora=lora, learning_rate=0.01)
     run = trainer(max_steps=1)
     run.fit(module, PreferenceDataModule(tiny.thumbs(2, 2), val_fraction=0))
     run.save_checkpoint(tmp_path / "a.ckpt")
     flags = ["--ckpt_path", tmp_path / "a.ckpt", *["--merge"] * bool(lora)]
-    exact, half = export(tmp_path / "exact", *flags), export(tmp_path / "half", *flags, "--dtype", "bfloat16")
+    exact, half = export(tmp_path / "exact", *flags, "--dtype", "float32"), export(tmp_path / "half", *flags)
     torch.testing.assert_close(logps(load_model(exact)), logps(module.policy), rtol=0, atol=1e-5)
-    rounded = {name: value.bfloat16() for name, value in weights(exact).items()}
-    torch.testing.assert_close(weights(half), rounded, rtol=0, atol=0)
+    once = {name: rounded(name, value, torch.bfloat16) for name, value in weights(exact).items()}
+    torch.testing.assert_close(weights(half), once, rtol=0, atol=0)
     assert AutoModelForCausalLM.from_pretrained(half).dtype == torch.bfloat16
 
 

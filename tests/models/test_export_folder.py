@@ -53,7 +53,7 @@ def test_an_earlier_export_is_replaced_but_for_an_edited_card(llama, tmp_path, m
     card = (tmp_path / "README.md").read_text() + note
     (tmp_path / "README.md").write_text(card)
     model = tiny.model(seed=1)
-    AlignmentModule(model, tokenizer=llama).save_pretrained(tmp_path)
+    AlignmentModule(model, tokenizer=llama, learning_rate=1e-5).save_pretrained(tmp_path)
     torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), dict(model.state_dict()))
     assert ((tmp_path / "README.md").read_text() == card) == bool(note)
 
