@@ -35,8 +35,8 @@ SIGNATURES = {
     "AlignmentModule.configure_model": "self",
     "AlignmentModule.forward": "self, *args, **kwargs",
     "AlignmentModule.save_pretrained": "self, folder",
-    "PreferenceDataModule": "train=None, *, val=None, test=None, val_fraction=0.1, batch_size=8, balance='oversample', "
-    "max_length=1024, columns=None, label_threshold=None, skip_bad_rows=False, group_by_prompt=False, "
+    "PreferenceDataModule": "train=None, *, val=None, test=None, val_fraction=0.1, batch_size=8, balance='auto', "
+    "max_length=None, columns=None, label_threshold=None, skip_bad_rows=False, group_by_prompt=False, "
     "chat_format='auto', num_workers=0, spec=None, global_batch_size=None, max_tokens=None, mix=None, transform=None, "
     "pairing='best_worst', min_gap=0, duplicates='keep'",
     "PreferenceDataModule.setup": "self, stage=None",
@@ -224,7 +224,7 @@ MAY_IMPORT = {
     "strategies": "_lightning _models module",
     "callbacks": "_batch _generation _data _lightning _models _objective _report datamodule losses module",
 }
-SHARED = "_auroc _cache _errors _files _templates _util"
+SHARED = "_auroc _cache _errors _files _secrets _templates _util"
 
 
 def parsed(part="*"):
