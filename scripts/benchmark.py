@@ -67,7 +67,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--lora", action="store_true", help="both sides train adapters of rank 16 on all linear layers")
     add("--compile", action="store_true", help="ours runs with model.compile. Give --warmup too")
     add("--gradient-checkpointing", action="store_true")
-    add("--precision", choices=["32-true", "bf16-mixed", "bf16-true"], default="bf16-mixed" if gpu else "32-true")
+    add("--precision", choices=["32-true", "bf16-mixed"], default="bf16-mixed" if gpu else "32-true")
     add("--device", choices=["cpu", "cuda"], default="cuda" if gpu else "cpu")
     add("--threads", type=count, default=torch.get_num_threads())
     add("--seed", type=int, default=0, help="of the epoch, or of the made-up rows")

@@ -44,7 +44,7 @@ class Clock:
 def check_settings(job: SimpleNamespace, policy: Any, reference: Any, optimizer: torch.optim.Optimizer) -> None:
     """Both libraries have defaults of their own. A comparison in which one of them won out is void."""
     assert type(optimizer) is torch.optim.AdamW and optimizer.defaults["fused"]
-    assert policy.dtype == (torch.bfloat16 if job.precision == "bf16-true" else torch.float32)
+    assert policy.dtype == torch.float32
     assert policy.is_gradient_checkpointing == job.gradient_checkpointing
     assert (reference is None) == (job.cache_reference or job.lora)
     assert hasattr(policy, "peft_config") == job.lora
@@ -183,7 +183,7 @@ def train_trl(job: SimpleNamespace, folder: Path, clock: Clock) -> dict[str, Any
         timed.sort(key=lambda row: -len(row["prompt"]) - max(map(len, row["completions"])))
     config = (trl.DPOConfig if paired else trl.KTOConfig)(
         str(folder / "trl"),
-        model_init_kwargs={"dtype": "bfloat16" if job.precision == "bf16-true" else "float32", "device_map": None},
+        model_init_kwargs={"dtype": "float32", "device_map": None},
         use_cpu=job.device == "cpu",
         bf16=job.precision == "bf16-mixed",
         beta=BETA,

@@ -1,10 +1,11 @@
-"""Keeps frozen weights, the reference among them, out of a module's state. They are loaded from their source again."""
+"""Keeps out of a module's state what is loaded from its source again: the reference, and a base that is unchanged."""
 
 from typing import Any
 
 from torch import nn
 
-from lit_align._models.lora import has_adapter
+from lit_align._models import frozen
+from lit_align._models.load import uncompiled
 
 
 class TrainableState:
@@ -12,29 +13,40 @@ class TrainableState:
 
     def __init__(self, module: nn.Module) -> None:
         self._prefix = ""  # of the load under way, which torch does not tell the last hook
-        module.register_state_dict_post_hook(_drop_frozen)
-        module.register_load_state_dict_pre_hook(self._note_prefix)
-        module.register_load_state_dict_post_hook(self._forgive_frozen)
+        module.register_state_dict_post_hook(_drop_restorable)
+        module.register_load_state_dict_pre_hook(self._note_load)
+        module.register_load_state_dict_post_hook(self._forgive_restorable)
 
-    def _note_prefix(self, _module: nn.Module, _state: Any, prefix: str, *_: Any) -> None:
+    def _note_load(self, module: Any, _state: Any, prefix: str, *_: Any) -> None:
         self._prefix = prefix
+        module.models.from_checkpoint = True
 
-    def _forgive_frozen(self, module: nn.Module, keys: Any) -> None:
-        keys.missing_keys[:] = [key for key in keys.missing_keys if not _frozen(module, self._prefix, key)]
+    def _forgive_restorable(self, module: Any, keys: Any) -> None:
+        optional = _in_policy(frozen.recorded(uncompiled(module.policy)))
+        # Earlier releases left out every weight that was frozen.
+        weights = module.named_parameters(remove_duplicate=False)
+        optional |= {_plain(name) for name, weight in weights if not weight.requires_grad}
+        keys.missing_keys[:] = [key for key in keys.missing_keys if not _is_among(key, self._prefix, optional)]
 
 
-def _drop_frozen(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
-    for key in [key for key in state if _frozen(module, prefix, key)]:
+def _drop_restorable(module: Any, state: dict[str, Any], prefix: str, _: Any) -> None:
+    restorable: set[str] = set()
+    if module.policy is not None:
+        policy = uncompiled(module.policy)
+        restorable = _in_policy(frozen.recorded(policy) - frozen.changed(policy))
+    for key in [key for key in state if _is_among(key, prefix, restorable)]:
         del state[key]
 
 
-def _frozen(module: nn.Module, prefix: str, key: str) -> bool:
-    if not key.startswith(prefix):
-        return False
+def _in_policy(names: set[str]) -> set[str]:
+    return {f"policy.{_plain(name)}" for name in names}
+
+
+def _plain(name: str) -> str:
+    return name.replace("_orig_mod.", "")  # which `torch.compile` adds
+
+
+def _is_among(key: str, prefix: str, names: set[str]) -> bool:
+    """Return whether a key of the state is one of the module's `names`, or belongs to its reference."""
     name = key.removeprefix(prefix)
-    if name.startswith("reference."):
-        return True
-    try:
-        return not module.get_parameter(name).requires_grad
-    except AttributeError:  # a buffer, or a quantized weight's scales
-        return name.startswith("policy.") and has_adapter(module.get_submodule("policy"))
+    return key.startswith(prefix) and (name.startswith("reference.") or _plain(name) in names)

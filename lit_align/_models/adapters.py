@@ -32,13 +32,15 @@ def fit_vocabulary(model: Any, weights: dict[str, Tensor]) -> None:
         vocabulary.resize(model, rows)
 
 
-def attach(model: Any, config: Any, weights: dict[str, Tensor], source: Any) -> nn.Module:
+def wrap(model: Any, config: Any, source: Any) -> nn.Module:
+    """Return the model with the adapter's layers, for `fill` to load."""
     if config.is_prompt_learning:
         raise UserError(f"The adapter '{source}' is a learned prompt, which cannot be trained further.")
     config.inference_mode = False
-    adapted = lora.wrap(model, config)
-    fill(adapted, weights, source)
-    return adapted
+    # PiSSA's fast SVD is random, and rewrites the base. Every rank and every resumed run must get the same one.
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        return lora.wrap(model, config)
 
 
 @torch.no_grad()

@@ -10,21 +10,37 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 
 from lit_align._errors import UserError
-from lit_align._models import adapters, compiled, load, lora, quantized, sharding, towers, vocabulary
+from lit_align._models import (
+    adapters,
+    compiled,
+    frozen,
+    load,
+    lora,
+    lora_checks,
+    precision,
+    quantized,
+    sharding,
+    towers,
+    vocabulary,
+)
 from lit_align._models.placement import Placement
 from lit_align._models.settings import ModelSettings
 
 
-def build_policy(settings: ModelSettings, placement: Placement, *, holds_reference: bool) -> nn.Module:
-    """Not yet sharded by FSDP2, so that weights can still be loaded into it."""
+def build_policy(
+    settings: ModelSettings, placement: Placement, *, holds_reference: bool, trains: bool = False
+) -> nn.Module:
+    """Return the policy, not yet sharded by FSDP2, so that weights can still be loaded into it.
+
+    With `trains`, the weights that train are in fp32, whatever dtype `model_kwargs` asks for.
+    """
     continued = settings.starts_from_adapter
-    model, grown = _open(settings.policy, settings.model_kwargs, settings, placement)
+    options = _in_training_dtype(settings.model_kwargs, settings, placement) if trains else settings.model_kwargs
+    model, grown = _open(settings.policy, options, settings, placement, trains=trains)
     if settings.quantize:
         quantized.warn_of_experts(model)
     with sharding.zero3_paused(placement.zero3):
         if continued:
-            if settings.lora is not None:
-                rank_zero_warn("The policy is an adapter, and keeps its own settings: model.lora is not used.")
             if grown or _new_tokens(settings):
                 raise UserError(
                     "The tokenizer has new tokens, which the adapter has no weights to learn. Merge it first:\n"
@@ -33,25 +49,32 @@ def build_policy(settings: ModelSettings, placement: Placement, *, holds_referen
         elif settings.lora is not None:
             model = _with_lora(load.uncompiled(model), settings, sorted({*grown, *_new_tokens(settings)}))
         towers.freeze(load.uncompiled(model))
+        if trains:
+            precision.upcast_trained(model, placement)
         if continued and holds_reference:
             lora.keep_start(model)
     if settings.adapted and (grown or _resized_object(settings)):
         lora.carry_ends(load.uncompiled(model))
     if towers.names(model):
         model.register_load_state_dict_pre_hook(towers.accept_stored_names)
-    if placement.fitting and placement.precision in ("bf16-true", "16-true") and placement.deepspeed is None:
-        rank_zero_warn(
-            f"With trainer.precision {placement.precision}, updates at the usual learning rates are smaller than the "
-            "weights' rounding, so most weights never move. Use bf16-mixed, which keeps them in fp32. If that does "
-            "not fit, add model.lora, or a DeepSpeed strategy, which shards its fp32 copy."
-        )
     if placement.weight_dtype(frozen_base=False) != torch.float32:
-        cast(model, placement.compute_dtype)  # peft makes adapters in fp32, and sharding takes one dtype only
+        precision.cast(model, placement.compute_dtype)  # peft makes adapters in fp32, and sharding takes one dtype only
+    if trains and settings.adapted:
+        precision.join_saved_modules(model)
+    if trains:
+        frozen.record(load.uncompiled(model), buffers=settings.adapted)
     if settings.gradient_checkpointing:
         enable_checkpointing(model)
     _compile(model, settings, placement)
     # Lightning never calls train(), and in eval mode gradient checkpointing is silently off.
     return _without_dropout(model).train()
+
+
+def _in_training_dtype(model_kwargs: dict[str, Any], settings: ModelSettings, placement: Placement) -> dict[str, Any]:
+    """Return `model_kwargs` without their dtype, unless the model is an adapter's frozen base, which may have any."""
+    if settings.adapted and not placement.fsdp:
+        return model_kwargs
+    return {name: value for name, value in model_kwargs.items() if name != "dtype"}
 
 
 def _with_lora(model: Any, settings: ModelSettings, new_tokens: list[int]) -> Any:
@@ -102,7 +125,10 @@ def build_reference(settings: ModelSettings, placement: Placement) -> nn.Module:
     source = settings.reference_source
     if source is settings.policy and not load.is_name(source):
         source = _copy(source)
-    model, _ = _open(source, settings.reference_kwargs, settings, placement)
+    options = settings.reference_kwargs
+    if settings.reference_source == settings.policy:  # it must compute as the policy does, for rewards to start at 0
+        options = _in_training_dtype(options, settings, placement)
+    model, _ = _open(source, options, settings, placement)
     _compile(model, settings, placement)
     return _without_dropout(model).requires_grad_(False).train()
 
@@ -114,19 +140,23 @@ def _copy(model: nn.Module) -> nn.Module:
 
 
 def _open(
-    source: Any, model_kwargs: dict[str, Any], settings: ModelSettings, placement: Placement
+    source: Any, model_kwargs: dict[str, Any], settings: ModelSettings, placement: Placement, *, trains: bool = False
 ) -> tuple[Any, range]:
     """A model with its adapter, if it has one, and the ids for which its vocabulary grew."""
     dtype = placement.weight_dtype(frozen_base=settings.adapted)
     if not load.is_name(source):
+        for config in getattr(source, "peft_config", {}).values():
+            lora_checks.check_adapter(config, type(source).__name__)
+        quantized.check_object(source, placement)
+        quantized.keep_exact(source)
         if placement.precision == "32-true" or not settings.adapted:
-            cast(source, dtype)
+            precision.cast(source, dtype)
         _own_kernels(source)
         with sharding.zero3_paused(placement.zero3):
             return source, _grow(source, settings)
     name, options = load.whole_model(source, model_kwargs)
     config = load.load_config(name, **options)
-    quantized.check(name, config, quantize=settings.quantize, adapted=settings.adapted, zero3=placement.zero3)
+    quantized.check(name, config, quantize=settings.quantize, adapted=settings.adapted, placement=placement)
     options = {"dtype": dtype, **options}
     if placement.zero3:
         # A class that is first imported under `zero.Init` loses its decorators' constructors when that ends.
@@ -141,10 +171,17 @@ def _open(
             return model, _grow(model, settings)
         with sharding.zero3_paused(placement.zero3):
             config, weights = load.read_adapter(model, source, model_kwargs)
+        lora_checks.check_adapter(config, source)
+        if placement.sharded:
+            lora_checks.check_shardable(config, source)
         adapters.fit_vocabulary(model, weights)
         grown = _grow(model, settings)
     with sharding.zero3_paused(placement.zero3), load.explained("adapter", source):
-        return adapters.attach(model, config, weights, source), grown
+        model = adapters.wrap(model, config, source)
+        if trains:  # before the adapter's weights are copied in, which would round them
+            precision.upcast_trained(model, placement)
+        adapters.fill(model, weights, source)
+    return model, grown
 
 
 def _grow(model: Any, settings: ModelSettings) -> range:
@@ -160,13 +197,6 @@ def _own_kernels(model: nn.Module) -> None:
     for module in model.modules():
         if getattr(type(module), "use_kernels", None) and module.use_kernels:
             module.use_kernels = False  # type: ignore[assignment]
-
-
-def cast(model: nn.Module, dtype: torch.dtype) -> None:
-    """transformers loads half precision by default, in which small updates are lost. Buffers keep their precision."""
-    for parameter in model.parameters():
-        if parameter.is_floating_point() and parameter.dtype != dtype and type(parameter) is nn.Parameter:
-            parameter.data = parameter.data.to(dtype)
 
 
 def _without_dropout(model: nn.Module) -> nn.Module:

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,12 @@ from lit_align._errors import UserError
 from lit_align._models import adapters, quantized
 
 _HUB_KEYS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
+# Tensors that a language model's files may hold, and that take no part in its log-probs.
+_SPARE = re.compile(
+    r"(^|\.)(v_head|value_head|score|classifier|reward_head|medusa_head|mtp\w*)\."  # other heads
+    r"|(^|\.)(visual|(vision|audio)_(tower|model|encoder)|multi_modal_projector|mm_projector)\."  # towers
+    r"|\.(inv_freq|position_ids|masked_bias|causal_mask|(attn|attention)\.bias|(k|v|kv)_scale)$"  # former buffers
+)
 
 
 def is_name(source: Any) -> bool:
@@ -124,7 +130,9 @@ def load_model(
         config, weights = read_adapter(model, source, model_kwargs)
         adapters.fit_vocabulary(model, weights)
         with explained("adapter", source):
-            return adapters.attach(model, config, weights, source)
+            model = adapters.wrap(model, config, source)
+            adapters.fill(model, weights, source)
+        return model
     config = load_config(source, **model_kwargs)
     # On a GPU, eval() would swap in Hub kernels that may have no backward, and Lightning never swaps them out.
     options = {"dtype": dtype, "use_kernels": False, **reading_options(model_kwargs)}
@@ -133,7 +141,8 @@ def load_model(
     with explained("model", source):
         model, found = _auto_class(config).from_pretrained(source, **options)
     _check_weights(source, model, found, any_size=model_kwargs.get("ignore_mismatched_sizes", False))
-    quantized.keep_trainable(model)
+    _check_unused(source, model, found["unexpected_keys"], cut="num_hidden_layers" in model_kwargs)
+    quantized.keep_exact(model)
     _forget_unused_renamings(model)
     return model
 
@@ -155,7 +164,23 @@ def _check_weights(source: Any, model: nn.Module, found: dict[str, Any], *, any_
     if (mismatched := sorted(found["mismatched_keys"])) and not any_size:
         name, stored, expected = mismatched[0]
         raise UserError(f"{what}: {name} has the shape {list(stored)}, and its config says {list(expected)}.")
-    if unused := sorted(found["unexpected_keys"]):
+
+
+def _check_unused(source: Any, model: Any, unused: Iterable[str], *, cut: bool) -> None:
+    """Refuse files that hold more of a model than their config describes. With `cut`, the user asked for less."""
+    unused = sorted(unused)
+    text = model.config.get_text_config()
+    layers = getattr(text, "num_hidden_layers", 0)
+    # Layers for multi-token prediction are numbered on from the model's own.
+    predicting = [f".layers.{layers + at}." for at in range(getattr(text, "num_nextn_predict_layers", None) or 0)]
+    lost = [name for name in unused if not _SPARE.search(name) and not any(part in name for part in predicting)]
+    if lost and not cut:
+        raise UserError(
+            f"'{source}' holds {len(lost)} weights that its config has no place for, such as {lost[0]}, so another "
+            f"model than the stored one would train. Correct its config.json, which gives {layers} layers. To do "
+            f"without these weights, set model.model_kwargs: {{num_hidden_layers: {layers}}}."
+        )
+    if unused:
         rank_zero_warn(f"'{source}' holds {len(unused)} weights that are not used or exported, such as {unused[0]}.")
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from lit_align._errors import UserError
-from lit_align._models import sharding, towers
+from lit_align._models import frozen, lora_checks, sharding, towers
 from lit_align._util import patched
 
 # A frozen copy of the adapter that training continues from.
@@ -49,6 +49,8 @@ def lora_config(settings: dict[str, Any]) -> Any:
     except (TypeError, ValueError) as error:
         raise UserError(f"model.lora: {error}") from error
     _check(config)
+    if setting := lora_checks.unsupported(config):
+        raise UserError(f"model.lora has {setting}, which changes the computation in a way that is not supported.")
     return config
 
 
@@ -129,15 +131,15 @@ def carried(model: Any) -> set[str]:
 def carry_ends(model: Any) -> None:
     """After the vocabulary has changed its size."""
     names = ends(model)
-    frozen = [name for name, weight in sharding.tensors(model).items() if not weight.requires_grad]
+    fixed = [name for name, weight in sharding.tensors(model).items() if not weight.requires_grad]
     ours = (START, model.active_adapter)
-    carried(model).update(
-        name for name in frozen if towers.inside(name, names) and not set(ours) & set(name.split("."))
-    )
+    carried(model).update(name for name in fixed if towers.inside(name, names) and not set(ours) & set(name.split(".")))
 
 
 def exported_names(model: Any) -> list[str]:
     """The active adapter's tensors, and those that it carries. It leaves the rest of its base behind."""
+    ours = {START, model.active_adapter}
+    carried(model).update(name for name in frozen.changed(model) if not ours & set(name.split(".")))
     return [
         name.replace("_orig_mod.", "")
         for name, tensor in sharding.tensors(model).items()
@@ -152,7 +154,10 @@ def keep_start(model: Any) -> None:
     _check(model.peft_config[active])
     trainable = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
     if START not in model.peft_config:
-        model.add_adapter(START, copy.deepcopy(model.peft_config[active]))
+        config = copy.deepcopy(model.peft_config[active])
+        if hasattr(config, "init_lora_weights"):
+            config.init_lora_weights = True  # PiSSA, OLoRA and others would rewrite the base a second time
+        model.add_adapter(START, config)
     parameters = dict(model.named_parameters())
     for name, parameter in parameters.items():
         if START in name:

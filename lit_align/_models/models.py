@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from lit_align._batch import Batch, PreparedData, Rows, Side
 from lit_align._errors import UserError
-from lit_align._models import checkpoint, sharding, vocabulary
-from lit_align._models.build import build_policy, build_reference, cast
+from lit_align._models import checkpoint, lora_checks, precision, sharding, vocabulary
+from lit_align._models.build import build_policy, build_reference
 from lit_align._models.identity import fingerprint, model_files
-from lit_align._models.load import is_name, load_model
+from lit_align._models.load import is_name, load_model, uncompiled
 from lit_align._models.placement import Placement
 from lit_align._models.reference import FILLER, Reference
 from lit_align._models.score_cache import ScoreCache
@@ -22,7 +22,8 @@ from lit_align._models.score_table import ScoreMemory, ScoreTable
 from lit_align._models.settings import ModelSettings
 from lit_align._scoring import Request, Scorer
 from lit_align._scoring.scorer import probe
-from lit_align._settings import plain, without_token
+from lit_align._secrets import without_secrets
+from lit_align._settings import plain
 from lit_align._util import from_first_rank, on_all_ranks
 
 
@@ -53,6 +54,7 @@ class Models:
         self.running: Running | None = None
         self.weights_from: tuple[Path, bool | None] | None = None  # a checkpoint to evaluate, and its `weights_only`
         self.untouched = False  # the policy was loaded for this run, and no weights were put into it
+        self.from_checkpoint = False  # at some time, a checkpoint's weights were put into the policy
         self._loaded_as: Placement | None = None
         self._to_fill: dict[str, ScoreCache] = {}
 
@@ -102,9 +104,10 @@ class Models:
         return build_reference(self.settings, self.placement)
 
     def load_policy(self) -> nn.Module:
-        policy = build_policy(self.settings, self.placement, holds_reference=self.inside_policy)
+        policy = build_policy(self.settings, self.placement, holds_reference=self.inside_policy, trains=True)
         self._loaded_as, self.untouched = self.placement, self.weights_from is None
         if self.weights_from:
+            self.from_checkpoint = True
             checkpoint.check_models(checkpoint.our_part(checkpoint.read_metadata(*self.weights_from)), self.identity())
             sharding.load_weights(policy, checkpoint.read_policy(*self.weights_from))
         return policy
@@ -112,13 +115,23 @@ class Models:
     def place(self, model: nn.Module | None) -> nn.Module | None:
         """Shard a model for FSDP2, or ready it for ZeRO-3, whenever it was loaded. Other strategies need nothing."""
         placement = self.placement
+        if model is not None and not placement.sharded and self._loaded_as not in (None, placement):
+            self._restore_precision(model)
         if model is not None and placement.zero3:
             sharding.zero3_declare_reads(model)
         if model is not None and placement.fsdp and not sharding.is_fsdp_sharded(model):
             if self._loaded_as not in (None, placement):
-                cast(model, placement.weight_dtype(frozen_base=False))
+                precision.cast(model, placement.weight_dtype(frozen_base=False))
             sharding.fsdp_shard(model, placement.device, placement.compute_dtype)
         return model
+
+    def _restore_precision(self, model: nn.Module) -> None:
+        """Undo the half precision of an earlier run, in which this run's updates would be lost."""
+        if self.settings.adapted:
+            precision.upcast_trained(model, self.placement)
+            precision.join_saved_modules(model)
+        elif self.placement.weight_dtype(frozen_base=False) == torch.float32:
+            precision.cast(model, torch.float32)
 
     def identity(self) -> dict[str, Any]:
         """What a checkpoint must share with these models."""
@@ -141,6 +154,7 @@ class Models:
         self, policy: nn.Module, frozen: nn.Module | None, device: torch.device, data: PreparedData | None
     ) -> None:
         """Choose the scoring paths. The models must be where they will run."""
+        self._check_lora(uncompiled(policy))
         scorer = reference_scorer = Scorer.choose(policy, device, self.placement.world_size)
         if frozen is not None and self.settings.reference is not None:
             reference_scorer = Scorer.choose(frozen, device, self.placement.world_size)
@@ -149,6 +163,19 @@ class Models:
         reference = self._reference(policy, frozen, data.max_tokens if data and "partner" in self.sides else None)
         splits = {split.fingerprint: split for split in data.splits.values()} if data else {}
         self.running = Running(policy, reference, scorer, reference_scorer, splits)
+
+    def _check_lora(self, policy: nn.Module) -> None:
+        """Refuse an adapter that is not what its settings say. A stored run goes on with the adapter that it has."""
+        if self.from_checkpoint:
+            return
+        if self.inside_policy and self.placement.fitting and not self.caches:
+            lora_checks.check_base_frozen(policy)
+        if self.settings.lora is None:
+            return
+        if self.settings.starts_from_adapter:
+            lora_checks.check_same(policy, self.settings.lora)
+        else:
+            lora_checks.check_targets(policy, self.settings.lora)
 
     def check_equal(self) -> None:
         """The default reference is the policy before step 1. If it is not, every reward is wrong."""
@@ -231,7 +258,9 @@ class Models:
     def _reference_identity(self) -> list[Any]:
         """All that decides the reference's score of a reply."""
         settings, weights = self.settings, self.placement.weight_dtype(frozen_base=self.inside_policy)
-        options = {key: value for key, value in without_token(settings.model_kwargs).items() if key != "cache_dir"}
+        options = {key: value for key, value in without_secrets(settings.model_kwargs).items() if key != "cache_dir"}
+        if settings.quantize == "8bit":  # earlier releases scored with another threshold
+            options["llm_int8_threshold"] = 0.0
         return [self.fingerprints["reference"], self.placement.precision, weights, settings.quantize, options]
 
     # For the report

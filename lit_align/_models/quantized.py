@@ -1,5 +1,6 @@
 """Quantized weights: those that `model.quantize` makes, and those that a model is published with."""
 
+import logging
 from importlib.util import find_spec
 from typing import Any
 
@@ -9,9 +10,14 @@ from torch import nn
 
 from lit_align._errors import UserError
 from lit_align._models import sharding
+from lit_align._models.placement import Placement
 
 # Formats for serving. Their kernels have no backward, and transformers can unpack them while it loads.
 _UNPACKED = {"mxfp4": "Mxfp4Config", "fp8": "FineGrainedFP8Config"}
+_NOT_SHARDED = "Quantized weights cannot be sharded by ZeRO-3 or FSDP2. Use DDP, ZeRO-1 or ZeRO-2."
+
+# peft imports bitsandbytes for any adapter, which then asks for a CPU kernel that `keep_exact` turns off anyway.
+logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(lambda record: "gemm_4bit_forward" not in str(record.msg))
 
 
 def require_bitsandbytes() -> None:
@@ -25,16 +31,24 @@ def published_as(config: Any) -> str | None:
     return stored.get("quant_method", "bitsandbytes") if isinstance(stored, dict) else None
 
 
-def check(source: Any, config: Any, *, quantize: str | None, adapted: bool, zero3: bool) -> None:
+def check(source: Any, config: Any, *, quantize: str | None, adapted: bool, placement: Placement) -> None:
     """Refuse what cannot be done with files that are quantized already."""
     method = published_as(config)
-    if method in _UNPACKED and (quantize or zero3):
+    if method in _UNPACKED and (quantize or placement.zero3):
         raise UserError(
             f"'{source}' is stored in {method}, which {'model.quantize' if quantize else 'ZeRO-3'} cannot load. "
             f"Train an unpacked copy:\n  lit-align export --model.policy {source} --dtype bfloat16 --output unpacked"
         )
     if method and method not in _UNPACKED and not adapted:
         raise UserError(f"'{source}' is quantized with {method}. Add model.lora, or start from the unquantized model.")
+    if method and method not in _UNPACKED and placement.sharded:
+        raise UserError(f"'{source}' is quantized with {method}. {_NOT_SHARDED}")
+
+
+def check_object(model: nn.Module, placement: Placement) -> None:
+    """Refuse to shard a model that the user has loaded with bitsandbytes."""
+    if placement.sharded and any(type(weight).__module__.startswith("bitsandbytes") for weight in model.parameters()):
+        raise UserError(_NOT_SHARDED)
 
 
 def loading_options(config: Any, quantize: str | None, dtype: Any, device: torch.device | None) -> dict[str, Any]:
@@ -53,11 +67,15 @@ def loading_options(config: Any, quantize: str | None, dtype: Any, device: torch
     return {"quantization_config": settings, "device_map": {"": place}}
 
 
-def keep_trainable(model: nn.Module) -> None:
-    """In eval mode on some CPUs, bitsandbytes repacks a 4-bit layer for good, into a form with no backward."""
+def keep_exact(model: nn.Module) -> None:
+    """Make bitsandbytes' layers differentiable in any mode, and a row's result independent of the other rows."""
     for module in model.modules():
+        # In eval mode on some CPUs, a 4-bit layer is repacked for good, into a form with no backward.
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
+        # With `llm_int8_threshold`, an outlier in any row of a pass changes how that column is computed for all rows.
+        if type(module).__name__ == "Linear8bitLt" and hasattr(module, "state"):
+            module.state.threshold = 0.0  # type: ignore[union-attr,assignment]
 
 
 def warn_of_experts(model: nn.Module) -> None:

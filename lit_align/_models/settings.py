@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from lit_align._errors import UserError
-from lit_align._models import load, lora, quantized, towers
+from lit_align._models import load, lora, precision, quantized, towers
 from lit_align._models.placement import Placement
 from lit_align._models.tokenizer import load_tokenizer
 from lit_align._settings import name_of, plain
@@ -41,6 +41,8 @@ class ModelSettings:
             raise UserError("Give `policy`: a name, folder or model. A checkpoint cannot recall a model object.")
         if self.lora is not None:
             lora.lora_config(self.lora)
+        if placement:
+            precision.check_trainable(placement)
         if self.quantize is None:
             return
         if self.quantize not in ("4bit", "8bit"):

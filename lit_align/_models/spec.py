@@ -1,5 +1,6 @@
 """What batches a module needs, from its settings alone: no weights are loaded."""
 
+from contextlib import suppress
 from typing import Any
 
 from lit_align._batch import BatchSpec
@@ -15,7 +16,7 @@ def make_spec(settings: ModelSettings, loss: Loss) -> BatchSpec:
     if settings.reference is not None:
         configs["reference"] = load.load_config(settings.reference, **settings.reference_kwargs)
     tokenizer = settings.loaded_tokenizer
-    if settings.tokenizer is None:
+    if settings.reference is not None:
         _check_same_tokens(tokenizer, settings)
     limits = []
     for role, config in configs.items():
@@ -36,18 +37,27 @@ def make_spec(settings: ModelSettings, loss: Loss) -> BatchSpec:
 
 
 def _check_same_tokens(tokenizer: Any, settings: ModelSettings) -> None:
-    """Both models score the same ids. With another vocabulary the reference would score nonsense, and no error."""
-    if not (
-        load.is_name(settings.reference)
-        and load.find_file(settings.reference, "tokenizer.json", settings.reference_kwargs)
-    ):
+    """Refuse a reference with another vocabulary. Both models score the same ids, so it would score nonsense."""
+    theirs = _own_vocabulary(settings.reference, settings.reference_kwargs)
+    if theirs is None or _number_alike(tokenizer.get_vocab(), theirs):
         return
-    ours, theirs = (
-        tokenizer.get_vocab(),
-        load_tokenizer(settings.reference, **settings.reference_kwargs).get_vocab(),
+    if settings.tokenizer is not None and theirs == _own_vocabulary(settings.policy, settings.model_kwargs):
+        return  # the user's tokenizer replaces the one that both models came with
+    name = getattr(settings.reference, "name_or_path", settings.reference)
+    raise UserError(
+        f"The reference '{name}' numbers its tokens differently from the policy. Give a model of the same family as "
+        "model.reference, or drop that setting."
     )
-    if any(ours[token] != theirs[token] for token in ours.keys() & theirs.keys()):
-        raise UserError(
-            f"The reference '{settings.reference}' numbers its tokens differently from the policy. Pick a reference of "
-            "the same family, or name model.tokenizer to use one tokenizer for both."
-        )
+
+
+def _own_vocabulary(source: Any, model_kwargs: dict[str, Any]) -> dict[str, int] | None:
+    """Return the vocabulary that came with a model, an adapter or an object, or None if it has no tokenizer."""
+    with suppress(UserError):
+        return load_tokenizer(source, **model_kwargs).get_vocab()
+    return None
+
+
+def _number_alike(ours: dict[str, int], theirs: dict[str, int]) -> bool:
+    """Return whether most tokens are shared, each with the same id. Relatives differ in their special tokens."""
+    shared = ours.keys() & theirs.keys()
+    return 2 * len(shared) > min(len(ours), len(theirs)) and all(ours[token] == theirs[token] for token in shared)

@@ -134,7 +134,6 @@ HANDS = {
     "an empty rank": ((0, 8, 9), ()),
 }
 HALF = [
-    ("ddp", "bf16-true"),
     ("ddp", "bf16-mixed"),
     ("deepspeed_stage_2", "bf16-mixed"),
     ("deepspeed_stage_3", "bf16-true"),
@@ -147,7 +146,6 @@ ADAPTED = [
     ("deepspeed_stage_2", "bf16-mixed", "4bit"),
     ("deepspeed_stage_3", "bf16-mixed", None),
     ("fsdp2", "bf16-mixed", None),
-    ("fsdp2", "bf16-true", None),
 ]
 HUGGING_FACE_JSON = {
     "bf16": {"enabled": "auto"},

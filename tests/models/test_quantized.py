@@ -13,7 +13,7 @@ from lit_align._errors import UserError
 from lit_align._models.load import load_model
 from lit_align._models.placement import Placement
 from tests import tiny
-from tests.ranks import assert_same, run, run_arguments
+from tests.ranks import ROOT, assert_same, run, run_arguments
 
 pytest.importorskip("bitsandbytes")
 TEXT = torch.tensor([[5, 9, 14, 20, 7, 7, 30]])
@@ -56,3 +56,26 @@ def test_what_cannot_hold_quantized_weights_is_refused_before_loading(llama, cha
     with pytest.raises(UserError, match="(?i)quantize"):
         module.models.prepare(replace(Placement(), **change))
     assert module.policy is None
+
+
+def test_a_model_that_is_stored_in_4_bits_is_not_sharded(llama, tmp_path):
+    model = load_model(llama, quantize="4bit")
+    model.save_pretrained(tmp_path)
+    for policy in (tmp_path, model):
+        models = AlignmentModule(policy, tokenizer=llama, lora={}).models
+        models.prepare(Placement(fsdp=True))
+        with pytest.raises(UserError, match="cannot be sharded"):
+            models.load_policy()
+
+
+def test_in_8_bits_a_row_does_not_depend_on_the_others(llama):
+    layer = load_model(llama, quantize="8bit").model.layers[0].mlp.up_proj
+    rows = torch.randn(2, 32, generator=torch.Generator().manual_seed(0))
+    rows[1, :16] = 50  # outliers
+    torch.testing.assert_close(layer(rows)[:1], layer(rows[:1]), rtol=0, atol=1e-6)
+
+
+def test_a_4_bit_weight_takes_the_bytes_that_the_docs_give(llama):
+    weight = load_model(llama, quantize="4bit").model.layers[0].mlp.up_proj.weight
+    each = (weight.nbytes + weight.quant_state.absmax.nbytes) / weight.quant_state.shape.numel()
+    assert f"| QLoRA, 4-bit | {each:.2f} P" in (ROOT / "docs/distributed.md").read_text()
