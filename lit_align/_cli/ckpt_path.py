@@ -5,18 +5,23 @@ import json
 from pathlib import Path
 from typing import Any
 
+import yaml
+
+from lit_align._checkpoint.trust import without_trust
+from lit_align._checkpoint.upgrade import config_beside, read_config, upgrade_config
 from lit_align._errors import UserError
 from lit_align._lightning.best import best_checkpoint
 from lit_align._lightning.run_folder import LOGS, last_checkpoint
 from lit_align._models.checkpoint import read_metadata
 
 
-def resolve(asked: Any, root: Path, weights_only: bool | None, *, required: bool) -> Path | None:
+def resolve(asked: Any, root: Path, weights_only: bool | None, *, required: bool, resuming: bool = False) -> Path | None:
+    """Return the checkpoint that a path, `last` or `best` names."""
     if asked == "best":
         return best_checkpoint(root, weights_only)
     if asked != "last":
         return Path(asked) if asked else None
-    found = last_checkpoint(root, weights_only)
+    found = last_checkpoint(root, weights_only, resuming=resuming)
     if found is None and required:
         raise UserError(f"There is no checkpoint in the newest run under {root}.")
     return found
@@ -33,12 +38,41 @@ def settings_of(arguments: list[str]) -> list[str]:
     found = scan.parse_known_args(arguments)[0]
     if not found.ckpt_path or found.config or (found.policy and arguments[0] == "fit"):
         return []
-    checkpoint = resolve(found.ckpt_path, Path(found.root) / LOGS, found.weights_only, required=True)
+    root = Path(found.root) / LOGS
+    checkpoint = resolve(found.ckpt_path, root, found.weights_only, required=True, resuming=arguments[0] == "fit")
     assert checkpoint is not None
     settings = read_metadata(checkpoint, found.weights_only)["hyper_parameters"]
-    config = checkpoint.parent.parent / "config.yaml"
-    if config.is_file() and not found.policy and arguments[0] != "export":
-        return ["--config", str(config)]
+    config = config_beside(checkpoint)
+    if config and not found.policy and arguments[0] != "export":
+        return ["--config", _run_config(config, named_by_user=False)]
     if not (settings["policy"] or found.policy):
         raise UserError("This checkpoint's policy was a model object. Name the model it started from: --model.policy.")
     return ["--model", json.dumps({name: value for name, value in settings.items() if value is not None})]
+
+
+def with_upgraded_configs(arguments: list[str]) -> list[str]:
+    """Return the arguments, with today's form of each `--config` that is a run's own config.yaml."""
+    upgraded = []
+    for before, argument in zip(["", *arguments], arguments, strict=False):
+        if before in ("--config", "-c"):
+            upgraded.append(_upgraded(argument))
+        elif argument.startswith("--config="):
+            upgraded.append("--config=" + _upgraded(argument.removeprefix("--config=")))
+        else:
+            upgraded.append(argument)
+    return upgraded
+
+
+def _upgraded(given: str) -> str:
+    file = Path(given)
+    if file.name == "config.yaml" and file.is_file() and (file.parent / "checkpoints").is_dir():
+        return _run_config(file, named_by_user=True)
+    return given
+
+
+def _run_config(file: Path, *, named_by_user: bool) -> str:
+    """Return the value for `--config`: the file's path, or its settings as text if they had to change."""
+    config = upgrade_config(file)
+    if not named_by_user and isinstance(config.get("model"), dict):  # the file came with the checkpoint
+        config["model"] = without_trust(config["model"])
+    return str(file) if config == read_config(file) else yaml.safe_dump(config, sort_keys=False)

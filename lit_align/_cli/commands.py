@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import lightning as L
+import yaml
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
+from lit_align._checkpoint.upgrade import CONFIG_HEADER
 from lit_align._cli import callbacks, catalog, ckpt_path, help, loss_names, mistakes, tools
 from lit_align._cli import trainer as trainer_config
 from lit_align._cli.catalog import COMMANDS, LIGHTNINGS, PLAIN, RUN_SETTINGS
@@ -20,7 +22,7 @@ from lit_align._lightning.loop import last_validation
 from lit_align._lightning.run_folder import RunLock, continue_in
 from lit_align._lightning.run_logger import Earlier
 from lit_align._models.checkpoint import read_metadata
-from lit_align._settings import without_token
+from lit_align._secrets import without_secrets
 from lit_align.callbacks import Report
 from lit_align.datamodule import PreferenceDataModule
 from lit_align.module import AlignmentModule
@@ -74,8 +76,9 @@ class CLI(LightningCLI):
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         try:
             implied = ckpt_path.settings_of(self.arguments)
+            first, *rest = ckpt_path.with_upgraded_configs(self.arguments)
             with loss_names.in_any_case():
-                self.config = parser.parse_args([*self.arguments[:1], *implied, *self.arguments[1:]])
+                self.config = parser.parse_args([first, *implied, *rest])
         except argparse.ArgumentError as error:
             defaults = self._parser(self._command).get_defaults()
             defaults["model.loss"] = None  # its arguments depend on the loss
@@ -106,7 +109,7 @@ class CLI(LightningCLI):
         config = dict(self._get(self.config_init, "trainer").items(branches=False, nested=False))
         fitting, asked = self.subcommand == "fit", self.options.ckpt_path
         root = trainer_config.logs_root(config)
-        self.checkpoint = ckpt_path.resolve(asked, root, self._weights_only, required=not fitting)
+        self.checkpoint = ckpt_path.resolve(asked, root, self._weights_only, required=not fitting, resuming=fitting)
         saved = read_metadata(self.checkpoint, self._weights_only) if self.checkpoint else None
         # Here, before other ranks start, a mistake in the data is told once.
         self.datamodule.prepare_splits(self.subcommand, self.model.batch_spec)
@@ -130,9 +133,11 @@ class CLI(LightningCLI):
         options = self.options.clone()
         for name in set(vars(options)) - {"seed_everything", "trainer", "model", "data", "report", *RUN_SETTINGS}:
             options.pop(name)
-        if options.model.model_kwargs:
-            options.model.model_kwargs = without_token(options.model.model_kwargs)
-        return self._parser(self.subcommand).dump(options, skip_unset=False, skip_validation=True)
+        text = self._parser(self.subcommand).dump(options, skip_unset=False, skip_validation=True)
+        settings = yaml.safe_load(text)
+        if (public := without_secrets(settings)) != settings:
+            text = yaml.safe_dump(public, sort_keys=False, allow_unicode=True)
+        return CONFIG_HEADER + text
 
     # Running
 

@@ -14,11 +14,14 @@ from lightning.pytorch.plugins.io import AsyncCheckpointIO
 from lightning.pytorch.utilities import rank_zero_warn
 
 from lit_align import _files
+from lit_align._checkpoint.trust import known_classes_only
+from lit_align._checkpoint.upgrade import upgrade
 from lit_align._errors import UserError
 from lit_align._lightning.loop import closes_step
 from lit_align._lightning.run_folder import run_folder
 from lit_align._lightning.saved_state import SavedState
-from lit_align._models.checkpoint import our_part, read_metadata
+from lit_align._models import towers
+from lit_align._models.checkpoint import kind, our_part, read_metadata
 from lit_align._models.placement import Placement
 
 _DISK_TROUBLE = ("No space left", "File too large", "file write failed", "unexpected pos", "quota")
@@ -87,10 +90,22 @@ def _load_checked(
 ) -> dict[str, Any]:
     """Sharded strategies load before any hook runs, and fail on a mismatch in ways that name no cause."""
     finish_saving(trainer)
-    if "://" not in str(path):
-        ours = our_part(read_metadata(Path(path), weights_only))
-        state.check_before_loading(ours, path, fitting=trainer.state.fn == "fit")
-    return load(path, weights_only=weights_only)
+    fitting = trainer.state.fn == "fit"
+    if "://" in str(path):  # one file, which Lightning reads safely
+        checkpoint = load(path, weights_only=weights_only)
+        state.check_before_loading(our_part(checkpoint), path, fitting=fitting)
+    else:
+        local = Path(path)
+        ours = our_part(read_metadata(local, weights_only))
+        state.check_before_loading(ours, path, fitting=fitting)
+        with known_classes_only(local, weights_only, deepspeed=kind(local) == "deepspeed"):
+            checkpoint = load(path, weights_only=weights_only)
+        upgrade(checkpoint, local)
+        our_part(checkpoint)["export"] = ours["export"]  # only `read_metadata` sees which device saved the weights
+    module = trainer.lightning_module
+    if not our_part(checkpoint)["towers_frozen"] and towers.names(module.policy):
+        towers.drop_from_optimizers(checkpoint.get("optimizer_states", []), module)
+    return checkpoint
 
 
 def finish_saving(trainer: L.Trainer) -> None:

@@ -1,6 +1,7 @@
 """Run folders: Lightning's `version_N`, what they hold, and which one to continue."""
 
 import itertools
+import re
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -11,7 +12,7 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_warn
 
 from lit_align._errors import UserError
-from lit_align._models.checkpoint import read_metadata
+from lit_align._models.checkpoint import DamagedCheckpoint, read_metadata
 
 LOGS = "lightning_logs"
 _folders: WeakKeyDictionary[L.Trainer, Path] = WeakKeyDictionary()
@@ -54,29 +55,47 @@ def claim_version(root: Path) -> int:
     return version
 
 
-def newest_checkpoints(root: Path, weights_only: bool | None = None) -> dict[Path, dict[str, Any]]:
-    """What the checkpoints of the newest run that began to train hold. An older run is someone else's business."""
+def newest_checkpoints(
+    root: Path, weights_only: bool | None = None, *, resuming: bool = False
+) -> dict[Path, dict[str, Any]]:
+    """Return the step and the callbacks' states in each checkpoint of the newest run that began to train.
+
+    A damaged checkpoint is refused unless a later one is whole. A run that is `resuming` takes an earlier one too,
+    because it repeats the lost steps.
+    """
     runs = [path for _, path in sorted(_versions(root).items()) if (path / "checkpoints").is_dir()]
-    found, damage = {}, None
+    found: dict[Path, dict[str, Any]] = {}
+    damaged: dict[Path, DamagedCheckpoint] = {}
     for path in sorted((runs[-1] / "checkpoints").glob("*.ckpt")) if runs else ():
         try:
             checkpoint = read_metadata(path, weights_only)
-        except UserError as error:
-            damage = error
+        except DamagedCheckpoint as error:
+            damaged[path] = error
             continue
         if "lr_schedulers" in checkpoint:  # not weights alone
             found[path] = {key: value for key, value in checkpoint.items() if key in ("global_step", "callbacks")}
-    if damage and not found:
-        raise damage
-    if damage:
-        rank_zero_warn(f"{damage} Using another one.")
+    for path, damage in damaged.items():
+        if not found:
+            raise damage
+        whole = _furthest(found)
+        step = re.search(r"step=(\d+)", path.name)
+        if step and int(step[1]) <= found[whole]["global_step"]:
+            continue
+        if not resuming:
+            raise UserError(f"{damage}\nThe last one that is whole may be older. To use it, give --ckpt_path {whole}")
+        rank_zero_warn(f"{damage}\nThe run resumes from {whole.name}, and repeats any steps after it.")
     return found
 
 
-def last_checkpoint(root: Path, weights_only: bool | None = None) -> Path | None:
-    """The furthest checkpoint of the newest run. Of one step's, ours is saved last."""
-    found = newest_checkpoints(root, weights_only)
-    return max(found, key=lambda path: (found[path]["global_step"], path.name.startswith("latest-")), default=None)
+def last_checkpoint(root: Path, weights_only: bool | None = None, *, resuming: bool = False) -> Path | None:
+    """Return the furthest checkpoint of the newest run."""
+    found = newest_checkpoints(root, weights_only, resuming=resuming)
+    return _furthest(found) if found else None
+
+
+def _furthest(found: dict[Path, dict[str, Any]]) -> Path:
+    """Return the checkpoint of the highest step. Of one step's checkpoints, ours is saved last."""
+    return max(found, key=lambda path: (found[path]["global_step"], path.name.startswith("latest-")))
 
 
 class RunLock(L.Callback):

@@ -11,6 +11,7 @@ from lightning.pytorch.utilities import rank_zero_only
 
 from lit_align import _files
 from lit_align._lightning.run_folder import claim_version
+from lit_align._secrets import without_secrets
 from lit_align._util import is_first_rank
 
 
@@ -62,7 +63,7 @@ class RunLogger(CSVLogger):
         return str(Path(self.log_dir) / "metrics.csv")
 
     def log_hyperparams(self, params: Any = None) -> None:
-        self._hparams |= dict(params or {})
+        self._hparams |= without_secrets(dict(params or {}))
 
     @rank_zero_only
     def log_metrics(self, metrics: Any, step: int | None = None) -> None:

@@ -3,17 +3,30 @@
 from collections.abc import Mapping
 from typing import Any
 
+from lit_align._checkpoint.format import FORMAT_VERSION, ModuleState
+from lit_align._checkpoint.trust import without_trust
+from lit_align._checkpoint.upgrade import dotted, upgrade_module_state
 from lit_align._errors import UserError
 from lit_align._lightning.optimizer import Optimization
 from lit_align._models import checkpoint as saved
+from lit_align._models.export_record import record
+from lit_align._models.load import load_config, reading_options
 from lit_align._models.models import Models
 from lit_align._models.placement import Placement
 from lit_align._objective.baseline import Baseline
 from lit_align._objective.objective import Objective
-from lit_align._settings import describe_loss, name_of
+from lit_align._models.settings import ModelSettings
+from lit_align._secrets import without_secrets
+from lit_align._settings import describe_loss, name_of, plain
 from lit_align.losses import Loss
 
 _HOW_IT_TRAINED = ("loss", "learning_rate", "optimizer", "lr_scheduler", "warmup", "weight_decay", "lr_floor")
+# These `model_kwargs` say where the files are, how to compute, or what the loss adds. The model stays the same.
+_SAME_MODEL = (
+    "cache_dir force_download local_files_only revision subfolder trust_remote_code use_safetensors weights_only "
+    "attn_implementation experts_implementation use_kernels use_cache dtype torch_dtype device_map max_memory "
+    "low_cpu_mem_usage offload_folder output_router_logits router_aux_loss_coef"
+).split()
 
 
 class SavedState:
@@ -21,47 +34,62 @@ class SavedState:
 
     def __init__(self, models: Models, objective: Objective, optimization: Optimization) -> None:
         self._models, self._objective, self._optimization = models, objective, optimization
-        self.restored: dict[str, Any] | None = None  # our part of the checkpoint that this run loaded
-        self._trained_with: tuple[dict[str, Any], dict[str, str]] = ({}, {})  # its settings, and its optimization
+        self.restored: ModuleState | None = None  # our part of the checkpoint that this run loaded
+        self._trained_with: dict[str, Any] = {}  # the last loaded checkpoint's settings
+        self._optimized_with: dict[str, Any] = {}
+        self._export: dict[str, Any] | None = None
 
     def settings(self, hparams: Mapping[str, Any]) -> dict[str, Any]:
-        """The settings that made today's weights: a checkpoint's, until a step is taken with the module's own."""
-        return dict(hparams) | ({} if self._objective.trained else self._trained_with[0])
+        """Return the settings that made today's weights: a checkpoint's, until a step is taken with the module's."""
+        earlier = {} if self._objective.trained else self._trained_with
+        return without_trust({**hparams, **earlier})
+
+    def for_export(self) -> dict[str, Any]:
+        """Return the precision and the chat template that made today's weights."""
+        if self._export and not self._objective.trained:
+            return self._export
+        return record(self._models.settings, self._models.placement.precision)
 
     def for_card(self, hparams: Mapping[str, Any]) -> dict[str, Any]:
-        return self.settings(hparams) | (self._optimization.description or self._trained_with[1])
+        return self.settings(hparams) | (self._optimization.description or self._optimized_with)
 
-    def state_dict(self, loss: Loss, learning_rate: float, step: int) -> dict[str, Any]:
-        settings = self._models.settings
-        source = settings.reference_source
-        return self._models.identity() | {
-            "format_version": saved.FORMAT_VERSION,
-            "reference_name": name_of(source) or name_of(settings.policy),
-            "optimization": self._optimization.description,
-            "layout": self._layout(),
-            "towers_frozen": True,  # not so in earlier releases
-            "learning_rate": learning_rate,
-            "rates": self._optimization.rates or [learning_rate],
-            "loss": describe_loss(loss)["class_path"],
-            **self._objective.baseline.state_dict(loss, step),
-            "scores": self._models.memory.state_dict(),
-        }
+    def state_dict(self, loss: Loss, learning_rate: float, step: int) -> ModuleState:
+        settings, identity = self._models.settings, self._models.identity()
+        return ModuleState(
+            format_version=FORMAT_VERSION,
+            fingerprints=identity["fingerprints"],
+            model=identity["model"],
+            model_kwargs=_changing_the_model(settings.model_kwargs),
+            reference_name=without_secrets(name_of(settings.reference_source) or name_of(settings.policy)),
+            layout=self._layout(),
+            towers_frozen=True,
+            optimization=self._optimization.description,
+            rates=self._optimization.rates or [learning_rate],
+            loss=describe_loss(loss)["class_path"],
+            baseline=self._objective.baseline.state_dict(loss, step),
+            scores=self._models.memory.state_dict(),
+            export=self.for_export(),
+        )
 
-    def load_state_dict(self, state: dict[str, Any], loss: Loss, hparams: Mapping[str, Any]) -> None:
-        """`hparams` are the checkpoint's, where it has any."""
+    def load_state_dict(self, stored: Mapping[str, Any], loss: Loss, hparams: Mapping[str, Any]) -> None:
+        """Give each part its state. `hparams` are the checkpoint's, where it has any."""
+        state = upgrade_module_state(dict(stored), dict(hparams))
         saved.check_models(state, self._models.identity())
         self._models.untouched = False
         self._models.memory.load_state_dict(state["scores"])
-        # One loss's baseline means nothing to another.
-        same_loss = (state.get("loss") or hparams["loss"]["class_path"]) == describe_loss(loss)["class_path"]
-        self._objective.baseline = Baseline(state if same_loss else None)
+        self._objective.baseline = Baseline()
+        if state["loss"] == describe_loss(loss)["class_path"]:  # one loss's baseline means nothing to another
+            self._objective.baseline.load_state_dict(state["baseline"])
         self._objective.trained = False
-        self._trained_with = {name: hparams[name] for name in _HOW_IT_TRAINED if name in hparams}, state["optimization"]
+        self._trained_with = {name: hparams[name] for name in _HOW_IT_TRAINED if name in hparams}
+        self._optimized_with = state["optimization"]
+        self._export = state["export"]
         self.restored = state
 
-    def check_before_loading(self, state: dict[str, Any], path: Any, *, fitting: bool) -> None:
+    def check_before_loading(self, state: ModuleState, path: Any, *, fitting: bool) -> None:
         saved.check_models(state, self._models.identity())
         if fitting:
+            _check_model_kwargs(state, self._models.settings)
             _check_layout(state, self._layout(), path, has_towers=self._models.settings.has_towers)
 
     def take_rates(self) -> list[float] | None:
@@ -70,13 +98,31 @@ class SavedState:
         if restored is None:
             return None
         self._optimization.check_resumable(restored["optimization"])
-        return restored.get("rates", [restored["learning_rate"]])
+        return restored["rates"]
 
     def _layout(self) -> dict[str, Any]:
         return {"kind": self._models.placement.kind, "world_size": self._models.placement.world_size}
 
 
-def _check_layout(state: dict[str, Any], after: dict[str, Any], path: Any, *, has_towers: bool) -> None:
+def _changing_the_model(model_kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those `model_kwargs` that decide what the model computes, as plain values. Dropout is always off."""
+    public = without_secrets(plain(model_kwargs))
+    return {name: value for name, value in public.items() if name not in _SAME_MODEL and "dropout" not in name}
+
+
+def _check_model_kwargs(state: ModuleState, settings: ModelSettings) -> None:
+    """Refuse `model_kwargs` that make another model than the checkpoint's. One left out has its config's value."""
+    if state["model_kwargs"] is None:
+        return
+    before, now = _changing_the_model(state["model_kwargs"]), _changing_the_model(settings.model_kwargs)
+    if before == now:
+        return
+    config = load_config(settings.policy, **reading_options(settings.model_kwargs))
+    own = {name: plain(getattr(config, name, None)) for name in [*before, *now]}
+    saved.check_same(dotted(model_kwargs=own | before), dotted(model_kwargs=own | now))
+
+
+def _check_layout(state: ModuleState, after: dict[str, Any], path: Any, *, has_towers: bool) -> None:
     """Optimizer state is stored as its strategy holds it, and ZeRO's in one piece per device."""
     before = state["layout"]
     if before["kind"] != after["kind"]:
@@ -86,7 +132,7 @@ def _check_layout(state: dict[str, Any], after: dict[str, Any], path: Any, *, ha
             f"holds {before['kind']} state for {before['world_size']} devices, and this run has {after['world_size']}. "
             f"Resume with --trainer.devices {before['world_size']} (over all nodes)"
         )
-    elif has_towers and "towers_frozen" not in state and before["kind"] != Placement().kind:
+    elif has_towers and not state["towers_frozen"] and before["kind"] != Placement().kind:
         problem = f"holds {before['kind']} state from before towers were frozen. Resume with the release that wrote it"
     else:
         return

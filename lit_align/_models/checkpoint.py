@@ -2,9 +2,8 @@
 
 import contextlib
 import io
-import pickle
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,24 +11,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lit_align._checkpoint.format import KEY, ModuleState
+from lit_align._checkpoint.trust import known_classes_only, without_trust
+from lit_align._checkpoint.upgrade import upgrade
 from lit_align._errors import UserError
 
-KEY = "lit_align"
-FORMAT_VERSION = 1
+
+class DamagedCheckpoint(UserError):
+    """A checkpoint whose files are cut short, missing or unreadable."""
 
 
-def our_part(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    if KEY not in checkpoint:
-        raise UserError("This checkpoint was not written by lit_align.")
-    if (version := checkpoint[KEY]["format_version"]) > FORMAT_VERSION:
-        raise UserError(
-            f"The checkpoint has format {version}, and this lit_align reads up to {FORMAT_VERSION}. Upgrade."
-        )
+def our_part(checkpoint: dict[str, Any]) -> ModuleState:
+    """Return the module's state, after bringing the whole checkpoint to today's format."""
+    upgrade(checkpoint)
     return checkpoint[KEY]
 
 
-def check_models(saved: dict[str, Any], now: dict[str, Any]) -> None:
-    """Refuse other starting models than those of the checkpoint's run. Both arguments are as `our_part` gives them."""
+def check_models(saved: ModuleState, now: Mapping[str, Any]) -> None:
+    """Refuse other starting models than those of the checkpoint's run. `now` is as `Models.identity` gives it."""
     for name, fingerprint in now["fingerprints"].items():
         if saved["fingerprints"][name] != fingerprint:
             raise UserError(
@@ -54,20 +53,37 @@ def kind(path: Path) -> str:
         return "fsdp"
     if any(path.glob("checkpoint/*model_states.pt")):
         return "deepspeed"
-    raise UserError(f"{path} is not a checkpoint." if path.exists() else f"There is no checkpoint at {path}.")
+    if path.exists():
+        raise DamagedCheckpoint(f"{path} is not a checkpoint.")
+    raise UserError(f"There is no checkpoint at {path}.")
 
 
 def read_metadata(path: Path, weights_only: bool | None = None) -> dict[str, Any]:
-    """What Lightning saved. Weights are mapped, not read. `weights_only=False` lets it hold any object."""
+    """Return what Lightning saved, in today's format. Weights are mapped, not read.
+
+    `weights_only=False` lets the checkpoint hold any object.
+    """
     layout = kind(path)
     file = {"file": path, "fsdp": path / "meta.pt"}.get(layout) or min(path.glob("checkpoint/*model_states.pt"))
+    devices: set[str] = set()
+
+    def stay_on_cpu(storage: Any, device: str) -> Any:
+        devices.add(device.partition(":")[0])
+        return storage
+
     try:
-        # DeepSpeed pickles classes of its own, and reads its files this way too.
-        plain = layout != "deepspeed" and weights_only is not False
-        checkpoint = torch.load(file, map_location="cpu", mmap=True, weights_only=plain)
-    except (OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
-        raise UserError(f"Cannot read the checkpoint {path}: {str(error).splitlines()[0]}") from error
-    our_part(checkpoint)
+        # DeepSpeed picks its device when it is imported, so it is imported only for a file that needs it.
+        named = torch.serialization.get_unsafe_globals_in_checkpoint(file) if layout == "deepspeed" else []
+        with known_classes_only(path, weights_only, deepspeed=any(name.startswith("deepspeed.") for name in named)):
+            checkpoint = torch.load(file, map_location=stay_on_cpu, mmap=True, weights_only=weights_only is not False)
+    except UserError:
+        raise
+    except (OSError, RuntimeError, EOFError, ValueError) as error:
+        cause = str(error).partition("\n")[0]
+        raise DamagedCheckpoint(f"Cannot read the checkpoint {path}: {cause}") from error
+    upgrade(checkpoint, path, from_gpu="cuda" in devices)
+    if "hyper_parameters" in checkpoint:
+        checkpoint["hyper_parameters"] = without_trust(checkpoint["hyper_parameters"])
     return checkpoint
 
 
@@ -75,9 +91,9 @@ def read_policy(path: Path, weights_only: bool | None = None) -> dict[str, Calla
     """The policy's trained tensors. Each is put together when it is called, so the host need not hold them all."""
     checkpoint = read_metadata(path, weights_only)
     if kind(path) == "fsdp":
-        readers = _from_fsdp(path)
+        readers = _from_fsdp(path)  # `read_metadata` has checked its index, and tensors are read as such
     else:
-        state = checkpoint["state_dict"] if kind(path) == "file" else _from_deepspeed(path, checkpoint)
+        state = checkpoint["state_dict"] if kind(path) == "file" else _from_deepspeed(path, checkpoint, weights_only)
         readers = {name: value.contiguous for name, value in state.items() if name.startswith("policy.")}
     return {name.removeprefix("policy."): read for name, read in readers.items() if name.startswith("policy.")}
 
@@ -95,11 +111,15 @@ def _from_fsdp(path: Path) -> dict[str, Callable[[], Tensor]]:
     return {name.removeprefix("state_dict."): partial(read, name, entry) for name, entry in entries.items()}
 
 
-def _from_deepspeed(path: Path, checkpoint: dict[str, Any]) -> dict[str, Any]:
+def _from_deepspeed(path: Path, checkpoint: dict[str, Any], weights_only: bool | None) -> dict[str, Any]:
     if not any(path.glob("checkpoint/*optim_states.pt")):  # no ZeRO, so nothing is partitioned
         return checkpoint["module"]
     from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint as consolidate
 
-    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+    with (
+        known_classes_only(path, weights_only, deepspeed=True),
+        contextlib.redirect_stdout(io.StringIO()),
+        contextlib.redirect_stderr(io.StringIO()),
+    ):
         state = consolidate(str(path), "checkpoint", exclude_frozen_parameters=True, lazy_mode=True)
     return {name: value for name, value in state.items() if name in checkpoint["module"]}

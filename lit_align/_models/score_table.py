@@ -10,6 +10,7 @@ import xxhash
 from torch import Tensor
 
 from lit_align._batch import Batch, Row, Rows, Side
+from lit_align._checkpoint.format import TableState
 from lit_align._scoring import Request
 from lit_align._util import sum_ranks, to_device
 
@@ -17,7 +18,6 @@ from lit_align._util import sum_ranks, to_device
 MOST_ROWS_READ = 512
 
 ScoreRequests = Callable[[Sequence[Request]], Tensor]
-TableState = dict[str, Tensor]
 
 
 def key_of(*arrays: np.ndarray) -> int:
@@ -121,15 +121,17 @@ class ScoreTable:
         self.keys = self.keys if keys is None else np.where(keys != 0, keys, self.keys)
         self._holders = None
 
-    def state(self) -> TableState:
-        """`known` says which rows are known on every side, and is all that the first checkpoints had."""
-        known, keys = (torch.from_numpy(array.reshape(-1, len(self.sides)).copy()) for array in (self.known, self.keys))
-        table = self._values.to("cpu", copy=True).view(known.shape)
-        return {"known": known.all(1), "table": table, "cells": known, "keys": keys}
+    def state_dict(self) -> TableState:
+        shape = (-1, len(self.sides))
+        return TableState(
+            table=self._values.to("cpu", copy=True).view(shape),
+            cells=torch.from_numpy(self.known.reshape(shape).copy()),
+            keys=torch.from_numpy(self.keys.reshape(shape).copy()),
+        )
 
-    def restore(self, state: TableState) -> None:
-        arrays = {name: tensor.cpu().numpy().ravel() for name, tensor in state.items()}
-        self.take(arrays.get("cells", arrays["known"].repeat(len(self.sides))), arrays["table"], arrays.get("keys"))
+    def load_state_dict(self, state: TableState) -> None:
+        arrays = [tensor.cpu().numpy().ravel() for tensor in (state["cells"], state["table"], state["keys"])]
+        self.take(*arrays)
 
 
 class ScoreMemory:
@@ -146,12 +148,12 @@ class ScoreMemory:
         if name not in self._tables:
             self._tables[name] = ScoreTable(size, self._sides)
         if name in self._saved:
-            self._tables[name].restore(self._saved.pop(name))
+            self._tables[name].load_state_dict(self._saved.pop(name))
         return self._tables[name]
 
     def state_dict(self) -> dict[str, TableState]:
         """For checkpoints: a resumed run then neither scores rows again nor rounds them differently."""
-        return {name: table.state() for name, table in self._tables.items()} | self._saved
+        return {name: table.state_dict() for name, table in self._tables.items()} | self._saved
 
     def load_state_dict(self, state: dict[str, TableState]) -> None:
         self._saved = dict(state)

@@ -1,12 +1,12 @@
 """What an unpaired loss compares each reply with."""
 
 from dataclasses import asdict
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from lit_align._batch import Batch, MicroStep
+from lit_align._checkpoint.format import BaselineState
 from lit_align._objective.kl_watch import KLWatch
 from lit_align._objective.scores import BatchScores, ReplyScores, baseline_sample
 from lit_align._util import sum_ranks
@@ -20,18 +20,21 @@ def is_adaptive(loss: Loss) -> bool:
 class Baseline:
     """KTO's KL estimate, or BCO's running mean, kept as sums and counts that are equal on all ranks."""
 
-    def __init__(self, state: dict[str, Any] | None = None) -> None:
-        state = state or {}
-        # A sum and a count, from finished optimizer steps.
-        self._settled = torch.tensor(state.get("baseline", [0, 0]), dtype=torch.float32, device="cpu")
-        self._watch = KLWatch(**state.get("kl_watch", {}))
+    def __init__(self) -> None:
+        self._settled = torch.zeros(2, dtype=torch.float32, device="cpu")  # a sum and a count, from finished steps
+        self._watch = KLWatch()
         self._open: list[Tensor] = []  # the totals of each micro-step of the step under way
         self._step: int | None = None
         self._delayed = False  # that step trains with the value from before it
 
-    def state_dict(self, loss: Loss, step: int) -> dict[str, Any]:
+    def state_dict(self, loss: Loss, step: int) -> BaselineState:
         self._settle(loss, step)
-        return {"baseline": self._settled.tolist(), "kl_watch": asdict(self._watch)}
+        return BaselineState(totals=self._settled.tolist(), kl_watch=asdict(self._watch))
+
+    def load_state_dict(self, state: BaselineState) -> None:
+        self._settled = torch.tensor(state["totals"], dtype=torch.float32, device="cpu")
+        self._watch = KLWatch(**state["kl_watch"])
+        self._open = []
 
     def with_partners(self, loss: Loss, batch: Batch, step: int | None) -> Batch:
         """A training batch, marked with the rows whose partners are worth scoring."""

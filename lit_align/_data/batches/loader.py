@@ -1,14 +1,17 @@
 """DataLoaders over a sampler's steps, and the place in an epoch to resume from."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from operator import itemgetter
 from typing import Any
 
+from lightning.pytorch.utilities import rank_zero_warn
 from torch.utils.data import DataLoader, Dataset
 
 from lit_align._batch import Batch, MicroStep, Rows
+from lit_align._checkpoint.upgrade import upgrade_data_state
+from lit_align._data.batches.origin import origin_of, users_change
 from lit_align._data.batches.sampler import StepSampler
 from lit_align._errors import UserError
 
@@ -66,6 +69,7 @@ class TrainLoader(DataLoader):
     _reached = (0, 0)  # an epoch, and the micro-steps of it that were handed out
     limit: int | None = None  # the Trainer's cap on micro-steps per epoch
     checkpoint = "CHECKPOINT"  # the path of the one that is resumed, for messages
+    settings: Mapping[str, Any] = {}  # the DataModule's and the module's, by dotted name
 
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
         epoch = self.sampler.epoch
@@ -92,26 +96,12 @@ class TrainLoader(DataLoader):
         # A checkpoint holds no gradients, so an optimizer step that was begun is done again.
         rows = done // layout.accumulation * layout.step_rows
         place = {"epoch": epoch, "rows": rows, "window": layout.step_rows}
-        return {"fingerprint": self.sampler.split.fingerprint, **self._order(), **place}
+        split = self.sampler.split
+        return {"fingerprint": split.fingerprint, "origin": origin_of(split, self.settings), **self._order(), **place}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if not self.sampler.split.same_rows(state["fingerprint"]):
-            raise UserError(
-                "Cannot resume: the training data has changed since the checkpoint (its rows, tokenizer, chat "
-                "template, max_length or split), the loss went from pairs to single replies or back, or a newer "
-                "lit_align tokenizes this chat template differently. Restore it, or continue from the checkpoint's "
-                'weights, as in "The weekly job" in docs/training.md:\n'
-                f"  lit-align export --ckpt_path {self.checkpoint} --output exported\n"
-                "then repeat this command without --ckpt_path, adding (the reference only if the loss has one):\n"
-                "  --model.policy exported --model.reference THE_STARTING_MODEL"
-            )
-        for name, value in self._order().items():
-            if state.get(name) != value:  # format 1 has no mix
-                key = "seed_everything" if name == "seed" else f"data.{name}"
-                raise UserError(
-                    f"Cannot resume with {key}={value}: the checkpoint's place in the data holds only for "
-                    f"{key}={state.get(name)}."
-                )
+        state = upgrade_data_state(state)
+        corrected = self._check_rows(state)
         layout = self.sampler.layout
         steps, rest = divmod(state["rows"], layout.step_rows)
         if rest:
@@ -121,5 +111,39 @@ class TrainLoader(DataLoader):
                 f"Cannot resume: the checkpoint stands {state['rows']} rows into an epoch, which is no whole number of "
                 f"steps of {layout.step_rows} rows. Set {key} to {state['window']}, as it was."
             )
-        self._reached = self.sampler.resume_at = (state["epoch"], steps * layout.accumulation)
-        self.sampler.set_epoch(state["epoch"])
+        epoch, done = state["epoch"], steps * layout.accumulation
+        if corrected and done >= (self.limit or len(self)):  # the corrected epoch is shorter
+            epoch, done = epoch + 1, 0
+        if corrected:
+            rank_zero_warn(
+                "Your data is unchanged, but this release of lit_align has corrected how it is read, tokenized, split "
+                "or balanced. The run keeps its weights, optimizer and step, and goes on with the corrected rows. "
+                "Some rows may come twice or not at all in this epoch, and held-out rows may have been trained on."
+            )
+        self._reached = self.sampler.resume_at = (epoch, done)
+        self.sampler.set_epoch(epoch)
+
+    def _check_rows(self, state: dict[str, Any]) -> bool:
+        """Refuse rows or an order that the user changed. Return whether a correction of ours changed them."""
+        split = self.sampler.split
+        same_rows = split.same_rows(state["fingerprint"])
+        reordered = {name: value for name, value in self._order().items() if state[name] != value}
+        if same_rows and not reordered:
+            return False
+        change = users_change(state["origin"], split, self.settings)
+        if change and not same_rows:
+            raise UserError(
+                f"Cannot resume: the training data has changed since the checkpoint: {change}. Restore it, or "
+                'continue from the checkpoint\'s weights, as in "The weekly job" in docs/training.md:\n'
+                f"  lit-align export --ckpt_path {self.checkpoint} --output exported\n"
+                "then repeat this command without --ckpt_path, adding (the reference only if the loss has one):\n"
+                "  --model.policy exported --model.reference THE_STARTING_MODEL"
+            )
+        for name, value in reordered.items():
+            if change or name in ("seed", "mix"):
+                key = "seed_everything" if name == "seed" else f"data.{name}"
+                raise UserError(
+                    f"Cannot resume with {key}={value}: the checkpoint's place in the data holds only for "
+                    f"{key}={state[name]}."
+                )
+        return True

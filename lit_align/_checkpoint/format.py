@@ -1,0 +1,50 @@
+"""Today's format of a checkpoint. Every value is plain, so that `weights_only` can load it."""
+
+from typing import Any, TypedDict
+
+from torch import Tensor
+
+FORMAT_VERSION = 2
+KEY = "lit_align"  # of the module's state in Lightning's checkpoint
+
+
+class BaselineState(TypedDict):
+    """KTO's KL estimate, or BCO's running mean."""
+
+    totals: list[float]  # a sum and a count
+    kl_watch: dict[str, Any]
+
+
+class TableState(TypedDict):
+    """The reference's scores of one split. Each tensor has a line for each row and a column for each side."""
+
+    table: Tensor
+    cells: Tensor  # whether the score is known
+    keys: Tensor  # a hash of the prompt and the reply, or 0
+
+
+class ModuleState(TypedDict):
+    """What an AlignmentModule stores beside its weights."""
+
+    format_version: int
+    fingerprints: dict[str, str]  # of the starting policy and the reference
+    model: dict[str, Any]  # the LoRA and quantization settings
+    model_kwargs: dict[str, Any] | None  # None where an earlier release did not store them
+    reference_name: str | None
+    layout: dict[str, Any]  # the kind of strategy, and its number of devices
+    towers_frozen: bool
+    optimization: dict[str, Any]
+    rates: list[float]  # the peak learning rate of each parameter group
+    loss: str  # its class
+    baseline: BaselineState
+    scores: dict[str, TableState]
+    export: dict[str, Any]  # the precision and the chat template that the weights were trained with
+
+
+class DataOrigin(TypedDict):
+    """What the training rows were made from. It tells a user's change to the data from a correction of ours."""
+
+    reader: int  # the version of our rules for reading, tokenizing and holding out; 0 in format 1
+    settings: dict[str, Any]  # those that decide the rows and their order, by dotted name
+    inputs: list[str] | None  # a hash for each training set. Format 1 had none
+    read_at: float | None  # in place of the hashes: a time at which the run had read its files

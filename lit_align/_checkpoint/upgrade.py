@@ -1,0 +1,162 @@
+"""The only code that knows what earlier releases stored. Every other reader sees today's format."""
+
+import copy
+from pathlib import Path
+from typing import Any, NamedTuple, cast
+
+import torch
+import yaml
+
+from lit_align._checkpoint.format import FORMAT_VERSION, KEY, DataOrigin, ModuleState
+from lit_align._errors import UserError
+
+_HEADER = "# lit_align format: "
+CONFIG_HEADER = f"{_HEADER}{FORMAT_VERSION}\n"
+
+
+class ChangedDefault(NamedTuple):
+    """A setting whose default changed. For a new setting, `before` is the value that gives the old behaviour."""
+
+    last_format: int  # that had the old default
+    before: Any
+    now: Any
+
+
+CHANGED_DEFAULTS = {
+    "data.max_length": ChangedDefault(1, before=1024, now=None),
+    "data.balance": ChangedDefault(1, before="oversample", now="auto"),
+}
+
+
+def upgrade(checkpoint: dict[str, Any], path: Path | None = None, *, from_gpu: bool = False) -> None:
+    """Bring a Lightning checkpoint to today's format, in place.
+
+    Args:
+        checkpoint: It must hold an AlignmentModule's state.
+        path: Where it lies. The run's config.yaml supplies what format 1 left out.
+        from_gpu: Whether its tensors were saved from a GPU.
+    """
+    if KEY not in checkpoint:
+        raise UserError("This checkpoint was not written by lit_align.")
+    if checkpoint[KEY]["format_version"] == FORMAT_VERSION:
+        return
+    hparams = checkpoint.get("hyper_parameters", {})
+    config_file = config_beside(path) if path else None
+    config = read_config(config_file) if config_file else {}
+    checkpoint[KEY] = upgrade_module_state(checkpoint[KEY], hparams)
+    checkpoint[KEY]["export"]["precision"] = _precision_of_format_1(checkpoint, config, from_gpu=from_gpu)
+    _reset_unused_schedule_settings(hparams, checkpoint[KEY]["optimization"].get("lr_scheduler"))
+
+    data_settings = checkpoint.get("datamodule_hyper_parameters") or config.get("data")
+    dated = config_file or path  # a run writes its config.yaml at its first batch
+    for state in checkpoint.values():
+        if isinstance(state, dict) and {"fingerprint", "window"} <= state.keys():  # under the DataModule's class name
+            state |= upgrade_data_state(state)
+            if data_settings and dated:
+                state["origin"]["settings"] = dotted(data=data_settings, model=hparams)
+                state["origin"]["read_at"] = dated.stat().st_mtime
+
+
+def upgrade_module_state(state: dict[str, Any], hparams: dict[str, Any]) -> ModuleState:
+    """Return a module's state in today's format. A module that a host holds has no `hparams`."""
+    _refuse_newer(state["format_version"], "checkpoint")
+    if state["format_version"] == FORMAT_VERSION:
+        return cast(ModuleState, state)
+    # Two releases wrote format 1. The first of them stored none of the keys that have a fallback here.
+    return ModuleState(
+        format_version=FORMAT_VERSION,
+        fingerprints=state["fingerprints"],
+        model=state["model"],
+        model_kwargs=dict(hparams.get("model_kwargs") or {}) if hparams else None,
+        reference_name=state["reference_name"],
+        layout=state["layout"],
+        towers_frozen=state.get("towers_frozen", False),
+        optimization=state["optimization"],
+        rates=state.get("rates", [state["learning_rate"]]),
+        loss=state.get("loss") or hparams["loss"]["class_path"],
+        baseline={"totals": state["baseline"], "kl_watch": state.get("kl_watch", {})},
+        scores={
+            name: {
+                "table": table["table"],
+                "cells": table.get("cells", table["known"][:, None].expand(table["table"].shape)),
+                "keys": table.get("keys", torch.zeros_like(table["table"], dtype=torch.int64)),
+            }
+            for name, table in state["scores"].items()
+        },
+        export={"precision": "32-true", "chat_template": None, "template_is_file": False},
+    )
+
+
+def upgrade_data_state(state: dict[str, Any]) -> dict[str, Any]:
+    """Return the DataModule's state in today's format."""
+    unknown = DataOrigin(reader=0, settings={}, inputs=None, read_at=None)
+    return {"mix": None, "day": None, "loop": None, "origin": unknown} | state
+
+
+def dotted(**sections: Any) -> dict[str, Any]:
+    """Return the settings of several sections under their dotted names, such as `data.train`."""
+    return {f"{section}.{name}": value for section, settings in sections.items() for name, value in settings.items()}
+
+
+def config_beside(checkpoint: Path) -> Path | None:
+    """Return the config.yaml of the run whose folder holds this checkpoint."""
+    config = checkpoint.parent.parent / "config.yaml"
+    return config if config.is_file() else None
+
+
+def read_config(file: Path) -> dict[str, Any]:
+    """Return the settings in a run's config.yaml, as they were written."""
+    try:
+        config = yaml.safe_load(file.read_bytes())
+    except (OSError, yaml.YAMLError):
+        return {}  # the parser names the fault, if a command needs this file
+    return config if isinstance(config, dict) else {}
+
+
+def upgrade_config(file: Path) -> dict[str, Any]:
+    """Return the settings in a run's config.yaml, with the defaults of its day for those that it lacks."""
+    version = 1
+    for line in file.read_text(encoding="utf-8", errors="replace").splitlines():
+        if line.startswith(_HEADER) and line.removeprefix(_HEADER).isdecimal():
+            version = int(line.removeprefix(_HEADER))
+    _refuse_newer(version, "run's config.yaml")
+    config = read_config(file)
+    for name, default in CHANGED_DEFAULTS.items():
+        section, _, setting = name.partition(".")
+        if version <= default.last_format and isinstance(config.get(section), dict):
+            config[section].setdefault(setting, copy.deepcopy(default.before))
+    if version == 1 and isinstance(config.get("model"), dict):
+        _reset_unused_schedule_settings(config["model"], config["model"].get("lr_scheduler"))
+    return config
+
+
+def _refuse_newer(version: int, what: str) -> None:
+    if version > FORMAT_VERSION:
+        raise UserError(f"The {what} has format {version}, and this lit_align reads up to {FORMAT_VERSION}. Upgrade.")
+
+
+def _reset_unused_schedule_settings(model: dict[str, Any], schedule: Any) -> None:
+    """Reset a warm-up or a floor that the schedule never read. Format 1 allowed those, and today they are refused."""
+    if "warmup" in model and schedule not in (None, "constant_with_warmup", "linear", "cosine"):
+        model["warmup"] = 10
+    if "lr_floor" in model and schedule not in ("linear", "cosine"):
+        model["lr_floor"] = 0.0
+
+
+def _precision_of_format_1(checkpoint: dict[str, Any], config: dict[str, Any], *, from_gpu: bool) -> str:
+    """Return the Trainer's precision, which format 1 did not store."""
+    weights = checkpoint.get("module") or checkpoint.get("state_dict") or {}  # DeepSpeed's, or any other's
+    dtypes = {weight.dtype for weight in weights.values() if isinstance(weight, torch.Tensor)}
+    if torch.float32 not in dtypes and torch.bfloat16 in dtypes:
+        return "bf16-true"
+    if torch.float32 not in dtypes and torch.float16 in dtypes:
+        return "16-true"
+    trainer = config.get("trainer")
+    if not trainer:
+        return "32-true"
+    if precision := trainer.get("precision"):
+        short_names = {"32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16-mixed"}
+        return short_names.get(str(precision), str(precision))
+    # The command line chose. FSDP2 keeps its tensors in other files, so only its accelerator tells.
+    fsdp_on_gpu = not weights and trainer.get("accelerator") != "cpu"
+    return "bf16-mixed" if from_gpu or fsdp_on_gpu else "32-true"
