@@ -67,9 +67,15 @@ def _untied(model: Any) -> Any:
     return model
 
 
+def _copied(module: Any) -> Any:
+    """Return a deep copy. It shares the arguments that peft's layers keep, where tied adapters leave tensor views."""
+    arguments = [vars(part)["kwargs"] for part in module.modules() if "kwargs" in vars(part)]
+    return copy.deepcopy(module, {id(each): each for each in arguments})
+
+
 @torch.no_grad()
 def _merge(layer: Any, compute_dtype: torch.dtype) -> dict[str, Tensor]:
-    layer = copy.deepcopy(layer)
+    layer = _copied(layer)
     for name, weight in layer.named_parameters():
         if MAGNITUDES not in name:
             weight.data = weight.data.to(compute_dtype)
@@ -88,6 +94,6 @@ def _dequantized(model: Any) -> Any:
         return model
     config = model.peft_config[model.active_adapter]
     adapter = get_peft_model_state_dict(model, adapter_name=model.active_adapter, save_embedding_layers=False)
-    model = lora.wrap(copy.deepcopy(model).unload().dequantize(), config)
+    model = lora.wrap(_copied(model).unload().dequantize(), config)
     set_peft_model_state_dict(model, adapter)
     return model

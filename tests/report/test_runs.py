@@ -4,6 +4,7 @@ import csv
 import json
 import random
 import weakref
+from unittest.mock import patch
 
 import lightning as L
 import pytest
@@ -17,6 +18,7 @@ from lit_align._batch import BatchSpec
 from lit_align._data.prepare import DataSettings, prepare
 from lit_align._errors import UserError
 from lit_align._generation import sampling
+from lit_align._models import export_weights
 from lit_align._report import compare as compare_module
 from lit_align._report import evidence
 from lit_align._report.compare import compare
@@ -99,10 +101,35 @@ def test_shuffled_labels_are_not_better(llama, tmp_path):
     assert [read(run)["verdict"] for run in runs].count("no evidence") >= 9
 
 
-def test_a_last_validation_is_reused_and_no_model_is_loaded(llama, tmp_path, monkeypatch):
-    monkeypatch.setattr(evidence, "_load", pytest.fail)
-    report = read(fit(llama, tmp_path, report={"prompts": 0, "max_rows": 5}))
-    assert (report["held_out"]["rows"], report["replies"]) == (40, None)
+def test_a_last_validation_is_reused_and_only_the_export_is_loaded(llama, tmp_path):
+    with patch.object(evidence, "_load", wraps=evidence._load) as load:
+        report = read(fit(llama, tmp_path, report={"prompts": 0, "max_rows": 5}))
+    assert (report["held_out"]["rows"], report["replies"], load.call_count) == (40, None, 1)
+    assert report["export"]["rows"] == 5
+
+
+def test_the_exports_gain_is_the_margin_that_plain_code_gives(llama, run):
+    split = prepare(DataSettings(val=VAL), BatchSpec(tiny.tokenizer(), paired=False, needs_kl=False))["val"]
+    reward, export = logps(run / "model", split) - logps(llama, split), read(run)["export"]
+    margin = reward[split.desirable].mean() - reward[~split.desirable].mean()
+    assert export["gain"]["value"] == pytest.approx(margin.item(), abs=1e-3)
+    assert (export["dtype"], export["kept"]["value"]) == ("float32", pytest.approx(1, abs=1e-3))
+    assert "the export keeps 100%" in (run / "report.html").read_text()
+
+
+@pytest.mark.parametrize(("loss", "to_nearest"), [(DPO(), False), (SimPO(), False), (DPO(), True)])
+def test_the_report_says_what_a_bfloat16_export_keeps(tmp_path, monkeypatch, loss, to_nearest):
+    base = tiny.save(tmp_path / "base")
+    tiny.model().bfloat16().save_pretrained(base)
+    if to_nearest:
+        monkeypatch.setattr(export_weights, "rounded", lambda name, weight, dtype: weight.to(dtype))
+    rows = [row | {"chosen": row["chosen"] + "!" * 8, "rejected": row["rejected"] + "?" * 8} for row in tiny.pairs(96)]
+    options = {"train": rows[:64], "val": rows[64:], "loss": loss, "learning_rate": 2e-5, "report": {"prompts": 0}}
+    report = read(fit(base, tmp_path, **options))
+    kept = report["export"]["kept"]["value"]
+    assert report["export"]["dtype"] == "bfloat16"
+    assert kept < 0.5 if to_nearest else kept == pytest.approx(1, abs=0.1)
+    assert ["keeps only" in problem for problem in report["problems"]] == [True] * to_nearest
 
 
 @pytest.mark.parametrize(
