@@ -118,6 +118,16 @@ def test_a_file_gets_a_bar_as_lines_and_no_escape_codes():
     assert "Rows: 100%" in file.getvalue() and file.getvalue().endswith("red \\x1b]0;title\\x07\n")
 
 
+def test_a_stream_in_a_code_page_takes_any_text(monkeypatch):
+    streams = {name: io.TextIOWrapper(io.BytesIO(), "cp1252") for name in ("stdout", "stderr")}
+    for name, stream in streams.items():
+        monkeypatch.setattr(f"sys.{name}", stream)
+    monkeypatch.setenv("TQDM_MININTERVAL", "30")
+    terminal.take_over()
+    print("é 日本", flush=True)
+    assert streams["stdout"].buffer.getvalue() == b"\xe9 \\u65e5\\u672c\n"
+
+
 def test_running_out_of_memory_is_one_message(tmp_path, llama, monkeypatch, capsys):
     def step(*_):
         raise torch.OutOfMemoryError("CUDA out of memory.\nTried to allocate 2.00 GiB.")

@@ -1,5 +1,6 @@
 """What reaches the terminal or the log file: the libraries' warnings that matter, and no one's escape codes."""
 
+import io
 import logging
 import os
 import re
@@ -66,6 +67,8 @@ class PlainStream:
 
 def take_over() -> None:
     """Before the libraries are imported, since they keep the streams and the settings that they find."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # as on stderr, a character that the stream lacks is spelled out
+        sys.stdout.reconfigure(errors="backslashreplace")
     if not sys.stderr.isatty():
         os.environ.setdefault("TQDM_MININTERVAL", str(SECONDS_BETWEEN_LINES))
     sys.stderr = PlainStream(sys.stderr)

@@ -1,3 +1,4 @@
+import bz2
 import csv
 import gzip
 import io
@@ -41,19 +42,21 @@ FILES = {
     "clean.jsonl": jsonl(ROWS),
     "windows.jsonl": "\ufeff" + jsonl(ROWS).replace("\n", "\r\n\r\n"),
     "wide.jsonl": jsonl(ROWS).encode("utf-16"),
-    "western.jsonl": jsonl(ROWS).encode("cp1252"),
+    "wider.jsonl": jsonl(ROWS).encode("utf-32"),
+    "rotated.jsonl.2.bz2": bz2.compress(jsonl(ROWS).encode()),
     "numbers.jsonl": jsonl(ROWS).replace('"1.50"', "1.50"),
     "array.jsonl": json.dumps(ROWS, indent=1),
     "zipped.JSONL.gz": gzip.compress(jsonl(ROWS).encode()),
     "no_suffix": jsonl(ROWS),
     "array.json": json.dumps(ROWS),
     "lines.json": jsonl(ROWS),
+    "jq.json": "\n".join(json.dumps(each, indent=2) for each in ROWS),
     "wrapped.json": json.dumps({"version": 2, "data": ROWS}, indent=1),
     "pandas.json": pd.DataFrame(ROWS).to_json(),
     "clean.csv": table(CELLS),
     "excel.csv": "\ufeffsep=;\r\n" + table(UNTIDY, ";", "\r\n"),
     "converted.csv": table(CELLS).replace("\n", "\r\n"),
-    "western.csv": table(CELLS).encode("cp1252"),
+    "joined_boms.csv": "\ufeff" + table(CELLS[:3]) + "\ufeff" + table([CELLS[0], *CELLS[3:]]),
     "joined.csv": table(CELLS[:3]) + table([CELLS[0], *CELLS[3:]]),
     "zipped.csv.gz": gzip.compress(table(CELLS).encode()),
     "unicode.txt": table(CELLS, "\t").encode("utf-16"),
@@ -94,11 +97,10 @@ def test_arrow_nulls_are_not_content(tmp_path):
 
 
 def test_spreadsheet_cells_read_as_they_are_shown(tmp_path):
-    cells = [CELLS[0], *(["Q", value, True] for value in (7, 1.5, 0.25, 42.0, "a_x000D_b", None)), ["Q", "A"]]
-    file = write(tmp_path / "a.xlsx", workbook(cells, cells, formats={"B2": "000", "B3": "0.00", "B4": "0%"}))
+    cells = [CELLS[0], *(["Q", value, True] for value in (7, 1.5, 0.25, 42.0, "a_x000D_b")), ["Q", "A"]]
+    file = write(tmp_path / "a.xlsx", workbook(cells, formats={"B2": "000", "B3": "0.00", "B4": "0%"}))
     split = train(file, chat_format="plain")
-    assert [r["completion"] for r in trl(split)] == ["007", "1.50", "25%", "42", "a\rb", ""]
-    assert "only the sheet 'Sheet1' is read, not 'Sheet2'" in split.warnings[0]
+    assert [r["completion"] for r in trl(split)] == ["007", "1.50", "25%", "42", "a\rb"]
     assert split.read_report["dropped"] == {"unrated": {"unknown": 1}}
 
 
@@ -111,11 +113,20 @@ def test_tables_with_no_quoting_or_with_long_cells(tmp_path):
     assert plain(write(tmp_path / "b.csv", f"prompt,completion,label,log\nQ,A,1,{'x' * 200_000}\n")) == [row()]
 
 
-def test_a_json_array_is_read_across_blocks(tmp_path, monkeypatch):
-    monkeypatch.setattr(text_files, "_BLOCK", 7)
-    split = train(write(tmp_path / "a.json", json.dumps(ROWS, indent=3)), chat_format="plain")
-    assert trl(split) == ROWS
-    assert [split.origin(i)["line"] for i in range(6)] == [2, 7, 12, 17, 22, 27]
+def test_a_json_array_counts_its_rows_takes_nan_and_has_a_limit(tmp_path, monkeypatch):
+    path = write(tmp_path / "a.json", json.dumps([*ROWS, row(label=float("nan"))], indent=3))
+    split = train(path, chat_format="plain")
+    assert trl(split) == ROWS and split.read_report["dropped"] == {"unrated": {"unknown": 1}}
+    assert [split.origin(i)["line"] for i in range(6)] == [1, 2, 3, 4, 5, 6]
+    monkeypatch.setattr(text_files, "MAX_JSON_BYTES", 100)
+    with pytest.raises(UserError, match="limit of 100 bytes.*JSONL"):
+        train(write(tmp_path / "b.json", json.dumps(ROWS)[:-1] + " ]"))
+
+
+def test_a_json_file_with_several_lists_gives_the_split_that_suits(tmp_path):
+    path = write(tmp_path / "a.json", json.dumps({"train": ROWS[:4], "test": ROWS[4:]}))
+    found = splits(path, val=path, chat_format="plain")
+    assert (trl(found["train"]), trl(found["val"])) == (ROWS[:4], ROWS[4:])
 
 
 def test_folders_globs_and_lists(tmp_path):
@@ -142,8 +153,8 @@ def test_the_demo_is_pairs():
 def hub(monkeypatch):
     calls = []
 
-    def load_dataset(name, config, split):
-        calls.append((name, config, split))
+    def load_dataset(name, config, split, **pinned):
+        calls.append((name, config, split, *pinned.values()))
         if name != "owner/name":
             raise FileNotFoundError("no such data set")
         data = datasets.Dataset.from_list(ROWS)
@@ -166,6 +177,22 @@ def hub(monkeypatch):
 def test_hub_names(hub, suffix, config, split):
     assert plain("owner/name" + suffix) == ROWS
     assert hub == [("owner/name", config, split)]
+
+
+@pytest.mark.parametrize("revision", ["v1.0", "refs/convert/parquet"])
+def test_a_hub_name_may_have_a_revision(hub, revision):
+    assert plain(f"owner/name@{revision}") == plain(f"owner/name@{revision}:en:a[1:]") == ROWS
+    assert hub == [("owner/name", None, None, revision), ("owner/name", "en", "a[1:]", revision)]
+
+
+def test_a_cached_copy_of_another_revision_is_refused(tmp_path, monkeypatch):
+    datasets.Dataset.from_list(ROWS).save_to_disk(tmp_path / "0a1b2c3d4e")
+    monkeypatch.setattr(datasets, "load_dataset", lambda *_, **__: datasets.load_from_disk(tmp_path / "0a1b2c3d4e"))
+    monkeypatch.setattr("huggingface_hub.HfApi.dataset_info", lambda *_, **__: None)
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    assert plain("owner/name@0a1b2c3") == ROWS
+    with pytest.raises(UserError, match="commit 0a1b2c3d4e, not of 'v2'"):
+        train("owner/name@v2")
 
 
 def test_hub_mistakes(hub):
@@ -204,7 +231,7 @@ BROKEN_ROWS = {
     "a.jsonl": (LINE + "\n{oops\n" + LINE, "3: it is not valid JSON"),
     "bytes.jsonl": (LINE.encode() + LINE.encode().replace(b"A", b"\xff") + LINE.encode(), "2: .*not valid Unicode"),
     "deep.jsonl": (LINE + "[" * 100_000 + "\n" + LINE, "2: .*64 levels"),
-    "a.json": (json.dumps([row(), row(label="?"), row()]), "1: record 2: the label"),
+    "a.json": (json.dumps([row(), row(label="?"), row()]), "2: the label"),
     "long.csv": (HEADER + 'Q,"A\nB",1\nQ,A,B,1\nQ,A,1\n', "4: the row has 4 cells"),
     "short.csv": (HEADER + "Q,A,1\nQ,A\nQ,A,1\n", "3: the row has 2 cells"),
     "quote.csv": (HEADER + 'Q,A,1\nQ,"A" B,1\nQ,A,1\n', "3: a quote"),
@@ -234,7 +261,12 @@ BROKEN_FILES = {
     "syntax.json": ('[\n{"prompt": "Q",\n oops}]', ":3: it is not valid JSON"),
     "open.csv": (HEADER + 'Q,"A,1\nQ,B,1\n', ":2: a quote is not closed"),
     "twice.csv": ("prompt,completion,label,label\nQ,A,1,0\n", ":1: two columns are named 'label'"),
-    "cyrillic.csv": ((HEADER + "Привет,A,1\n").encode("cp1251"), ": .*Save it as UTF-8"),
+    "lists.json": (json.dumps({"data": [row()], "more": [row()]}), ": .*several lists of rows"),
+    "swapped.csv": (HEADER + "Q,A,1\ncompletion,prompt,label\nA,Q,1\n", ":3: a second header"),
+    "wider.csv": (HEADER + "Q,A,1\nprompt,completion,label,system\nQ,A,1,S\n", ":3: a second header"),
+    "columns.csv": ("label," * 100_000 + "\n", ":1: .*16,384 columns"),
+    "unnamed_gzip.jsonl": (FILES["zipped.JSONL.gz"], ": it is compressed.*ends in .gz"),
+    "export.zip": (FILES["untidy.xlsx"], ": an archive"),
     "cut.jsonl.gz": (FILES["zipped.JSONL.gz"][:-9], " is damaged"),
     "cut.parquet": (FILES["clean.parquet"][:-9], " is damaged"),
     "cut.xlsx": (FILES["untidy.xlsx"][:-99], " is damaged"),

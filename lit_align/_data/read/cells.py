@@ -7,10 +7,12 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from lit_align._data.read.limits import checked
+from lit_align._data.read.example import BadRow
+from lit_align._data.read.limits import MAX_PRINTED, checked
 
 _TOKENS = re.compile(r"""'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+"|,\s*+dtype=[^()]*+|[\w.+-]++\(?|\S""")
 _CONSTRUCTOR = re.compile(r"(array|np\.\w+)\(")
+_LITERAL = re.compile(r"""(?s)['"].+|[][{}(),:]|True|False|None|[+-]?[\d.]++(e[+-]?\d++)?""")
 
 
 class TableRow(dict[str, Any]):
@@ -31,15 +33,25 @@ def decoded(value: Any) -> Any:
 
 
 def _printed(text: str) -> Any:
-    """numpy puts no commas between an array's items, so Python alone would read ['a' 'b'] as ['ab']."""
-    tokens, after_value = [], False
+    """Return what Python or numpy printed. numpy puts no commas between items, and Python reads ['a' 'b'] as ['ab']."""
+    tokens: list[str] = []
+    after_value = False
     for match in _TOKENS.finditer(text):
         token = match[0]
         if token.startswith(",") and token != ",":  # the dtype
             continue
-        token = "(" if _CONSTRUCTOR.fullmatch(token) else "None" if token == "nan" else token
-        tokens.append("," * (after_value and token not in "]}),:") + token)
-        after_value = token not in "[{(,:"
+        if _CONSTRUCTOR.fullmatch(token):
+            token = "("
+        elif token == "nan":
+            token = "None"
+        elif not _LITERAL.fullmatch(token):  # prose, or a quote that is never closed
+            raise ValueError(token)
+        if len(tokens) == MAX_PRINTED:
+            raise BadRow(f"a printed list has more than the limit of {MAX_PRINTED:,} values and brackets")
+        if after_value and token not in "]}),:":
+            token = "," + token
+        tokens.append(token)
+        after_value = token[-1] not in "[{(,:"
     return ast.literal_eval("".join(tokens))
 
 

@@ -1,7 +1,7 @@
 """Rows of a Parquet file. A few bytes of one can stand for gigabytes, so sizes are known before values are made."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from lit_align._data.read.cells import ArrowRow
 from lit_align._data.read.example import BadRow
 from lit_align._data.read.labels import word_meaning
-from lit_align._data.read.limits import MAX_CHARACTERS, MAX_LINE, TOO_LARGE
+from lit_align._data.read.limits import MAX_CHARACTERS, MAX_LINE, TOO_LARGE, WrittenNumber
 from lit_align._data.read.tables import Knows
 from lit_align._data.read.text_files import BadFile, Lines, open_bytes
 
@@ -24,7 +24,7 @@ def read_parquet(path: Path, needs: Knows) -> Lines:
 
     with open_bytes(path) as stream:
         metadata = pq.read_metadata(stream)
-        schema = metadata.schema.to_arrow_schema()
+        schema = pq.ParquetFile(stream, metadata=metadata, arrow_extensions_enabled=True).schema_arrow
         names = [name for name in schema.names if needs(name)]
         unread = {name: "not read" for name in schema.names if name not in names}
         # `datasets` keeps the names of a ClassLabel here.
@@ -39,7 +39,8 @@ def read_parquet(path: Path, needs: Knows) -> Lines:
                 for batch in file.iter_batches(count, [at], names):
                     yield from (row if isinstance(row, BadRow) else row | unread for row in _rows(batch))
 
-        yield from enumerate(arrow_rows(rows(), {name: classes.get(name) for name in names}), 1)
+        types = {name: schema.field(name).type for name in names}
+        yield from enumerate(arrow_rows(rows(), types, {name: classes.get(name) for name in names}, raw=True), 1)
 
 
 def _plan(group: Any, names: list[str]) -> tuple[int, list[str]]:
@@ -82,14 +83,52 @@ def _sizes(array: Any) -> np.ndarray:
     return np.ones(len(array))
 
 
-def arrow_rows(rows: Iterable[Any], names: dict[str, Any]) -> Iterator[ArrowRow | BadRow]:
-    """Class 0 may be "good". Where the `names` of a ClassLabel have a meaning, they are the label; -1 is no class."""
+def _converter(kind: pa.DataType, *, raw: bool) -> Callable[[Any], Any] | None:
+    """Return the function that makes a value of this Arrow type what its writer meant, or None if it is that already.
+
+    `raw` values come straight from Arrow, and the others from `datasets`, which has parsed JSON-typed text.
+    """
+    if pa.types.is_float32(kind) or pa.types.is_float16(kind):
+        short = kind.to_pandas_dtype()
+        return lambda number: float(str(short(number)))  # 4.1, where a plain cast gives 4.0999999
+    if raw and isinstance(kind, pa.JsonType):
+        return lambda text: json.loads(text, parse_float=WrittenNumber)
+    if pa.types.is_dictionary(kind):
+        return _converter(kind.value_type, raw=raw)
+    if raw and pa.types.is_map(kind):
+        of_item = _converter(kind.item_type, raw=raw)
+        return lambda pairs: {key: _converted(item, of_item) for key, item in pairs}
+    if pa.types.is_struct(kind):
+        of_field = {field.name: _converter(field.type, raw=raw) for field in kind}
+        if any(of_field.values()):
+            return lambda fields: {name: _converted(item, of_field.get(name)) for name, item in fields.items()}
+    is_list = isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+    if is_list and (of_each := _converter(kind.value_type, raw=raw)):
+        return lambda items: [_converted(item, of_each) for item in items]
+    return None
+
+
+def _converted(value: Any, convert: Callable[[Any], Any] | None) -> Any:
+    return value if value is None or convert is None else convert(value)
+
+
+def arrow_rows(
+    rows: Iterable[Any], types: dict[str, pa.DataType], names: dict[str, Any], *, raw: bool
+) -> Iterator[ArrowRow | BadRow]:
+    """Yield the rows with plain values. Where the `names` of a ClassLabel have a meaning, they are the label."""
+    converters = {column: convert for column, kind in types.items() if (convert := _converter(kind, raw=raw))}
     classes = {
         column: dict(enumerate(words))
         for column, words in names.items()
         if words and all(word_meaning(word) is not None for word in words)
     }
+    converters |= {column: words.get for column, words in classes.items()}  # class 0 may be "good"; -1 is no class
     for row in rows:
-        if not isinstance(row, BadRow):
-            row = ArrowRow(row | {column: words.get(row[column]) for column, words in classes.items() if column in row})
+        if isinstance(row, BadRow):
+            yield row
+            continue
+        try:
+            row = ArrowRow({column: _converted(value, converters.get(column)) for column, value in row.items()})
+        except (ValueError, RecursionError) as error:
+            row = BadRow(f"a column of the type JSON holds something else ({error})")
         yield row

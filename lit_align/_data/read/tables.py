@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import islice, zip_longest
@@ -11,13 +12,13 @@ from typing import Any, NamedTuple, TextIO
 
 from lit_align._data.read.cells import TableRow
 from lit_align._data.read.example import BadRow
-from lit_align._data.read.limits import MAX_CHARACTERS, MAX_LINE, TOO_LARGE
+from lit_align._data.read.limits import MAX_CHARACTERS, MAX_COLUMNS, MAX_LINE, TOO_LARGE, bad_encoding
 from lit_align._data.read.text_files import FENCE, BadFile, Lines, open_text
 
 Knows = Callable[[str], bool]
 
-_HEADER_WITHIN = 50  # rows
-_TOTAL = re.compile(r"\s*((grand |sub-?)?totals?|sum|average)[\s:]*[\d\s.,%+-]*", re.IGNORECASE)
+HEADER_WITHIN = 50  # rows
+_TOTAL = re.compile(r"\s*((grand |sub-?)?totals?|sum|average)[\s:]*+[\d\s.,%+-]*", re.IGNORECASE)
 
 
 class Wanted(NamedTuple):
@@ -28,14 +29,19 @@ class Wanted(NamedTuple):
 
 
 def find_header(rows: Iterable[list[str]], knows: Knows) -> tuple[tuple[int, int], int]:
-    """How much a row looks like the header, and its index: the first with the most known names, or the widest."""
-    scores = []
-    for cells in islice(rows, _HEADER_WITHIN):
-        known = len({cell for cell in cells if len(cell) < 200 and knows(cell)})
+    """Return how much a row looks like the header, and its index: the first with the most known names, or widest."""
+    scores, names = [], []
+    for cells in islice(rows, HEADER_WITHIN):
+        known = {cell for cell in cells if len(cell) < 200 and knows(cell)}
         width = max((at for at, cell in enumerate(cells, 1) if cell.strip()), default=0)
-        scores.append((known, 0 if known > 1 else width))
-    best = max(scores, default=(0, 0))
-    return best, scores.index(best) if scores else 0
+        scores.append((len(known), 0 if len(known) > 1 else width))
+        names.append(known)
+    if not scores:
+        return (0, 0), 0
+    best = scores.index(max(scores))
+    # Where files were joined, the first may have fewer columns. Its rows are no title.
+    earlier = [at for at in range(best - 1) if len(names[at]) > 1 and names[at] <= names[best]]
+    return scores[best], min(earlier, default=best)
 
 
 def named_rows(rows: Lines, header_at: int, knows: Knows, *, padded: bool) -> Lines:
@@ -43,14 +49,24 @@ def named_rows(rows: Lines, header_at: int, knows: Knows, *, padded: bool) -> Li
     line, header = next(islice(rows, header_at, None), (0, []))
     if isinstance(header, BadRow):
         raise BadFile(line, str(header))
+    if len(header) > MAX_COLUMNS:
+        raise BadFile(line, f"the header has more than the limit of {MAX_COLUMNS:,} columns")
+    if cause := bad_encoding(",".join(header)):
+        raise BadFile(line, cause)
     used = [name for name in header if knows(name)]
-    if twice := [name for name in used if used.count(name) > 1]:
+    if twice := [name for name, count in Counter(used).items() if count > 1]:
         raise BadFile(line, f"two columns are named {twice[0]!r}")
     needed = 0 if padded or not used else header.index(used[-1]) + 1
     total = None  # a row that starts with "Total", until we know whether it is the last
     for line, cells in rows:
-        if not isinstance(cells, BadRow) and (not "".join(cells).strip() or cells == header):
-            continue  # a header comes again where files were joined
+        if not isinstance(cells, BadRow):
+            if not "".join(cells).strip():
+                continue
+            if len(used) > 1 and {cell.lstrip("\ufeff") for cell in cells}.issuperset(used):
+                _require_same_header(header, cells, line)  # it comes again where files were joined
+                continue
+            if cells == header:
+                continue
         if total:
             yield total
         total, row = None, _row(header, cells, needed, padded=padded)
@@ -60,6 +76,11 @@ def named_rows(rows: Lines, header_at: int, knows: Knows, *, padded: bool) -> Li
             yield line, row
     if total:
         yield total[0], BadRow("the last row is a total of the rows above it, and no example. Remove it")
+
+
+def _require_same_header(header: list[str], again: list[str], line: int) -> None:
+    if any(first != second.lstrip("\ufeff") for first, second in zip_longest(header, again, fillvalue="")):
+        raise BadFile(line, "a second header has other columns than the first. Give each table its own file or sheet")
 
 
 def _row(header: list[str], cells: list[str] | BadRow, needed: int, *, padded: bool) -> TableRow | BadRow:

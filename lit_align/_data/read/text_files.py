@@ -1,78 +1,92 @@
-"""Opens text files as people save them, and streams the rows of JSON ones."""
+"""Opens text files as people save them, and reads the rows of JSON ones."""
 
-import gzip
 import io
 import json
 import re
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any, TextIO
 
 import chardet
+import fsspec
 
 from lit_align._data.read.example import BadRow
-from lit_align._data.read.limits import MAX_LINE, TOO_DEEP, TOO_LARGE
+from lit_align._data.read.limits import MAX_JSON_BYTES, MAX_LINE, TOO_DEEP, TOO_LARGE, WrittenNumber, bad_encoding
+from lit_align._data.read.splits import SPLITS, choose_split
 
 Lines = Iterator[tuple[int, Any]]  # a line number, and the row that starts there or the BadRow that says why not
 
 FENCE = "it is a Markdown code fence, as a chat model writes around its answer. Remove the lines that start with ```"
-_BLOCK = 1 << 20
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_SAMPLE = 1 << 20  # bytes
+_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
 _WRAPPERS = ("data", "rows", "records", "examples", "items", "train")
+_DECODER = json.JSONDecoder(parse_float=WrittenNumber, strict=False)
+_BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
 
 
 class BadFile(Exception):
     """Damage after which the next row cannot be found. Its arguments are the line, or None, and the cause."""
 
 
-def open_bytes(path: Path) -> IO[bytes]:
-    with path.open("rb") as file:
-        zipped = file.read(2) == b"\x1f\x8b"
-    return gzip.open(path) if zipped else path.open("rb")  # type: ignore[return-value]
+def open_bytes(path: Path) -> AbstractContextManager[IO[bytes]]:
+    """Open a file, and unpack it if its name ends as a compressed file's does."""
+    return fsspec.open(str(path.absolute()), compression="infer")
 
 
-def open_text(path: Path, encoding: str, newline: str | None = None) -> TextIO:
-    return io.TextIOWrapper(open_bytes(path), encoding, errors="surrogateescape", newline=newline)
-
-
-def find_encoding(path: Path) -> str:
+@contextmanager
+def open_text(path: Path, encoding: str, newline: str | None = None) -> Iterator[TextIO]:
+    """Open a text file. Bytes that do not decode become lone surrogates, so that their row can be named."""
     with open_bytes(path) as file:
-        sample = b"\n"
-        while sample.endswith(b"\n") and sample.isascii() and b"\0" not in sample:  # ASCII says nothing yet
-            sample = file.read(_BLOCK) + file.readline(MAX_LINE)
-    found = chardet.detect(sample, max_bytes=2 * _BLOCK, include_encodings=_ENCODINGS, compat_names=False)["encoding"]
-    if found == "cp1252":  # any bytes decode as that, so it is also the answer for two kinds that it would garble
-        text = sample.decode(errors="surrogateescape")
-        if 2 * len(re.findall("[\udc80-\udcff]", text)) <= len(re.findall("[^\0-\x7f]", text)):
-            return "utf-8"  # with a few damaged bytes, which are reported with their rows
-        if re.search(rb"[\xc0-\xff]{5}", sample):  # no Western language has such runs of accented letters
-            raise BadFile(None, "it is neither UTF-8, UTF-16 nor Windows-1252. Save it as UTF-8")
-    return found or "utf-8"
+        yield io.TextIOWrapper(file, encoding, errors="surrogateescape", newline=newline)
 
 
-class _Decimal(float):
-    """A JSON number that prints as it was written, so that the reply 1.50 does not become 1.5."""
+def find_encoding(path: Path, code_page: str | None) -> str:
+    """Return the file's form of Unicode. A file that is not Unicode is in `code_page`, or else is damaged UTF-8."""
+    other = code_page or "utf-8"
+    with open_bytes(path) as file:
+        blocks = iter(partial(file.read, _SAMPLE), b"")
+        sample = next((block for block in blocks if not block.isascii() or b"\0" in block), b"")  # ASCII fits them all
+        sample += file.read(_SAMPLE)
+    found = chardet.detect(
+        sample,
+        max_bytes=2 * _SAMPLE,
+        include_encodings=_UNICODE,
+        no_match_encoding=other,
+        empty_input_encoding=other,
+        compat_names=False,
+    )
+    return found["encoding"] or other
 
-    def __init__(self, text: str) -> None:
-        self.text = text
 
-    def __str__(self) -> str:
-        return self.text
-
-
-_DECODER = json.JSONDecoder(parse_float=_Decimal, strict=False)
-
-
-def read_json(path: Path, encoding: str, *, lines: bool) -> Lines:
-    """Goes by the content where it can, since either suffix is used for either layout."""
+def read_json(path: Path, encoding: str, role: str, *, lines: bool) -> Lines:
+    """Yield the rows of JSON or JSONL. The content decides where it can, since either suffix is used for either."""
     with open_text(path, encoding) as file:
-        first, _, rest = file.read(_BLOCK).lstrip().partition("\n")
-        if rest.strip() and not isinstance(_parse(first), BadRow):
+        filled = (line.strip() for line in iter(partial(file.readline, MAX_LINE), "") if not line.isspace())
+        first, *more = list(islice(filled, 2)) or [""]
+        if more and not isinstance(_parse(first), BadRow):
             lines = True
-        elif first.startswith("[") or first.strip() == "{":
+        elif first.startswith("[") or first == "{":
             lines = False
         file.seek(0)
-        yield from _json_lines(file) if lines else _json_values(_Buffer(file))
+        if lines:
+            yield from _json_lines(file)
+        else:
+            _require_small(path)
+            yield from _json_values(file.read(), role)
+
+
+def _require_small(path: Path) -> None:
+    with open_bytes(path) as file:
+        file.seek(MAX_JSON_BYTES)
+        if file.read(1):
+            raise BadFile(
+                None,
+                f"it is larger than the limit of {MAX_JSON_BYTES:,} bytes for one JSON value. "
+                "Save it as JSONL, which has no such limit, as with jq -c '.[]'",
+            )
 
 
 def _parse(text: str) -> Any:
@@ -85,6 +99,9 @@ def _parse(text: str) -> Any:
 def _cause(error: Exception) -> str:
     if isinstance(error, json.JSONDecodeError) and error.doc.startswith("```", error.pos):
         return FENCE
+    # In some code pages, the second byte of a character is a backslash.
+    if isinstance(error, json.JSONDecodeError) and (cause := bad_encoding(error.doc[: error.pos + 1])):
+        return cause
     return TOO_DEEP if isinstance(error, RecursionError) else f"it is not valid JSON ({getattr(error, 'msg', error)})"
 
 
@@ -98,71 +115,58 @@ def _json_lines(file: TextIO) -> Lines:
             yield number, _parse(text)
 
 
-class _Buffer:
-    """A window on a JSON text, so that an array of any length is read one item at a time."""
+def _json_values(text: str, role: str) -> Lines:
+    """Yield the rows of a JSON text. Those of one array are counted from 1, and a row by itself has its line.
 
-    _SPACE = re.compile(r"[\s,]*")
-
-    def __init__(self, file: TextIO) -> None:
-        self.file, self.text, self.at, self.line = file, "", 0, 1
-
-    def advance(self, to: int) -> None:
-        self.line += self.text.count("\n", self.at, to)
-        self.at = to
-
-    def _grow(self) -> bool:
-        more = self.file.read(max(_BLOCK, len(self.text) - self.at))
-        self.text, self.at = self.text[self.at :] + more, 0
-        return bool(more)
-
-    def peek(self) -> str:
-        """The next character that is not a space or a comma, or nothing at the end."""
-        while True:
-            self.advance(self._SPACE.match(self.text, self.at).end())  # type: ignore[union-attr]
-            if self.at < len(self.text) or not self._grow():
-                return self.text[self.at : self.at + 1]
-
-    def value(self) -> Any:
-        while True:
-            try:
-                value, end = _DECODER.raw_decode(self.text, self.at)
-            except json.JSONDecodeError as error:
-                line = self.line + self.text.count("\n", self.at, error.pos)
-                cut_off = error.pos > len(self.text) - 10 or error.msg.startswith("Unterminated")
-                if cut_off and len(self.text) - self.at > MAX_LINE:
-                    raise BadFile(self.line, TOO_LARGE) from None
-                if not (cut_off and self._grow()):
-                    raise BadFile(line, _cause(error)) from None
-            except (ValueError, RecursionError) as error:
-                raise BadFile(self.line, _cause(error)) from None
-            else:
-                self.advance(end)
-                return value
-
-
-def _json_values(buffer: _Buffer) -> Lines:
-    in_array = False
-    while mark := buffer.peek():
-        if mark == ("]" if in_array else "["):
-            in_array = not in_array
-            buffer.advance(buffer.at + 1)
+    Several values may follow each other, as jq prints them.
+    """
+    line, counted, end = 1, 0, 0
+    while (start := _BETWEEN_VALUES.match(text, end).end()) < len(text):  # type: ignore[union-attr]
+        line += text.count("\n", counted, start)
+        counted = start
+        try:
+            value, end = _DECODER.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            cut_short = error.pos >= len(text.rstrip())
+            raise BadFile(error.lineno, "the JSON was cut short" if cut_short else _cause(error)) from None
+        except (ValueError, RecursionError) as error:
+            raise BadFile(line, _cause(error)) from None
+        rows = value if isinstance(value, list) else _unwrapped(value, role)
+        if rows is None:
+            yield line, value
         else:
-            line, value = buffer.line, buffer.value()
-            yield from ((line, row) for row in ([value] if in_array else _unwrapped(value)))
-    if in_array:
-        raise BadFile(buffer.line, "the JSON array is never closed, so the file was cut short")
+            yield from enumerate(rows, 1)
 
 
-def _unwrapped(value: Any) -> list[Any]:
-    """The rows of {"data": [...]}, those of pandas' layouts, or else the one row."""
+def _unwrapped(value: Any, role: str) -> list[Any] | None:
+    """Return the rows of {"data": [...]} or of one of pandas' layouts, or None if the value is itself a row."""
     if not value or not isinstance(value, dict):
-        return [value]
+        return None
     if all(isinstance(column, dict) and column and all(map(str.isdigit, column)) for column in value.values()):
-        return [{name: column.get(at) for name, column in value.items()} for at in next(iter(value.values()))]
+        index = dict.fromkeys(at for column in value.values() for at in column)
+        return [{name: column.get(at) for name, column in value.items()} for at in index]
     if all(at.isdigit() and isinstance(row, dict) for at, row in value.items()):
         return list(value.values())
-    lists = [value[key] for key in _WRAPPERS if isinstance(value.get(key), list)]
+    lists = {key: rows for key, rows in value.items() if isinstance(rows, list)}
+    key = next((key for key in _WRAPPERS if key in lists), None)
+    if key is None:
+        return None
     names = value.get("columns")
-    if lists and isinstance(names, list) and all(isinstance(r, list) and len(r) == len(names) for r in lists[0]):
-        return [dict(zip(map(str, names), row, strict=True)) for row in lists[0]]
-    return lists[0] if lists and not value.keys() & {"prompt", "messages", "chosen", "label"} else [value]
+    if isinstance(names, list) and all(isinstance(row, list) and len(row) == len(names) for row in lists[key]):
+        return [dict(zip(map(str, names), row, strict=True)) for row in lists[key]]
+    if value.keys() & {"prompt", "messages", "chosen", "label"}:
+        return None
+    return lists[_key_to_read(lists, key, role)]
+
+
+def _key_to_read(lists: dict[str, list[Any]], wrapper: str, role: str) -> str:
+    """Return the key of the rows for this role. Several lists of rows are refused, unless they are splits."""
+    columns = {key: rows[0].keys() for key, rows in lists.items() if rows and isinstance(rows[0], dict)}
+    alike = [key for key in columns if columns[key] == columns.get(wrapper)]
+    if len(alike) < 2:
+        return wrapper
+    if set(alike) - {wrapper} <= set(SPLITS["val"]):
+        chosen = wrapper if role == "train" else choose_split(alike, role)
+        if chosen:
+            return chosen
+    raise BadFile(None, f"it holds several lists of rows, under {', '.join(map(repr, alike))}. Give each its own file")
