@@ -77,24 +77,27 @@ def _prompts(job: Job, options: Options) -> list[Asked]:
     limit, chat = settings.token_limit(None), uses_template(settings, spec.tokenizer)
     if spec.max_positions:
         limit = min(limit, prompt_room(spec.max_positions, options.max_new_tokens))
-    encoder = Encoder(spec.tokenizer, limit, settings.day, spec.chat_template_kwargs)
+    # Without data.max_length no turn is removed: a prompt is tokenized whole, and left out below if it is too long.
+    room = limit if settings.max_length else sys.maxsize
+    formatted = settings.chat_format == "plain"
+    encoder = Encoder(spec.tokenizer, room, settings.day, spec.chat_template_kwargs, formatted=formatted)
     examples, prompts = read_prompts(settings, spec.tokenizer), []
     for number, example in enumerate(examples):
-        asked = example.as_chat() if chat else example
-        stand_in = [{"role": "assistant", "content": "x"}] if asked.is_chat else ""
         try:
+            asked = encoder.as_chat(example) if chat else example
+            stand_in = [{"role": "assistant", "content": "x"}] if asked.is_chat else ""
             fitted = encoder.fit(asked._replace(completions=(stand_in,)))
         except BadRow as error:
             raise UserError(f"Cannot answer prompt {number + 1} of data.train: {error}.") from error
-        if not isinstance(fitted, Dropped):
+        if not isinstance(fitted, Dropped) and len(fitted.tokens.prompt) < limit:
             extras = {"tools": example.tools, "chat_template_kwargs": example.template_kwargs}
             row = {"prompt": example.prompt} | {name: value for name, value in extras.items() if value}
             prompts.append(Asked(row, np.array(fitted.tokens.prompt), number, plain=not asked.is_chat))
+    why = "data.max_length" if limit == settings.max_length else "the model's positions, less --max_new_tokens"
     if not prompts:
-        raise UserError(f"data.train holds no prompt of under {limit:,} tokens. Check it, or raise data.max_length.")
+        raise UserError(f"data.train holds no prompt of under {limit:,} tokens ({why}).")
     if len(prompts) < len(examples) and is_first_rank():
         left_out = f"{len(examples) - len(prompts):,} of {len(examples):,} prompts"
-        why = "data.max_length" if limit == settings.max_length else "the model's positions, less --max_new_tokens"
         print(f"Warning: {left_out} are left out, being over {limit:,} tokens ({why}).", file=sys.stderr)
     return prompts
 

@@ -3,13 +3,15 @@
 import copy
 import os
 import re
-from collections.abc import Callable, Sequence
+import traceback
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from lit_align._errors import UserError
+from lit_align._control_tokens import GUARD, ControlTokens, with_guards_restored
+from lit_align._errors import UserError, visible
 from lit_align._util import batched_by, imported
 
 BATCH_TOKENS = 4096
@@ -47,16 +49,29 @@ class Judge:
             raise UserError(f"The judge {self.name!r} is not a function. It must be f(prompts, replies) -> scores.")
 
     def scores(self, prompts: Sequence[Prompt], replies: Sequence[str]) -> np.ndarray:
-        given = self._function(copy.deepcopy(list(prompts)), list(replies))
+        given = self._ask(prompts, replies)
         try:
             scores = np.array([float(score) for score in given])
         except (TypeError, ValueError) as error:
-            raise UserError(f"The judge {self.name!r} must return one number for each reply: {error}.") from error
+            cause = visible(error)
+            raise UserError(f"The judge {self.name!r} must return one number for each reply: {cause}.") from error
         if len(scores) != len(replies):
             raise UserError(f"The judge {self.name!r} returned {len(scores)} scores for {len(replies)} replies.")
         if not np.isfinite(scores).all():
             raise UserError(f"The judge {self.name!r} gives scores that are not finite.")
         return scores
+
+    def _ask(self, prompts: Sequence[Prompt], replies: Sequence[str]) -> Any:
+        """Return what the judge gives. Its error may quote a prompt, so control characters in it are spelled out."""
+        try:
+            given = self._function(copy.deepcopy(list(prompts)), list(replies))
+            return list(given) if isinstance(given, Iterator) else given
+        except (MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            cause = visible(f"{frame.filename}:{frame.lineno} with {type(error).__name__}: {error}")
+            raise UserError(f"The judge {self.name!r} failed at {cause}") from None
 
 
 class _Classifier:
@@ -79,6 +94,7 @@ class _Classifier:
                 "Name a sequence classifier or a reward model."
             )
         self.model = model.to(device).eval()
+        self.controls = ControlTokens(self.tokenizer)
         labels = [name for _, name in sorted(model.config.id2label.items())]
         if label is not None and label not in labels:
             raise UserError(f"The judge {source!r} has no label {label!r}. Set judge_label to one of {labels}.")
@@ -105,11 +121,35 @@ class _Classifier:
         return scores.tolist()
 
     def _encode(self, prompt: Prompt, reply: str) -> Any:
-        options = {"truncation": True, "max_length": self.max_length}
+        """Return the model's inputs for one reply. Control tokens in the prompt and the reply stay text."""
         if self.tokenizer.chat_template:
-            turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            chat = self.tokenizer.apply_chat_template([*turns, {"role": "assistant", "content": reply}], tokenize=False)
-            return self.tokenizer(chat, add_special_tokens=False, **options)
-        if isinstance(prompt, str):
-            return self.tokenizer(prompt + reply, **options)
-        return {name: ids[0] for name, ids in self.tokenizer([prompt_text(prompt)], [reply], **options).items()}
+            asked = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+            turns = [self._guarded(turn) for turn in (*asked, {"role": "assistant", "content": reply})]
+            chat = self.tokenizer.apply_chat_template(turns, tokenize=False)
+            return self._tokenize([with_guards_restored(chat)], add_special_tokens=False)
+        texts = [prompt + reply] if isinstance(prompt, str) else [prompt_text(prompt), reply]
+        return self._tokenize(self.controls.guard(texts), add_special_tokens=True)
+
+    def _guarded(self, turn: dict[str, Any]) -> dict[str, Any]:
+        guarded = self.controls.guard_turn(turn)
+        if turn["role"] == "assistant" and isinstance(turn.get("content"), str):
+            guarded["content"] = "".join(self.controls.split_reasoning(turn["content"]))
+        return guarded
+
+    def _tokenize(self, texts: list[str], *, add_special_tokens: bool) -> dict[str, list[int]]:
+        """Return the inputs for one text or a pair, cut from the left to the model's limit."""
+        options = {"truncation": True, "max_length": self.max_length, "add_special_tokens": add_special_tokens}
+        if not any(GUARD in text for text in texts):
+            batch = self.tokenizer(*([text] for text in texts), **options)
+            return {name: ids[0] for name, ids in batch.items()}
+        if not self.controls.has_backend:
+            return dict(self.tokenizer.prepare_for_model(*(self.controls.tokenize(t)[0] for t in texts), **options))
+        backend = self.controls.guarded_backend
+        backend.enable_truncation(self.max_length, direction="left")
+        encoding = backend.encode(*texts, add_special_tokens=add_special_tokens)
+        inputs = {
+            "input_ids": encoding.ids,
+            "token_type_ids": encoding.type_ids,
+            "attention_mask": encoding.attention_mask,
+        }
+        return {name: ids for name, ids in inputs.items() if name in self.tokenizer.model_input_names}

@@ -2,17 +2,15 @@
 
 import copy
 import json
-import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 
 from lit_align._errors import UserError
 from lit_align._models.load import adapter_base, explained, find_file, for_base, is_name, reading_options
-from lit_align._templates import MARK, Template, TemplateError
+from lit_align._templates import Template, TemplateError
 
 _CHATML = r"""
 {%- if tools %}
@@ -59,9 +57,9 @@ def load_tokenizer(source: Any, chat_template: str | None = None, **model_kwargs
     if chat_template is None:
         return tokenizer
     if "{{" in chat_template or "{%" in chat_template:
-        _set_text(tokenizer, chat_template)
+        tokenizer.chat_template = chat_template
     elif Path(chat_template).is_file():
-        _set_text(tokenizer, Path(chat_template).read_text(encoding="utf-8-sig"))
+        tokenizer.chat_template = Path(chat_template).read_text(encoding="utf-8-sig")
     elif chat_template.lower() in NAMED:
         template, tokens = NAMED[chat_template.lower()]
         # A model that was pretrained with a start token does poorly without it.
@@ -95,19 +93,6 @@ def _load(source: Any, model_kwargs: dict[str, Any]) -> Any:
     if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:  # transformers makes an empty one out of nothing
         raise UserError(f"'{source}' holds no tokenizer. Name one with model.tokenizer.")
     return tokenizer
-
-
-def _set_text(tokenizer: Any, template: str) -> None:
-    """Jinja text says nothing of its tokens, so none is added."""
-    tokenizer.chat_template = template
-    turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": MARK}]
-    with suppress(TemplateError):  # reported with the first conversation
-        after = Template(tokenizer).text(turns).partition(MARK)[2]
-        if (end := re.match(r"\s*(<[^<>\s]+>)", after)) and len(tokenizer.tokenize(end[1])) > 2:
-            rank_zero_warn(
-                f"The chat template ends a reply with {end[1]}, which is no token of this model, so replies will spell "
-                "it out. To add such tokens, set model.chat_template to chatml or to a model that has the template."
-            )
 
 
 def _borrow(tokenizer: Any, model: str, model_kwargs: dict[str, Any]) -> None:

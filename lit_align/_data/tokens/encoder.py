@@ -1,22 +1,26 @@
 """Examples to tokens: which are scored, and what goes when there are too many."""
 
 import json
-import re
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache, cached_property, lru_cache
 from hashlib import sha256
+from itertools import compress
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
+from lit_align._control_tokens import GUARD, ControlTokens
 from lit_align._data.read.example import BadRow, Dropped, Example, Turn
+from lit_align._data.tokens.as_text import guarded_chat
 from lit_align._data.tokens.render import Rendered, render
 from lit_align._errors import UserError
-from lit_align._templates import Template, TemplateError
+from lit_align._templates import Template, TemplateError, variables_of
 
 # Arguments of `apply_chat_template` that are no variables of the template.
 _RESERVED = {"add_generation_prompt", "chat_template", "continue_final_message", "conversation", "messages", "tokenize"}
+_FORMATTED = "the text is already formatted for the model; set data.chat_format: plain to keep its control tokens"
+_UNKNOWN = "unknown characters"  # marks the tokens of a reply that the tokenizer cannot spell
 _FEW_EXCHANGES = 8  # up to here a chat is tokenized whole, however long it is
 
 
@@ -68,7 +72,10 @@ def tokenizer_digest(tokenizer: Any) -> str:
 
 
 class Encoder:
-    """Tokenizes examples. One that is longer than `limit` is cut if `cuts` is set, and dropped otherwise."""
+    """Tokenizes examples. One that is longer than `limit` is cut if `cuts` is set, and dropped otherwise.
+
+    With `formatted`, control tokens in plain text are meant as such. In a conversation they are always text.
+    """
 
     def __init__(
         self,
@@ -78,8 +85,9 @@ class Encoder:
         template_kwargs: Mapping[str, Any] | None = None,
         *,
         cuts: bool = True,
+        formatted: bool = True,
     ) -> None:
-        self.cuts = cuts
+        self.cuts, self.formatted = cuts, formatted
         if tokenizer.eos_token_id is None:
             raise UserError("The tokenizer has no end token, so a reply could not end. Set its eos_token.")
         self.tokenizer, self.limit, self.day = tokenizer, limit, day
@@ -88,19 +96,17 @@ class Encoder:
             raise UserError(f"model.chat_template_kwargs cannot set {min(reserved)}: it is no variable of a template.")
         self._lengths: dict[str, int] = {}  # the tokens in each turn of the last long chat
         self._last_token = lru_cache(64)(lambda text: self._tokenize(text)[0][-1:])  # most prompts end alike
-        self._template_words = set(re.findall(r"\w+", str(tokenizer.chat_template)))
+        self._variables = variables_of(tokenizer.chat_template)
+        if unread := self.template_kwargs.keys() - self._variables:
+            raise UserError(
+                f"model.chat_template_kwargs sets {min(unread)}, which the chat template never reads. "
+                "Check its spelling, or leave it out."
+            )
         self.eos, self.bos = tokenizer.eos_token_id, tokenizer.bos_token_id
-        self.backend = None
-        if hasattr(tokenizer, "backend_tokenizer"):
-            # The backend is faster than its wrapper. A copy, since it may be set to truncate or pad.
-            self.backend = type(tokenizer.backend_tokenizer).from_str(tokenizer.backend_tokenizer.to_str())
-            self.backend.no_truncation()
-            self.backend.no_padding()
-            self.backend.encode_special_tokens = tokenizer.split_special_tokens
-        marked = self.backend.encode("a").ids if self.backend else tokenizer.encode("a")
+        self._unknown_id, self._unknown_token = tokenizer.unk_token_id, tokenizer.unk_token
+        self.controls = ControlTokens(tokenizer)
+        marked = self.controls.backend.encode("a").ids if self.controls.has_backend else tokenizer.encode("a")
         self.lead = marked[: marked.index(self._tokenize("a")[0][0])]  # what starts a plain text: BOS, or nothing
-        added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-        self.special = re.compile("|".join(map(re.escape, {*tokenizer.all_special_tokens, *added})))
 
     @cached_property
     def template(self) -> Template:
@@ -110,12 +116,18 @@ class Encoder:
                 "Set model.chat_template to chatml or to a chat model's name, or use a chat model."
             )
         try:
-            return Template(self.tokenizer, self.day, self.template_kwargs)
+            template = Template(self.tokenizer, self.day, self.template_kwargs)
         except TemplateError as error:
             raise UserError(
                 f"The chat template fails on a simple conversation: {error}. "
                 "Check model.chat_template_kwargs, or set model.chat_template."
             ) from error
+        if tag := template.spelled_end:
+            raise UserError(
+                f"The chat template ends a reply with {tag}, which is no token of this model. To add such tokens, set "
+                "model.chat_template to chatml or to a model that has the template. Or end the reply with eos_token."
+            )
+        return template
 
     @cached_property
     def _plain_ends(self) -> tuple[str, ...]:
@@ -124,26 +136,24 @@ class Encoder:
             return (self.tokenizer.eos_token, *self.template.stops)
         return (self.tokenizer.eos_token,)
 
+    def as_chat(self, example: Example) -> Example:
+        """Return the example as a conversation. Plain text that has been through the template already is refused."""
+        if not example.is_chat and self.template.has_formatted(example.prompt, "".join(example.completions[:1])):
+            raise BadRow(_FORMATTED)
+        return example.as_chat()
+
     def fit(self, example: Example) -> Fitted | Dropped:
-        """Return the example's tokens within the limit, or the reason to drop it."""
+        """Return the example's tokens within the limit, or the reason to drop it.
+
+        A cut removes the oldest turns, then the end of a reply. The last question is never cut.
+        """
         if reserved := (example.template_kwargs or {}).keys() & _RESERVED:
             raise BadRow(f"chat_template_kwargs cannot set {min(reserved)}, which is no variable of a template")
-        return self._cut(example) if self.cuts else self._whole(example)
-
-    def _whole(self, example: Example) -> Fitted | Dropped:
-        """Keep all of the example, or drop it."""
-        tokens = self._encode(example)
-        if tokens.needed > self.limit:
-            return Dropped("too long for the model")
-        room = self.limit - len(tokens.prompt)
-        replies = [reply.first(room) for reply in tokens.replies]
-        if example.is_pair and replies[0] == replies[1]:
-            return Dropped("tie")
-        return Fitted(tokens._replace(replies=replies), tokens.needed, [None] * len(replies))
-
-    def _cut(self, example: Example) -> Fitted | Dropped:
-        """Remove the oldest turns, then the end of a reply. The last question is never cut."""
         tokens, uncut, cut = self._newest_turns(example)
+        if not self.cuts and (cut or tokens.needed > self.limit):
+            return Dropped("too long for the model")
+        if _UNKNOWN in tokens.flags:
+            return Dropped(_UNKNOWN)
         room = self.limit - len(tokens.prompt)
         if room < 1:
             return Dropped("prompt too long")
@@ -196,15 +206,12 @@ class Encoder:
     def _encode(self, example: Example) -> Tokens:
         flags: set[str] = set()
         if example.is_chat:
-            texts = [turn["content"] for turns in (example.prompt, *example.completions) for turn in turns]
-            rendered = render(self.template, example, flags)
+            rendered = render(self.template, guarded_chat(example, self.controls, self.template), flags)
         else:
-            texts = [example.prompt, *example.completions]
             rendered = [self._plain(example.prompt, reply) for reply in example.completions]
-        options = {*self.template_kwargs, *(example.template_kwargs or ())}
-        if options - (self._template_words if example.is_chat else set()):
+        if set(example.template_kwargs or ()) - (self._variables if example.is_chat else set()):
             flags.add("template kwargs unused")
-        if any(map(self.special.search, texts)):
+        if any(GUARD in side.text for side in rendered):
             flags.add("special tokens")
         sides = [self._side(side, example.is_chat, flags) for side in rendered]
         # A token may straddle the boundary on one side only. It then belongs to the reply on both.
@@ -217,9 +224,25 @@ class Encoder:
         return Tokens(prompt or [self.eos if self.bos is None else self.bos], replies, flags)
 
     def _plain(self, prompt: str, reply: str) -> Rendered:
-        ended = bool(self.special.search(reply)) and reply.rstrip().endswith(self._plain_ends)
-        text = prompt + (reply.rstrip() if ended else reply)
-        return Rendered(text, [(len(prompt), len(text))], None if ended else self.tokenizer.eos_token)
+        """Join a prompt and its reply with no template. A logged end token ends the reply."""
+        end = ""
+        if self.controls.pattern.search(reply):
+            end = next((end for end in self._plain_ends if reply.rstrip().endswith(end)), "")
+        if end:
+            reply = reply.rstrip().removesuffix(end)
+        if not self.formatted:
+            prompt = self._guarded_prompt(prompt)
+            reply = "".join(self.controls.split_reasoning(reply))
+        text = prompt + reply + end
+        return Rendered(text, [(len(prompt), len(text))], None if end else self.tokenizer.eos_token)
+
+    def _guarded_prompt(self, prompt: str) -> str:
+        """Return a plain prompt with all but its start token guarded. One that is laid out as turns is refused."""
+        rest = prompt.removeprefix(self.tokenizer.bos_token or "")
+        first = self.controls.pattern.match(rest)
+        if first and first[0] != self.tokenizer.eos_token and self.controls.pattern.search(rest, first.end()):
+            raise BadRow(_FORMATTED)
+        return prompt.removesuffix(rest) + self.controls.guard(rest)
 
     def _side(self, rendered: Rendered, chat: bool, flags: set[str]) -> Reply:
         text, spans, missing_end = rendered
@@ -231,6 +254,10 @@ class Encoder:
                 flags.add("boundary moved")
             last = len(ids) if end == len(text) else before(end)
             scored[first:last] = [True] * (last - first)
+        if self._unknown_id in ids:
+            unknown = sum(id == self._unknown_id for id in compress(ids, scored))
+            if unknown > text.count(self._unknown_token, spans[0][0]):  # it may also serve as the end token
+                flags.add(_UNKNOWN)
         if not chat and ids[: len(self.lead)] != self.lead:
             ids, scored = self.lead + ids, [False] * len(self.lead) + scored
         if missing_end:
@@ -252,17 +279,7 @@ class Encoder:
         return prompt + reply, lambda at: in_prompt(at) if at <= cut else len(prompt) + in_reply(at - cut)
 
     def _tokenize(self, text: str) -> tuple[list[int], Callable[[int], int]]:
-        """The ids, and a function that counts the tokens that lie wholly before a character."""
-        if self.backend:
-            encoding = self.backend.encode(text, add_special_tokens=False)
-            ends = [end for _, end in encoding.offsets]
-            return encoding.ids, lambda at: bisect_right(ends, at)
-
-        def encode(part: str) -> Any:  # a tokenizer written in Python gives no offsets
-            return self.tokenizer.encode(part, add_special_tokens=False, verbose=False)
-
-        ids = encode(text)
-        return ids, lambda at: len(commonprefix([ids, encode(text[:at])]))
+        return self.controls.tokenize(text)
 
 
 def _exchanges(prompt: list[Turn]) -> tuple[int, list[int]]:

@@ -6,10 +6,10 @@ from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from lit_align._data.read.example import BadRow, Example, Turn
-from lit_align._templates import MARK, REASONING, Template, TemplateError
+from lit_align._templates import KEEP_INDENT, MARK, OPEN_BLOCK, REASONING, Template, TemplateError
 
 _PIECES = re.compile(r"<[^<>\s]+>|\w+|.", re.DOTALL)  # tags and words, which a boundary must not split
-_OPEN_BLOCK = re.compile(r"<([\w:]*(?:think|thought|reason)\w*)>(\s*)\Z")
+_WORD = "Zq7xKv9"  # stands in for a text, and comes through any quoting unchanged
 _PICK_ANOTHER = "set model.chat_template to one that has them, such as chatml"
 
 Span = tuple[int, int]
@@ -50,17 +50,22 @@ class _Chat:
         except TemplateError:  # a template that takes no system turn need not be shown an empty one
             self.prompt = [turn for turn in self.prompt if turn["role"] != "system" or turn["content"].strip()]
             self.opening = self._text(self.prompt, opening=True)
-        if self.tools and self.opening == template.text(self.prompt, None, self.options, opening=True):
-            flags.add("tools left out")
-        texts = [text for turn in self.prompt for text in (turn["content"], _reasoning(turn))]
-        if not all(_shown(text, self.opening) for text in texts) or self._loses_calls([], self.prompt, opening=True):
+        if self.tools and self._loses_tools(self.tools):
+            raise BadRow(
+                f"the chat template leaves out tools; {_PICK_ANOTHER}, or do without: data.columns: {{tools: null}}"
+            )
+        if self._loses_calls([], self.prompt, opening=True):
+            raise BadRow(f"the chat template leaves out tool calls; {_PICK_ANOTHER}")
+        self._require_context(self.prompt, 0, self.opening, opening=True)
+        earlier = [turn for turn in self.prompt if turn["role"] == "assistant"]
+        if not all(_shown(text, self.opening) for turn in earlier for text in (turn["content"], _reasoning(turn))):
             flags.add("text left out")
 
     def with_reply(self, reply: list[Turn]) -> Rendered:
         first = len(self.prompt)
         if self._loses_calls(self.prompt, reply):
             raise BadRow(f"the chat template leaves out tool calls; {_PICK_ANOTHER}")
-        turns, text = self._whole([self._without_end(turn) for turn in reply])
+        turns, text = self._whole(reply)
         start, inserted = len(self.opening), ""
         if not text.startswith(self.opening):
             turns, text, start, inserted = self._behind_opening(turns, text)
@@ -76,15 +81,34 @@ class _Chat:
 
         if not all(_shown(_reasoning(turn), said) for turn in reply):
             self.flags.add("reasoning left out")
-        if not all(_shown(turn["content"], said) for turn in reply if turn["role"] != "assistant"):
-            self.flags.add("text left out")
+        self._require_context(turns, first, said)
         return Rendered(self.opening + said, spans, missing_end)
 
     def _text(self, turns: list[Turn], *, opening: bool = False) -> str:
         text = self.template.text(turns, self.tools, self.options, opening=opening)
         for stand_in, content in self.restored.items():
             text = text.replace(stand_in, content)
-        return text
+        return text.replace(KEEP_INDENT, "")
+
+    def _require_context(self, turns: list[Turn], first: int, text: str, *, opening: bool = False) -> None:
+        """Refuse the row if `text` lacks a turn, from `first` on, that the assistant did not speak."""
+        for at, turn in enumerate(turns[first:], first):
+            if turn["role"] == "assistant" or _shown(turn["content"], text):
+                continue
+            # The template may only have edited the turn, as SmolLM3's takes `/no_think` out of it.
+            marked = [*turns[:at], turn | {"content": _WORD}, *turns[at + 1 :]]
+            if _WORD not in self._text(marked, opening=opening):
+                raise BadRow(
+                    f"the chat template leaves out a {turn['role']} turn; set model.chat_template to one that shows "
+                    "it, such as chatml, or move its text with data.transform"
+                )
+
+    def _loses_tools(self, tools: list[Any]) -> bool:
+        """Return whether the template ignores the tools, and the conversation does not list them by itself."""
+        if self.opening != self.template.text(self.prompt, None, self.options, opening=True):
+            return False
+        functions = [tool["function"] if isinstance(tool.get("function"), dict) else tool for tool in tools]
+        return not all(str(function.get("name", _WORD)) in self.opening for function in functions)
 
     def _loses_calls(self, before: list[Turn], turns: list[Turn], *, opening: bool = False) -> bool:
         """Each call gets a name of its own, and all must show."""
@@ -100,13 +124,6 @@ class _Chat:
         ]
         text = self._text(before + turns, opening=opening) if names else ""
         return not all(name in text for name in names)
-
-    def _without_end(self, turn: Turn) -> Turn:
-        """A reply that was logged with its end token would get a second one."""
-        content = turn["content"].rstrip()
-        if turn["role"] == "assistant" and content.endswith(self.template.end):
-            return turn | {"content": content.removesuffix(self.template.end)}
-        return turn
 
     def _whole(self, reply: list[Turn]) -> tuple[list[Turn], str]:
         """The conversation and its text, with all that can be kept of what the assistant says."""
@@ -143,7 +160,7 @@ class _Chat:
         start, extra = self._parting(turns, first, text)
         if not extra.strip():
             return turns, text, start, ""
-        if block := _OPEN_BLOCK.search(self.opening):  # the model is made to reason, so it must also finish doing so
+        if block := OPEN_BLOCK.search(self.opening):  # the model is made to reason, so it must also finish doing so
             closing, gap = f"</{block[1]}>", block[2]
             if closing in text[start:].partition(self.template.history_end or MARK)[0]:
                 return turns, text, start, ""
@@ -212,6 +229,7 @@ def _reasoning(turn: Turn) -> str:
 
 def _shown(part: str, text: str) -> bool:
     """Changes of spacing lose nothing, nor does quoting as JSON."""
+    part = part.replace(KEEP_INDENT, "")
     if part in text or json.dumps(part, ensure_ascii=False)[1:-1] in text:
         return True
     return "".join(part.split()) in "".join(text.split())
