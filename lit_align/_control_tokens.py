@@ -1,7 +1,7 @@
 """Keep users' text as text in the token ids, even where it spells one of the tokenizer's control tokens.
 
 `ControlTokens.guard` puts `GUARD` between the characters of each such spelling, so that neither a chat template nor the
-tokenizer recognizes it. The tokenizer's normalizer, which runs once the real control tokens are found, removes it again.
+tokenizer recognizes it. The tokenizer's normalizer, which runs once the real control tokens are found, removes it.
 """
 
 import json

@@ -11,11 +11,6 @@ from lit_align.losses import KTO, Loss, PairedLoss, UnpairedLoss
 from lit_align.losses._base import arguments_of
 
 
-def without_token(settings: Mapping[Any, Any]) -> dict[Any, Any]:
-    """Settings that may be written to a file, which a Hub token must not."""
-    return {key: value for key, value in settings.items() if key != "token"}
-
-
 def plain(value: Any) -> Any:
     if value is None or isinstance(value, bool | int | float | str):
         return value

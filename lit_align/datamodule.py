@@ -13,6 +13,7 @@ from lightning.pytorch.utilities import AttributeDict, rank_zero_warn
 from torch.utils.data import DataLoader
 
 from lit_align._batch import BatchSpec, NeedsBatches, PreparedData, Row
+from lit_align._checkpoint.upgrade import dotted, upgrade_data_state
 from lit_align._data.batches import mixture
 from lit_align._data.batches.hparams import plain_settings
 from lit_align._data.batches.loader import FixedBatches, TrainLoader, loader_arguments
@@ -272,6 +273,7 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
             self._loader = loader
             return loader
         limit = trainer.limit_train_batches
+        loader.settings = dotted(data=self.hparams, model=trainer.lightning_module.hparams)
         loader.limit = min(len(loader), limit if isinstance(limit, int) else int(limit * len(loader)))
         if loader.limit % layout.accumulation and not getattr(trainer, "fast_dev_run", False):
             raise UserError(
@@ -323,6 +325,7 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if not (self.trainer and self.trainer.state.fn == "fit"):
             return
+        state_dict = upgrade_data_state(state_dict)
         if writes_the_date(self._find_spec().tokenizer):  # the run goes on with the date that it began with
             self._set_day(state_dict.get("day"))
             self.prepare_splits("fit")

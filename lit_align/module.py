@@ -14,6 +14,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from lit_align import _collate, _settings
 from lit_align._batch import Batch, BatchSpec
+from lit_align._checkpoint.trust import overrides_of_trust
 from lit_align._errors import UserError
 from lit_align._lightning import life_cycle, run
 from lit_align._lightning.optimizer import Optimization, Schedule
@@ -21,7 +22,7 @@ from lit_align._lightning.optimizer_choice import OptimizerName
 from lit_align._lightning.saved_state import SavedState
 from lit_align._lightning.trainable_state import TrainableState
 from lit_align._models import checkpoint as saved
-from lit_align._models import export, export_record, towers
+from lit_align._models import export
 from lit_align._models.lora import as_settings
 from lit_align._models.models import Models
 from lit_align._models.placement import Placement, keeping_buffers
@@ -218,9 +219,23 @@ class AlignmentModule(L.LightningModule):
         """
         if self.policy is None:
             self.configure_model()
-        state, record = self.saved_state, export_record.record(self.models.settings, self.models.placement.precision)
-        origin = export.Origin(self.models.settings, state.for_card(self._arguments), record)
+        state = self.saved_state
+        origin = export.Origin(self.models.settings, state.for_card(self._arguments), state.for_export())
         export.save(Path(folder), self.policy, self.models.placement, origin, dtype=dtype, merge=merge)
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls,
+        checkpoint_path: Any,
+        map_location: Any = None,
+        hparams_file: Any = None,
+        strict: bool | None = None,
+        weights_only: bool | None = None,
+        **kwargs: Any,
+    ) -> Self:
+        """Return the checkpoint's module. A model's own code runs only with `trust_remote_code` in `model_kwargs`."""
+        kwargs = overrides_of_trust(checkpoint_path, kwargs, weights_only)
+        return super().load_from_checkpoint(checkpoint_path, map_location, hparams_file, strict, weights_only, **kwargs)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint[saved.KEY] = self.saved_state.state_dict(self.loss, self.learning_rate, self.global_step)
@@ -229,8 +244,6 @@ class AlignmentModule(L.LightningModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         hparams = checkpoint.get(self.CHECKPOINT_HYPER_PARAMS_KEY, {})
         self.saved_state.load_state_dict(saved.our_part(checkpoint), self.loss, hparams)
-        if "towers_frozen" not in saved.our_part(checkpoint) and towers.names(self.policy):
-            towers.drop_from_optimizers(checkpoint.get("optimizer_states", []), self)
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         if self.policy is None:  # as after `ddp_spawn`, which would otherwise drop the trained weights in silence

@@ -15,7 +15,9 @@ from lit_align._lightning.run_folder import LOGS, last_checkpoint
 from lit_align._models.checkpoint import read_metadata
 
 
-def resolve(asked: Any, root: Path, weights_only: bool | None, *, required: bool, resuming: bool = False) -> Path | None:
+def resolve(
+    asked: Any, root: Path, weights_only: bool | None, *, required: bool, resuming: bool = False
+) -> Path | None:
     """Return the checkpoint that a path, `last` or `best` names."""
     if asked == "best":
         return best_checkpoint(root, weights_only)

@@ -12,7 +12,7 @@ import yaml
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from lit_align._checkpoint.upgrade import CONFIG_HEADER
-from lit_align._cli import callbacks, catalog, ckpt_path, help, loss_names, mistakes, tools
+from lit_align._cli import callbacks, catalog, ckpt_path, help, loss_names, mistakes, tools, yaml_keys
 from lit_align._cli import trainer as trainer_config
 from lit_align._cli.catalog import COMMANDS, LIGHTNINGS, PLAIN, RUN_SETTINGS
 from lit_align._cli.job import Job
@@ -40,6 +40,7 @@ class CLI(LightningCLI):
             print(text)
             return
         mistakes.require_command(arguments)
+        yaml_keys.refuse_repeated(arguments)
         if arguments[0] in PLAIN:
             _run_plain(arguments[0], arguments[1:])
             return

@@ -7,7 +7,7 @@ from typing import Any
 from jsonargparse import _typehints
 
 from lit_align import losses
-from lit_align._cli.mistakes import folded
+from lit_align._errors import folded
 from lit_align._util import patched
 
 

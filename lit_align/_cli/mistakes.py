@@ -2,7 +2,6 @@
 
 import argparse
 import ast
-import difflib
 import inspect
 import pkgutil
 import re
@@ -11,7 +10,7 @@ from typing import Any
 
 from lit_align._cli import trl_names
 from lit_align._cli.catalog import COMMANDS
-from lit_align._errors import UserError
+from lit_align._errors import UserError, did_you_mean, folded
 
 # What a setting can need that we do not install: the module, and its package.
 _OPTIONAL = {
@@ -40,20 +39,6 @@ _TYPES = {
 _MAIN_KEYS = {"model": "model.policy", "data": "data.train"}
 
 
-def folded(name: str) -> str:
-    """A name without its letter case and separators."""
-    return re.sub(r"[-_]", "", name).lower()
-
-
-def nearest(given: str, names: Collection[str]) -> str:
-    """A question to append to a message, or nothing if no name is near."""
-    by_fold, wanted = {folded(name): name for name in names}, folded(given)
-    close = difflib.get_close_matches(wanted, by_fold, 1, 0.75)
-    close = close or sorted((name for name in by_fold if len(wanted) > 2 and wanted in name), key=len)
-    close = close or difflib.get_close_matches(wanted, by_fold, 1, 0.65)
-    return f" Did you mean {by_fold[close[0]]}?" if close else ""
-
-
 def missing_package(message: str) -> str | None:
     """The remedy for an import that failed with this message. A name that we do not know gets no install command."""
     for module, package in _OPTIONAL.items():
@@ -72,7 +57,7 @@ def in_lightnings_words(error: BaseException) -> str | None:
         )
     if found := re.match(r"Early stopping conditioned on metric `(.*?)` .*? following: (.*)", text):
         logged = re.findall("`(.*?)`", found[2])
-        return f"EarlyStopping monitors {found[1]}, which this run has not logged.{nearest(found[1], logged)}"
+        return f"EarlyStopping monitors {found[1]}, which this run has not logged.{did_you_mean(found[1], logged)}"
     return None
 
 
@@ -81,7 +66,7 @@ def require_command(arguments: list[str]) -> None:
     if first.startswith("-") and not COMMANDS.keys() & set(arguments):
         raise UserError(f"Name a command: {listed}")
     if not first.startswith("-") and first not in COMMANDS:
-        hint = f" Did you mean {ours}?" if (ours := trl_names.COMMANDS.get(first)) else nearest(first, COMMANDS)
+        hint = f" Did you mean {ours}?" if (ours := trl_names.COMMANDS.get(first)) else did_you_mean(first, COMMANDS)
         raise UserError(f"There is no command {first}.{hint}\nThe commands are {listed}")
 
 
@@ -127,7 +112,7 @@ def _unknown_key(key: str, command: str, keys: Collection[str]) -> str:
         return f"{start} Did you mean {' or '.join(same_name)}?"
     # By the last part, or the section that all share would make any two keys look alike.
     by_name = {other.rpartition(".")[2]: other for other in sorted(keys, key=lambda other: other.startswith(section))}
-    guess = nearest(name, by_name).removeprefix(" Did you mean ").removesuffix("?")
+    guess = did_you_mean(name, by_name).removeprefix(" Did you mean ").removesuffix("?")
     return f"{start}{f' Did you mean {by_name[guess]}?' if guess else ''}\nSee: lit-align {command} --help"
 
 
@@ -150,7 +135,7 @@ def _wrong_value(key: str, text: str) -> str:
     kinds = [words for name, words in _TYPES.items() if listed and re.search(rf"'{name}'|[ \[]{name}\[", listed[1])]
     kinds = (names if len(", ".join(names)) < 200 else ["a class's name"]) + kinds
     kinds += ["a class's import path"] * ("dot import path" in text)
-    return f"{key} cannot be {given}.{nearest(given, names)}" + (f"\nIt takes {_either(kinds)}." if kinds else "")
+    return f"{key} cannot be {given}.{did_you_mean(given, names)}" + (f"\nIt takes {_either(kinds)}." if kinds else "")
 
 
 def _wrong_argument(key: str, class_path: str, text: str) -> str:
@@ -163,7 +148,7 @@ def _wrong_argument(key: str, class_path: str, text: str) -> str:
                 f"In {key}, a class's arguments go under init_args: {{class_path: NAME, init_args: {{name: value}}}}."
             )
         known = trl_names.ARGUMENTS.get(name) if key == "model.loss" else None
-        hint = f" Its counterpart here: {known}." if known not in (None, f"{key}.{name}") else nearest(name, takes)
+        hint = f" Its counterpart here: {known}." if known not in (None, f"{key}.{name}") else did_you_mean(name, takes)
         return f"{owner} has no argument {name}, in {key}.{hint}\nIt takes {_either(takes)}."
     if found := re.match(r'\s*Parser key "(.*?)":', text):
         return _wrong_value(f"{key}.{found[1]}", re.split(r"\n {4}- ", text[found.end() :])[0])

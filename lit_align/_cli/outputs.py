@@ -116,7 +116,7 @@ def _origin_of_checkpoint(module: AlignmentModule, metadata: dict[str, Any]) -> 
     if hparams["policy"] and (settings.adapted or settings.has_towers):
         start = fingerprint(settings.policy, settings.model_kwargs)
         saved.check_models(ours, module.models.identity() | {"fingerprints": {"policy": start}})
-    stored = ours.get("export", {"precision": "32-true", "chat_template": None, "template_is_file": False})
+    stored = ours["export"]
     settings = export_record.as_trained(settings, hparams, stored)
     if stored["chat_template"] is None:  # an earlier release kept only the template's name
         stored = export_record.record(settings, stored["precision"])

@@ -7,11 +7,10 @@ import lightning as L
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lit_align._batch import BatchSpec
-from lit_align._cli.mistakes import nearest
 from lit_align._cli.outputs import export_checkpoint
 from lit_align._data.prepare import validation_splits
 from lit_align._data.tokens.split import Split
-from lit_align._errors import UserError
+from lit_align._errors import UserError, did_you_mean
 from lit_align._lightning.best import KeepBest, exported_step, kept_best
 from lit_align._lightning.loop import stopped_early
 from lit_align._lightning.run_folder import run_folder
@@ -64,7 +63,7 @@ def check_monitors(callbacks: list[L.Callback]) -> None:
 
 
 def _nearest_metric(given: str, names: list[str]) -> str:
-    return nearest("val/loss" if given == "true" else given.replace("eval_", "val/"), names)
+    return did_you_mean("val/loss" if given == "true" else given.replace("eval_", "val/"), names)
 
 
 class ExportBest(Export):

@@ -11,9 +11,8 @@ from lightning.pytorch.callbacks import ProgressBar, TQDMProgressBar
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.strategies import ModelParallelStrategy, StrategyRegistry
 
-from lit_align._cli.mistakes import nearest
 from lit_align._cli.progress import ProgressLines
-from lit_align._errors import UserError
+from lit_align._errors import UserError, did_you_mean
 from lit_align._lightning.run_folder import LOGS
 from lit_align._lightning.run_logger import Earlier, RunLogger
 from lit_align._util import is_first_rank
@@ -53,7 +52,7 @@ def _as_list(value: Any) -> list:
 def _strategy(config: dict[str, Any]) -> None:
     strategy = config["strategy"]
     if isinstance(strategy, str) and strategy not in (*_STRATEGIES, *StrategyRegistry):
-        hint = nearest(strategy.lower().replace("zero", "deepspeed_stage_"), _STRATEGIES)
+        hint = did_you_mean(strategy.lower().replace("zero", "deepspeed_stage_"), _STRATEGIES)
         raise UserError(f"trainer.strategy cannot be {strategy}.{hint}\nIt takes {', '.join(_STRATEGIES)}, and more.")
     if strategy == "fsdp2":
         strategy = ModelParallelStrategy()

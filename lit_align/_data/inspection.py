@@ -12,7 +12,8 @@ import numpy as np
 from lit_align._auroc import auroc
 from lit_align._batch import BatchSpec
 from lit_align._data.batches.loader import make_batch
-from lit_align._data.prepare import DataSettings, prepare
+from lit_align._data.prepare import prepare
+from lit_align._data.settings import DataSettings
 from lit_align._data.tokens.read_report import ReadReport, by_label
 from lit_align._data.tokens.split import Split
 from lit_align._errors import UserError, visible

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from hashlib import sha256
 from typing import Any, cast
 
@@ -18,7 +19,8 @@ from lit_align._data.read.locate import open_source
 from lit_align._data.read.reader import Reader
 from lit_align._data.read.sources import Source
 from lit_align._data.read.transform import Transform
-from lit_align._data.settings import DataSettings as DataSettings
+from lit_align._data.read.whole_source import Learned, ReadAgain
+from lit_align._data.settings import DataSettings
 from lit_align._data.tokens.build import Builder
 from lit_align._data.tokens.encoder import Encoder, tokenizer_digest
 from lit_align._data.tokens.hold_out import divide
@@ -26,7 +28,7 @@ from lit_align._data.tokens.read_report import ReadReport, by_label, joined, war
 from lit_align._data.tokens.render import writes_the_date
 from lit_align._data.tokens.split import Split
 from lit_align._data.tokens.store import Table, Write, load_or_build
-from lit_align._errors import UserError, visible
+from lit_align._errors import UserError, did_you_mean, visible
 
 
 def prepare(settings: DataSettings, spec: BatchSpec) -> dict[str, Split]:
@@ -39,6 +41,8 @@ def prepare(settings: DataSettings, spec: BatchSpec) -> dict[str, Split]:
         rules = [tokenizer_digest(spec.tokenizer), transform and transform.digest()]
         splits = {key: _load(source, settings, spec, transform, rules) for key, source in sources.items()}
     train = {key: split for key, split in splits.items() if key.startswith("train")}
+    if train:
+        _require_mapped_columns(settings, [split.read_report for split in splits.values()])
     trained = [split.group for split in train.values()]
     for key, split in splits.items():
         if train and key not in train and (shared := np.isin(split.group, np.concatenate(trained)).sum()):
@@ -59,6 +63,15 @@ def prepare(settings: DataSettings, spec: BatchSpec) -> dict[str, Split]:
     return {"train": train["train"] if "train" in train else _join(train, shares)} | held_out | others
 
 
+def _require_mapped_columns(settings: DataSettings, reports: list[ReadReport]) -> None:
+    """Refuse a name in `data.columns` that no row of any source has."""
+    found = {name for report in reports for name in report["mapped"]}
+    columns = [name for report in reports for name in report["columns"]]
+    for name in filter(None, (settings.columns or {}).values()):
+        if name not in found:
+            raise UserError(visible(f"data.columns names {name!r}, which no row has.{did_you_mean(name, columns)}"))
+
+
 def validation_splits(splits: Mapping[str, Split]) -> dict[str, Split]:
     return {role: split for role, split in splits.items() if role.partition("/")[0] == "val"}
 
@@ -69,7 +82,8 @@ def read_prompts(settings: DataSettings, tokenizer: Any) -> list[Example]:
     transform = None if settings.transform is None else Transform(settings.transform)
     with _names_as_text():
         for source in _open(settings, "train").values():
-            reader, parser = _readers(source, settings, transform, "prompts", uses_template(settings, tokenizer))
+            chat = uses_template(settings, tokenizer)
+            reader, parser = _readers(source, settings, transform, "prompts", chat, Learned())
             skipped: list[dict[str, Any]] = []
             for place, rows in reader:
                 with reader.at(place, skipped):
@@ -95,11 +109,11 @@ def _names_as_text() -> Iterator[None]:
 
 
 def _readers(
-    source: Source, settings: DataSettings, transform: Transform | None, use: Use, chat: bool
+    source: Source, settings: DataSettings, transform: Transform | None, use: Use, chat: bool, learned: Learned
 ) -> tuple[Reader, Parser]:
     columns = Columns(settings.columns, shared=settings.has_named_sets)
     reader = Reader(source, columns, transform, skip_bad_rows=settings.skip_bad_rows)
-    return reader, Parser(columns, settings.label_threshold, use, chat=chat, unrated=settings.unrated)
+    return reader, Parser(columns, settings.label_threshold, use, chat=chat, unrated=settings.unrated, learned=learned)
 
 
 def _open(settings: DataSettings, *roles: str) -> dict[str, Source]:
@@ -122,20 +136,29 @@ def _load(source: Source, settings: DataSettings, spec: BatchSpec, transform: Tr
     cuts = settings.max_length is not None
     chat = uses_template(settings, spec.tokenizer)
     use: Use = "replies" if spec.supervised else "pairs" if spec.paired else "labels"
-    reader, parser = _readers(source, settings, transform, use, chat)
+    formatted = settings.chat_format == "plain"
     day = settings.day if writes_the_date(spec.tokenizer) else None
 
-    def build(write: Write) -> dict[str, Any]:
-        encoder = Encoder(spec.tokenizer, limit, day, spec.chat_template_kwargs, cuts=cuts)
+    def build(learned: Learned, write: Write) -> dict[str, Any]:
+        reader, parser = _readers(source, settings, transform, use, chat, learned)
+        encoder = Encoder(spec.tokenizer, limit, day, spec.chat_template_kwargs, cuts=cuts, formatted=formatted)
         return Builder(reader, parser, encoder, settings).build(write)
+
+    def load(learned: Learned) -> tuple[Table, dict[str, Any]]:
+        try:
+            return load_or_build(key, source.name, partial(build, learned))
+        except ReadAgain as again:
+            return load(again.learned)
 
     options: list[Any] = [limit, chat, use, day, spec.chat_template_kwargs, dict(settings.columns or {})]
     options += [settings.label_threshold, settings.skip_bad_rows, settings.pairing, settings.min_gap]
     options += [settings.duplicates, settings.has_named_sets, source.slice]
-    options += [cuts, settings.encoding, settings.unrated]
-    key = sha256(json.dumps([source.digest(), rules, options], sort_keys=True).encode()).hexdigest()[:32]
-    table, counts = load_or_build(key, source.name, build)
+    options += [cuts, formatted, settings.encoding, settings.unrated]
+    inputs = _hash([source.digest(), source.slice, rules, use, spec.chat_template_kwargs])
+    key = _hash([inputs, options])
+    table, counts = load(Learned())
     together = counts.pop("together")
+    rows = np.delete(np.arange(len(table)), np.array(counts.pop("left_out"), np.int64))
     # The cache knows files by number only, so that it holds wherever they lie.
     malformed = [row | {"file": source.files[row["file"]]} for row in counts["malformed"]]
     remarks = [text if file is None else f"{source.files[file]}: {text}" for file, text in counts["remarks"]]
@@ -153,7 +176,11 @@ def _load(source: Source, settings: DataSettings, spec: BatchSpec, transform: Tr
     if unused := report["unused"]:
         notes.append(f"columns not used: {', '.join(unused)}")
     notes, warnings = ([visible(line) for line in lines] for lines in (notes, warnings_of(report)))
-    return Split(table, np.arange(len(table)), source.files, limit, spec.needs_kl, report, notes, warnings, together)
+    return Split(table, rows, source.files, limit, spec.needs_kl, report, notes, warnings, together, inputs=inputs)
+
+
+def _hash(parts: list[Any]) -> str:
+    return sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
 
 def _join(train: dict[str, Split], shares: list[float] | None) -> Split:

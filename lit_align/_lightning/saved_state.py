@@ -13,20 +13,37 @@ from lit_align._models.export_record import record
 from lit_align._models.load import load_config, reading_options
 from lit_align._models.models import Models
 from lit_align._models.placement import Placement
+from lit_align._models.settings import ModelSettings
 from lit_align._objective.baseline import Baseline
 from lit_align._objective.objective import Objective
-from lit_align._models.settings import ModelSettings
 from lit_align._secrets import without_secrets
 from lit_align._settings import describe_loss, name_of, plain
 from lit_align.losses import Loss
 
 _HOW_IT_TRAINED = ("loss", "learning_rate", "optimizer", "lr_scheduler", "warmup", "weight_decay", "lr_floor")
 # These `model_kwargs` say where the files are, how to compute, or what the loss adds. The model stays the same.
-_SAME_MODEL = (
-    "cache_dir force_download local_files_only revision subfolder trust_remote_code use_safetensors weights_only "
-    "attn_implementation experts_implementation use_kernels use_cache dtype torch_dtype device_map max_memory "
-    "low_cpu_mem_usage offload_folder output_router_logits router_aux_loss_coef"
-).split()
+_SAME_MODEL = [
+    "cache_dir",
+    "force_download",
+    "local_files_only",
+    "revision",
+    "subfolder",
+    "trust_remote_code",
+    "use_safetensors",
+    "weights_only",
+    "attn_implementation",
+    "experts_implementation",
+    "use_kernels",
+    "use_cache",
+    "dtype",
+    "torch_dtype",
+    "device_map",
+    "max_memory",
+    "low_cpu_mem_usage",
+    "offload_folder",
+    "output_router_logits",
+    "router_aux_loss_coef",
+]
 
 
 class SavedState:

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from lit_align._batch import BatchSpec
-from lit_align._data.prepare import DataSettings, prepare, validation_splits
+from lit_align._data.prepare import prepare, validation_splits
+from lit_align._data.settings import DataSettings
 from lit_align._data.tokens.split import JoinedSplits, Split
 from lit_align._errors import UserError
 from lit_align._files import require_writable

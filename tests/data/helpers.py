@@ -5,7 +5,8 @@ from functools import cache
 from itertools import groupby
 
 from lit_align._batch import BatchSpec
-from lit_align._data.prepare import DataSettings, prepare
+from lit_align._data.prepare import prepare
+from lit_align._data.settings import DataSettings
 from tests import tiny
 
 tokenizer = cache(tiny.tokenizer)

@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lit_align._batch import BatchSpec
-from lit_align._data.prepare import DataSettings, prepare
+from lit_align._data.prepare import prepare
+from lit_align._data.settings import DataSettings
 from lit_align._report import charts
 from lit_align._report.curves import read_curves
 from lit_align._report.page import publish

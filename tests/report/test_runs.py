@@ -15,7 +15,8 @@ from transformers import AutoModelForCausalLM
 
 from lit_align import AlignmentModule, PreferenceDataModule
 from lit_align._batch import BatchSpec
-from lit_align._data.prepare import DataSettings, prepare
+from lit_align._data.prepare import prepare
+from lit_align._data.settings import DataSettings
 from lit_align._errors import UserError
 from lit_align._generation import sampling
 from lit_align._models import export_weights

@@ -10,12 +10,24 @@ from lit_align._data.tokens import store
 from lit_align._errors import visible
 
 # What the hashes of the inputs leave out.
-_SETTINGS = (
-    "data.val_fraction data.max_length data.columns data.label_threshold data.skip_bad_rows data.chat_format "
-    "data.pairing data.min_gap data.duplicates data.encoding data.unrated data.balance data.group_by_prompt data.mix"
-).split()
+_SETTINGS = [
+    "data.val_fraction",
+    "data.max_length",
+    "data.columns",
+    "data.label_threshold",
+    "data.skip_bad_rows",
+    "data.chat_format",
+    "data.pairing",
+    "data.min_gap",
+    "data.duplicates",
+    "data.encoding",
+    "data.unrated",
+    "data.balance",
+    "data.group_by_prompt",
+    "data.mix",
+]
 # Without hashes, the inputs must at least have the same names.
-_NAMES = "data.train data.transform model.tokenizer model.chat_template model.chat_template_kwargs".split()
+_NAMES = ["data.train", "data.transform", "model.tokenizer", "model.chat_template", "model.chat_template_kwargs"]
 _COPYING = 1.0  # seconds, by which the dates of files that were copied together may differ
 
 

@@ -15,10 +15,14 @@ def assemble(fields: Fields, values: list[Any], *, templated: bool) -> Example:
         prompt, values = None, exchanges
     # After a plain prompt, a reply that looks like JSON may be just that. A table has no other way to hold a turn.
     literal = isinstance(prompt, str) and len(values) == 1 and isinstance(values[0], str)
-    if literal and fields.in_table and isinstance(turns := chat.turns_or_text(values[0]), list):
+    if (
+        literal
+        and fields.in_table
+        and isinstance(turns := chat.turns_or_text(values[0], in_table=fields.in_table), list)
+    ):
         fields.remark("a reply's cell holds a serialized turn, and the text of that turn is trained")
         literal, values = False, [turns]
-    replies = values if literal else [chat.turns_or_text(value) for value in values]
+    replies = values if literal else [chat.turns_or_text(value, in_table=fields.in_table) for value in values]
     _check_texts(fields, [prompt, *replies])
     if all(isinstance(reply, str) for reply in replies) and not isinstance(prompt, list):
         example = _from_text(fields, prompt, replies, templated)
@@ -35,16 +39,16 @@ def find_prompt(fields: Fields, replies: list[Any]) -> Text | None:
     others = any(map(fields.filled, ("messages", "instruction")))
     if "prompt" in fields and (fields.filled("prompt") or not (fields.in_table and others)):
         prompt = fields["prompt"]
-        return tuple(prompt) if _is_texts(prompt) else chat.turns_or_text(prompt)
+        return tuple(prompt) if _is_texts(prompt) else chat.turns_or_text(prompt, in_table=fields.in_table)
     if "messages" in fields and (fields.filled("messages") or not fields.in_table):
         return read_messages(fields)
     if "instruction" in fields:
         return "\n".join(filter(None, (chat.read_text(fields.get(name, "")) for name in ("instruction", "input"))))
     if "input" in fields:
-        return chat.turns_or_text(fields["input"])
+        return chat.turns_or_text(fields["input"], in_table=fields.in_table)
     if not fields.filled("question") or any(isinstance(reply, list) and len(reply) > 1 for reply in replies):
         return None
-    question = chat.turns_or_text(fields["question"])
+    question = chat.turns_or_text(fields["question"], in_table=fields.in_table)
     repeated = isinstance(question, str) and all(
         isinstance(reply, str) and (reply.startswith(question) or chat.is_transcript(reply)) for reply in replies
     )
@@ -107,10 +111,7 @@ def _check_texts(fields: Fields, texts: list[Any]) -> None:
         if chat.looks_like_turns(text):
             if fields.in_table:
                 chat.read_turns(text)  # raises what is wrong with them
-            fields.remark(
-                "some text looks like a serialized turn, and is trained as it stands. "
-                "If it is a turn, decode it with data.transform"
-            )
+            fields.note_serialized_turns()
         elif fields.in_table and isinstance(text, str) and _is_texts(items := decoded(text)) and len(items) == 1:
             fields.remark(
                 "some cells hold a list of one text, and are trained with its brackets. "

@@ -41,6 +41,7 @@ _VERDICTS = ("label", "score", "winner", "a_wins", "b_wins", "reward_a", "reward
 _LISTS = ("messages", "tools", "history", "completions", "scores", "ranks", *MEDIA)
 _OPTIONAL = (*_VERDICTS, "system", "tools", "input", "history", "chat_template_kwargs")
 _PAIRED = ("chosen", "rejected", "output_a", "output_b", "preferred_output", "non_preferred_output")
+_RANK = re.compile(r"(.*_)?(rank|ranks|ranking|rankings)")
 _ID = re.compile(r"(?i:(.*[\s_.-])?(id|uuid|uid))|.*[a-z]I[dD]")
 
 Seen = Counter[tuple[str, Any]]  # what was met in some rows, as (kind, value). Those of two processes can be added
@@ -89,6 +90,7 @@ class Columns:
                 f"data.columns has the key {unknown[0]!r}. Its keys are among {', '.join(_NAMES)}, "
                 "and its values are your columns, as in {prompt: question}."
             )
+        _refuse_reversed(self.mapping)
         self._known = {name for names in _candidates({} if shared else self.mapping).values() for name in names}
         for theirs in filter(None, self.mapping.values()):
             steps = str(theirs).split(".")
@@ -104,9 +106,9 @@ class Columns:
         mapping, paths = self._paths(tuple(row))
         fields = Fields(row, paths, mapping, seen)
         for ours, theirs in mapping.items():
-            if ours in fields:
+            if ours in fields or (paths[ours] and not paths[ours][0].steps):
                 seen["found", theirs] += 1
-            elif theirs is not None and ours not in _OPTIONAL and not (paths[ours] and not paths[ours][0].steps):
+            elif theirs is not None and ours not in _OPTIONAL:
                 raise BadRow(f"data.columns names {theirs!r}, and the columns are {listed(row)}")
         for name, value in row.items():
             if not _is_blank(value):
@@ -125,6 +127,23 @@ class Columns:
         }
         names = _candidates(mapping) | {ours: [str(theirs)] for ours, theirs in mapping.items() if theirs is not None}
         return mapping, {ours: [p for name in names[ours] if (p := _locate(columns, name))] for ours in names}
+
+
+def _refuse_reversed(mapping: Mapping[str, str | None]) -> None:
+    """Refuse a column whose name says that it runs the other way than the key that it is mapped to."""
+    for ours, theirs in mapping.items():
+        name = plain(str(theirs).rpartition(".")[2])
+        if ours in ("scores", "score", "label") and _RANK.fullmatch(name):
+            raise UserError(
+                f"data.columns maps {ours} to {theirs!r}. A higher score is better, and a lower rank, so the direction "
+                f"would be a guess. For a row's list of ranks, give {{ranks: {theirs}}}. Otherwise make scores with "
+                "data.transform."
+            )
+        if ours == "ranks" and name in ("score", "scores", "rating", "ratings", "reward", "rewards"):
+            raise UserError(
+                f"data.columns maps ranks to {theirs!r}. A lower rank is better, and a higher score, so the direction "
+                f"would be a guess. Give {{scores: {theirs}}}, or make scores with data.transform."
+            )
 
 
 def _candidates(mapping: Mapping[str, str | None]) -> dict[str, list[str]]:
@@ -174,6 +193,7 @@ class Fields:
     ) -> None:
         self.row, self.in_table = row, isinstance(row, TableRow)
         self._paths, self._mapping, self._seen = paths, mapping, seen
+        self.has_serialized_turns = False  # in a string that is trained as text
         self._found: dict[str, tuple[_Path, Any]] = {}
         self._read: dict[str, Any] = {}
         self._budget = Budget()
@@ -230,6 +250,15 @@ class Fields:
     def hide(self, *names: str) -> None:
         for ours in names:
             self._found.pop(ours, None)
+
+    def note(self, kind: str, value: Any) -> None:
+        """Count a value that must be judged beside those of the other rows."""
+        self._seen[kind, value] += 1
+
+    def note_serialized_turns(self) -> None:
+        """Note that a string which looks like turns is trained as text."""
+        self.has_serialized_turns = True
+        self.remark("some text looks like a serialized turn, and is trained as text")
 
     def remark(self, text: str) -> None:
         """Something that the user should check, which is told once for the whole source."""

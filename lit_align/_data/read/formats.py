@@ -12,6 +12,7 @@ from lit_align._data.read.columns import MEDIA, Columns, Fields, Seen, listed, p
 from lit_align._data.read.example import BadRow, Dropped, Example, Missing, Scored, quote
 from lit_align._data.read.labels import TIE, UNRATED, Labels, as_score
 from lit_align._data.read.votes import a_wins
+from lit_align._data.read.whole_source import Learned, refuse_unread_rating
 
 Parsed = tuple[str, Sequence[Example | Scored | Dropped]]  # the format's name, and what the row holds
 # What the rows are for: a paired loss, an unpaired one, supervised learning, or sampling.
@@ -22,16 +23,21 @@ class Parser:
     """The reader of one source's rows, in any format that we know."""
 
     def __init__(
-        self, columns: Columns, threshold: float | None, use: Use, *, chat: bool, unrated: str = "skip"
+        self, columns: Columns, threshold: float | None, use: Use, *, chat: bool, unrated: str, learned: Learned
     ) -> None:
-        self.unrated = unrated
-        self.columns, self.labels, self.use = columns, Labels(threshold), use
+        self.columns = columns
+        self.labels = Labels(threshold, zero_is_tie=learned.zero_is_tie)
+        self.use = use
+        self.learned = learned
+        self.trains_unrated = use == "replies" and unrated == "desirable"
         self.chat = chat  # whether plain text will go through the chat template
         self._seen: Seen = Counter()
 
     def parse(self, row: Any) -> Parsed:
         if self.use == "prompts" and isinstance(row, str):
             row = {"prompt": row}
+        if chat.is_chat(row):
+            row = {"messages": row}
         fields = self.columns.pick(row, self._seen)
         for name in MEDIA:
             if fields.holds_something(name):
@@ -46,22 +52,14 @@ class Parser:
             name, found = self._parse(fields)
         except Missing as missing:
             raise BadRow(f"there is no {missing}; {self._how_to_name(fields)}") from None
+        if not all(isinstance(item, Dropped) for item in found):
+            self._seen["serialized turns", fields.has_serialized_turns] += 1
         return name, [_finished(item, fields, kwargs) for item in found]
 
     def take_seen(self) -> Seen:
         """What was met since the last call."""
         seen, self._seen = self._seen, Counter()
         return seen + Counter(("number", number) for number in self.labels.numbers)
-
-    def remarks(self, seen: Seen) -> list[str]:
-        """What the user should check, having read the whole source."""
-        names = [] if self.columns.shared else filter(None, self.columns.mapping.values())
-        remarks = [f"data.columns names {name!r}, which no row has" for name in names if not seen["found", name]]
-        if seen["number", 0] and seen["number", -1]:
-            remarks.append("the labels 0 and -1 are both read as undesirable; if 0 means unrated, blank it")
-        if seen["label", True] and (count := seen["label", False]):
-            remarks.append(f"{count:,} rows have no label where others have one, and are trained as desirable")
-        return remarks + [text for kind, text in seen if kind == "remark"]
 
     def _how_to_name(self, fields: Fields) -> str:
         advice = (
@@ -110,6 +108,8 @@ class Parser:
     def _side_by_side(self, fields: Fields) -> Parsed:
         replies = _need(fields, "output_a", "output_b")
         name = "HALOs pairs" if plain(fields.name("output_a")) == "output_a" else "votes between two replies"
+        if any(reply is None or (isinstance(texts := decoded(reply), list) and None in texts) for reply in replies):
+            return name, [Dropped("null reply")]  # an arena logs one where a model failed to answer
         first = self.use == "prompts" or a_wins(fields)
         if isinstance(first, Dropped):
             return name, [first]
@@ -119,7 +119,7 @@ class Parser:
         if "chosen" not in fields and "completion" in fields:
             fields.put("chosen", fields["completion"], like="completion")
         elif "chosen" not in fields and _is_log(fields):  # ms-swift: the conversation ends in the chosen reply
-            turns, rejected = read_messages(fields), chat.turns_or_text(fields["rejected"])
+            turns, rejected = read_messages(fields), chat.turns_or_text(fields["rejected"], in_table=fields.in_table)
             whole = isinstance(rejected, list) and rejected and rejected[0]["role"] != "assistant"
             fields.put("chosen", turns if whole else turns[-1:], like="messages")
             fields.put("prompt", None if whole else turns[:-1], like="messages")
@@ -155,10 +155,14 @@ class Parser:
         if any(example.prompt != examples[0].prompt for example in examples):
             raise BadRow("the replies differ before the assistant speaks, so they have no common prompt")
         if candidates.marks is None:
-            return "replies with no scores", examples if self.use == "replies" and examples else [UNRATED]
+            self._seen["label", False] += self.use == "replies"
+            trained = self.trains_unrated or (self.use == "replies" and not self.learned.has_ratings)
+            return "replies with no scores", examples if trained and examples else [UNRATED]
+        self._seen["label", True] += 1
         scores = candidates.scores()
         rated = [(example, score) for example, score in zip(examples, scores, strict=True) if score is not None]
-        unrated = [UNRATED] * (len(examples) - len(rated))
+        unscored = [example for example, score in zip(examples, scores, strict=True) if score is None]
+        unrated = unscored if self.trains_unrated else [UNRATED] * len(unscored)
         if not rated:
             return name, unrated or [UNRATED]
         if self.use != "pairs" and not candidates.ranked:
@@ -187,12 +191,21 @@ class Parser:
             score = as_score(fields.get("score"))
             return "with scores", UNRATED if score is None else score
         if scored and not fields.is_mapped("label") and (fields.is_mapped("score") or not labelled):
-            return "with scores", self.labels.read(fields.get("score"))
-        if self.use == "replies":
-            self._seen["label", labelled] += 1
-            if not labelled:
-                return "with no labels", None
-        return "with labels", self.labels.read(fields.get("label"))
+            return "with scores", self._label(fields, "score")
+        if self.use != "replies" or labelled:
+            return "with labels", self._label(fields, "label")
+        self._seen["label", False] += 1
+        if self.learned.has_ratings and not self.trains_unrated:
+            return "with labels", UNRATED
+        if "label" not in self.columns.mapping:
+            refuse_unread_rating(fields.row)
+        return "with no labels", None
+
+    def _label(self, fields: Fields, column: str) -> bool | Dropped | None:
+        """Return the row's label, or None for an unrated row that is trained all the same."""
+        self._seen["label", True] += 1
+        label = self.labels.read(fields.get(column))
+        return None if label == UNRATED and self.trains_unrated else label
 
     def _log(self, fields: Fields) -> Parsed:
         """One example for each rated turn. Where none is rated, the row's label is that of the last reply."""

@@ -45,8 +45,9 @@ def as_score(value: Any) -> float | None:
 class Labels:
     """The reader of one source's labels."""
 
-    def __init__(self, threshold: float | None) -> None:
+    def __init__(self, threshold: float | None, *, zero_is_tie: bool = False) -> None:
         self.threshold = threshold
+        self.zero_is_tie = zero_is_tie
         self.numbers: set[float] = set()  # those met without a threshold
 
     def read(self, value: Any) -> bool | Dropped:
@@ -65,7 +66,7 @@ class Labels:
                     "Set data.label_threshold: scores at or above it are desirable."
                 )
             self.numbers.add(number)
-            return number == 1
+            return TIE if number == 0 and self.zero_is_tie else number == 1
         meaning = word_meaning(value) if isinstance(value, str) else None
         if meaning is None:
             raise BadRow(f"the label {quote(value)} is not one of true/false, 1/0, 1/-1, yes/no, up/down or good/bad")

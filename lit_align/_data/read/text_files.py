@@ -3,6 +3,7 @@
 import io
 import json
 import re
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -16,6 +17,7 @@ import fsspec
 from lit_align._data.read.example import BadRow
 from lit_align._data.read.limits import MAX_JSON_BYTES, MAX_LINE, TOO_DEEP, TOO_LARGE, WrittenNumber, bad_encoding
 from lit_align._data.read.splits import SPLITS, choose_split
+from lit_align._data.read.turns import is_chat
 
 Lines = Iterator[tuple[int, Any]]  # a line number, and the row that starts there or the BadRow that says why not
 
@@ -45,19 +47,20 @@ def open_text(path: Path, encoding: str, newline: str | None = None) -> Iterator
 
 def find_encoding(path: Path, code_page: str | None) -> str:
     """Return the file's form of Unicode. A file that is not Unicode is in `code_page`, or else is damaged UTF-8."""
-    other = code_page or "utf-8"
     with open_bytes(path) as file:
         blocks = iter(partial(file.read, _SAMPLE), b"")
         sample = next((block for block in blocks if not block.isascii() or b"\0" in block), b"")  # ASCII fits them all
         sample += file.read(_SAMPLE)
-    found = chardet.detect(
-        sample,
-        max_bytes=2 * _SAMPLE,
-        include_encodings=_UNICODE,
-        no_match_encoding=other,
-        empty_input_encoding=other,
-        compat_names=False,
-    )
+    other = code_page or "utf-8"
+    with warnings.catch_warnings(action="ignore"):  # that `other` is not among the candidates
+        found = chardet.detect(
+            sample,
+            max_bytes=2 * _SAMPLE,
+            include_encodings=_UNICODE,
+            no_match_encoding=other,
+            empty_input_encoding=other,
+            compat_names=False,
+        )
     return found["encoding"] or other
 
 
@@ -131,7 +134,7 @@ def _json_values(text: str, role: str) -> Lines:
             raise BadFile(error.lineno, "the JSON was cut short" if cut_short else _cause(error)) from None
         except (ValueError, RecursionError) as error:
             raise BadFile(line, _cause(error)) from None
-        rows = value if isinstance(value, list) else _unwrapped(value, role)
+        rows = value if isinstance(value, list) and not is_chat(value) else _unwrapped(value, role)
         if rows is None:
             yield line, value
         else:

@@ -1,6 +1,8 @@
 """Conversations in their many spellings, as lists of `role` and `content`."""
 
 import re
+import unicodedata
+from collections.abc import Set
 from contextlib import suppress
 from os.path import commonprefix
 from typing import Any
@@ -16,6 +18,9 @@ _ROLES = {
     **dict.fromkeys(("observation", "function", "ipython", "tool_response"), "tool"),
 }
 _FOR_TEMPLATES = ("name", "tool_call_id", "reasoning_content", "reasoning", "thinking")
+_UNSPACED_PUNCTUATION = re.compile("[。？！：；，、」』）]")
+# Thai, Lao, Myanmar, Khmer, kana and Han.
+_UNSPACED_LETTER = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
 _OPENS_A_MAPPING = re.compile(r"""\s*+\[?\s*+["']?\{""")
 _SPEAKER = re.compile(rf"""\b(role|from)\\?["']\s*:\s*\\?["']\s*({"|".join(_ROLES)})\s*\\?["']""", re.IGNORECASE)
 
@@ -25,9 +30,20 @@ def looks_like_turns(value: Any) -> bool:
     return isinstance(value, str) and bool(_OPENS_A_MAPPING.match(value) and _SPEAKER.search(value))
 
 
-def turns_or_text(value: Any) -> Any:
-    """Turns where the value holds some, even as a string in a table's cell, and else text."""
-    if looks_like_turns(value):
+def is_chat(value: Any) -> bool:
+    """Return whether the value is a list of turns."""
+    if not value or not isinstance(value, list):
+        return False
+    return all(isinstance(turn, dict) and _is_turn(turn.keys()) for turn in value)
+
+
+def _is_turn(keys: Set[str]) -> bool:
+    return keys >= {"from", "value"} or ("role" in keys and not keys.isdisjoint({"content", "tool_calls"}))
+
+
+def turns_or_text(value: Any, *, in_table: bool) -> Any:
+    """Return the value's turns, or else its text. Only in a table's cell can a string stand for turns."""
+    if in_table and looks_like_turns(value):
         with suppress(BadRow):
             return read_turns(value)
     return read_turns(value) if isinstance(value, list | dict) and not _is_blocks(value) else read_text(value)
@@ -173,4 +189,18 @@ def split_text(sides: list[str]) -> tuple[str, tuple[str, ...]]:
         # The last place where a space follows a word on every side.
         gaps = (gap.start() for gap in re.finditer(r"(?<=\S)(\s|\Z)", shared))
         cut = max((at for at in gaps if all(not side[at : at + 1].strip() for side in sides)), default=0)
+        cut += _unspaced_end(shared[cut:], [side[cut:] for side in sides])
     return shared[:cut], tuple(side[cut:] for side in sides)
+
+
+def _unspaced_end(shared: str, sides: list[str]) -> int:
+    """Return where the prompt ends in a script that has no spaces: at its last punctuation, or else its last letter."""
+    if marks := list(_UNSPACED_PUNCTUATION.finditer(shared)):
+        return marks[-1].end()
+    ends = (letter.end() for letter in _UNSPACED_LETTER.finditer(shared))
+    before_a_mark = {at for side in sides for at in range(len(shared) + 1) if _is_mark(side[at : at + 1])}
+    return max((end for end in ends if end not in before_a_mark), default=0)
+
+
+def _is_mark(character: str) -> bool:
+    return bool(character) and unicodedata.category(character).startswith("M")

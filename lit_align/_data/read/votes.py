@@ -9,6 +9,7 @@ from lit_align._data.read.labels import TIE, UNRATED, Labels, as_number, as_scor
 from lit_align._errors import UserError
 
 _SIDE = re.compile(r"(?:(?:model|response|output|answer)_)?(?:(a|left|first)|b|right|second)(?:_is_better|_wins|vote)?")
+_COMPARISON = re.compile(r"([ab])_?(>+|<+|=+)_?(?!\1)[ab]")
 _TIE = re.compile(r"(tie|both|neither|same).*")
 _SAYS_A = re.compile(r"(.*_)?(a|left|first)(_is)?(_(wins|won|better|preferred))?")
 _IS_AN_INDEX = re.compile(r".*_(id|idx|index)")
@@ -40,8 +41,7 @@ def _by_label(fields: Fields) -> bool | Dropped:
         return _by_flags(fields.get("a_wins"), fields.get("b_wins"))
     if _IS_AN_INDEX.fullmatch(name):
         return _by_winner(fields, "label")
-    first = plain(fields.name("output_a"))
-    as_in_halos = first == "output_a" or (fields.is_mapped("output_a") and not first.endswith("0"))
+    as_in_halos = plain(fields.name("output_a")) == "output_a"
     if as_in_halos and (name in ("label", "labels") or not fields.is_mapped("label")):
         return _by_flags(label, None)
     raise _a_guess(fields, "label")
@@ -70,6 +70,10 @@ def _by_winner(fields: Fields, ours: str) -> bool | Dropped:
     # A number names a reply only where the replies' columns end in numbers, as response_0 and response_1 do.
     ends = [re.search(r"\d+$", fields.name(name)) for name in ("output_a", "output_b")]
     numbers = [int(end[0]) for end in ends if end]
+    if sorted(numbers) == [1, 2] and as_number(value) in (0, 1, 2):
+        fields.note("winner", as_number(value))  # 0 is a tie, if the source holds both of the others
+        if as_number(value) == 0:
+            return TIE
     if len(set(numbers)) < 2 or as_number(value) not in numbers:
         raise _a_guess(fields, ours)
     return as_number(value) == numbers[0]
@@ -84,6 +88,8 @@ def _named_side(fields: Fields, value: Any) -> bool | Dropped | None:
     word = plain(value)
     if side := _SIDE.fullmatch(word):
         return bool(side[1])
+    if comparison := _COMPARISON.fullmatch(word):
+        return TIE if "=" in comparison[2] else (comparison[1] == "a") == (">" in comparison[2])
     if word in (names := [plain(fields.name(name)) for name in ("output_a", "output_b")]):
         return word == names[0]
     if _TIE.fullmatch(word) or as_number(value) == 0.5:

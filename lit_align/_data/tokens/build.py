@@ -9,17 +9,20 @@ from typing import Any
 import pyarrow as pa
 from tqdm.auto import tqdm
 
-from lit_align._data.read.candidates import make_pairs
-from lit_align._data.read.example import BadRow, Dropped, Example, Scored
+from lit_align._data.read.candidates import make_pairs, prompt_key
+from lit_align._data.read.example import BadRow, Dropped, Example, Scored, Turn
 from lit_align._data.read.formats import Parser
 from lit_align._data.read.reader import Reader, Record
+from lit_align._data.read.whole_source import Learned, ReadAgain, refuse_guesses
 from lit_align._data.settings import DataSettings
+from lit_align._data.tokens import one_label
 from lit_align._data.tokens.across_rows import Placed, by_majority, label_of, paired_by_prompt
 from lit_align._data.tokens.encoder import Encoder, Fitted
 from lit_align._data.tokens.read_report import Tally, by_reason
 from lit_align._data.tokens.store import SCHEMA, Write
 from lit_align._data.tokens.workers import in_chunks
-from lit_align._errors import UserError, visible
+from lit_align._errors import UserError, did_you_mean, visible
+from lit_align._templates import REASONING
 
 
 @dataclass
@@ -45,6 +48,7 @@ class Builder:
     def build(self, write: Write) -> dict[str, Any]:
         source, tally = self.reader.source, Tally()
         held: list[Placed] = []
+        written: list[pa.RecordBatch] = []
 
         def run(function: Any, items: Any, total: int | None) -> None:
             title = f"Preparing {visible(source.name)}"
@@ -52,15 +56,26 @@ class Builder:
                 write(part.rows)
                 tally.add(part.tally)
                 held.extend(part.held)
+                written.append(part.rows.select(one_label.COLUMNS))
+                learned = Learned(*map(max, self.parser.learned, Learned.from_rows(tally.seen)))
+                if learned != self.parser.learned:
+                    raise ReadAgain(learned)
 
         run(self._read, self.reader, source.estimate_rows())
+        refuse_guesses(tally.seen, source.name)
         if held:
             settled = self._settle(held, tally)
             run(self._tokenize, settled, len(settled))
+        left_out = _leave_out(pa.Table.from_batches(written), tally) if written and self.use == "labels" else []
         if not tally.kept:
             raise UserError(self._why_empty(tally))
-        remarks = [*source.remarks, *((None, text) for text in self.parser.remarks(tally.seen))]
-        return tally.to_dict() | {"remarks": remarks, "together": tally.together}
+        return tally.to_dict() | {
+            "remarks": [*source.remarks, *((None, text) for kind, text in tally.seen if kind == "remark")],
+            "together": tally.together,
+            "left_out": left_out,
+            "mapped": [name for kind, name in tally.seen if kind == "found"],
+            "columns": _columns(tally),
+        }
 
     def _read(self, records: list[Record]) -> _Part:
         part = _Part()
@@ -152,7 +167,9 @@ class Builder:
         chat = example.as_chat()
         if not any(turn["content"].strip() for turn in chat.prompt):
             return Dropped("empty prompt")
-        return self.encoder.fit(chat if self.parser.chat else example)
+        if example.desirable and all(map(_is_blank, chat.completions[0])):
+            return Dropped("blank reply")
+        return self.encoder.fit(self.encoder.as_chat(example) if self.parser.chat else example)
 
     def _why_empty(self, tally: Tally) -> str:
         source = self.reader.source
@@ -163,16 +180,41 @@ class Builder:
             first = tally.malformed[0]
             message += f" The first is {source.files[first['file']]}:{first['line']}: {first['cause']}."
         if "unrated" in tally.dropped:
-            columns = ", ".join([repr(name) for kind, name in tally.seen if kind == "column"][:40])
+            columns = ", ".join(map(repr, _columns(tally)[:40]))
+            for name in filter(None, self.parser.columns.mapping.values()):
+                if not tally.seen["found", name]:
+                    message += f" data.columns names {name!r}, which no row has.{did_you_mean(name, _columns(tally))}"
             message += (
                 f" The columns are {columns}; data.columns names the one that rates: {{label: NAME}}, "
                 "or score, scores or winner. Replies with no labels suit --model.loss SFT."
             )
         if "no other reply" in tally.dropped:
             message += " Scored rows make pairs only where they share a prompt. KTO takes them one by one."
+        if "too long for the model" in tally.dropped:
+            message += f" The model takes {self.encoder.limit:,} tokens. Set data.max_length to cut longer rows."
         if tally.dropped.keys() & {"prompt too long", "replies equal once cut"}:
             message += f" Raise data.max_length, if the model allows: the limit is {self.encoder.limit:,} tokens."
         return message
+
+
+def _columns(tally: Tally) -> list[str]:
+    return [name for kind, name in tally.seen if kind == "column"][:1000]
+
+
+def _is_blank(turn: Turn) -> bool:
+    return not (turn["content"].strip() or "tool_calls" in turn or any(map(turn.get, REASONING)))
+
+
+def _leave_out(rows: pa.Table, tally: Tally) -> list[int]:
+    """Return the written rows that must not be trained after all, and count them as dropped."""
+    reasons = one_label.rows_to_drop(rows)
+    for row, reason in zip(rows.take(pa.array(reasons, pa.int64())).to_pylist(), reasons.values(), strict=True):
+        tally.drop_kept(reason, "desirable" if row["desirable"] else "undesirable", row["cut"])
+    return sorted(reasons)
+
+
+def _hash(value: Any) -> int:
+    return int.from_bytes(blake2b(json.dumps(value).encode(), digest_size=7).digest())
 
 
 def _finished(part: _Part) -> _Part:
@@ -186,8 +228,8 @@ def _row(example: Example, fitted: Fitted, label: str, held: slice, tally: Tally
     example = example._replace(completions=example.completions[held], desirable=label != "undesirable")
     prompt, replies = fitted.tokens.prompt, fitted.tokens.replies[held]
     tally.kept[label] += 1
-    if cuts := [cut for cut in fitted.cuts[held] if cut]:
-        tally.cut["reply cut" if "reply cut" in cuts else cuts[0]][label] += 1
+    if fitted.cut:
+        tally.cut[fitted.cut][label] += 1
     tally.flags.update(sorted(fitted.tokens.flags))
     if any(reply in ("", [{"role": "assistant", "content": ""}]) for reply in example.completions):
         tally.flags["empty reply"] += 1
@@ -201,7 +243,9 @@ def _row(example: Example, fitted: Fitted, label: str, held: slice, tally: Tally
         "tokens": len(ids),
         "uncut": fitted.uncut,
         "desirable": example.desirable,
-        "digest": int.from_bytes(blake2b(json.dumps([prompt, replies]).encode(), digest_size=7).digest()),
+        "digest": _hash([prompt, replies]),
+        "text": _hash([prompt_key(example), example.completions]),
+        "cut": fitted.cut,
         "group": group,
         "earlier": earlier,
         "example": json.dumps(example),

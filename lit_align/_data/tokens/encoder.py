@@ -57,7 +57,7 @@ class Fitted(NamedTuple):
 
     tokens: Tokens
     uncut: int  # the max_length at which nothing would be cut. Of a chat far beyond the limit, an estimate
-    cuts: list[str | None]  # for each reply, how it or its prompt was shortened
+    cut: str | None  # how the replies or their prompt were shortened
 
 
 def tokenizer_digest(tokenizer: Any) -> str:
@@ -167,7 +167,7 @@ class Encoder:
             return Dropped("replies equal once cut" if cut == "reply cut" else "tie")
         if not all(True in reply.scored for reply in replies):
             return Dropped("reply empty once cut")
-        return Fitted(tokens._replace(replies=replies), uncut, [cut] * len(replies))
+        return Fitted(tokens._replace(replies=replies), uncut, cut)
 
     def _newest_turns(self, example: Example) -> tuple[Tokens, int, str | None]:
         """The tokens with as many exchanges as fit, the length with all of them, and how the prompt was cut."""

@@ -8,20 +8,18 @@ MAX_LISTED = 1000  # malformed rows kept by name; all are counted
 
 # What may be true of a kept row, and how a warning goes on after "N rows with".
 FLAGS = {
-    "special tokens": "the tokenizer's special tokens in the text, which the model reads as control tokens "
-    "(if the text is already formatted for the model, set data.chat_format: plain)",
+    "special tokens": "the spelling of a special token in the text; it is encoded as ordinary text",
     "boundary moved": "no clean boundary between prompt and reply (a token spans it, or the template opens a reply "
     "in two ways); the whole reply is scored",
     "reply restored": "reply text that the chat template erases; it was put back",
-    "tools left out": "tools that the chat template does not show to the model",
-    "text left out": "text in the prompt that the chat template does not show to the model, such as earlier reasoning",
+    "text left out": "earlier replies or reasoning that the chat template does not show to the model",
     "reasoning left out": "reasoning in the reply that the chat template leaves out, so that it is not trained "
     "(see docs/templates.md)",
     "opening differs": "a reply that does not fit how the chat template opens it (it has no reasoning where the "
     "template starts some, or the other way round); set enable_thinking in chat_template_kwargs",
     "turn not ended": "a turn inside the reply that the chat template gives no end token, so that none is scored there",
     "template kwargs unused": "chat_template_kwargs that the chat template never reads",
-    "empty reply": "an empty reply, so that only the end token is scored",
+    "empty reply": "an empty undesirable reply, so that only the end token is scored",
 }
 
 
@@ -39,6 +37,8 @@ class ReadReport(TypedDict):
     flags: dict[str, int]  # by key of FLAGS
     plain: int  # kept rows that came as plain text
     malformed: list[dict[str, Any]]  # each with its `file`, `line` and `cause`
+    mapped: list[str]  # those of `data.columns` that some row has
+    columns: list[str]
     unused: list[str]  # the columns that no row was made from
     remarks: list[str]
 
@@ -69,13 +69,20 @@ class Tally:
             for reason, counts in theirs.items():
                 mine[reason].update(counts)
 
+    def drop_kept(self, reason: str, label: str, cut: str | None) -> None:
+        """Count a row as dropped that was counted as kept."""
+        self.kept -= Counter([label])
+        self.dropped[reason][label] += 1
+        if cut:
+            self.cut[cut] -= Counter([label])
+
     def to_dict(self) -> dict[str, Any]:
         return {
             "format": ", ".join(name for name, _ in self.formats.most_common()),
             "records": self.records,
             "read": dict(sum(self.dropped.values(), self.kept)),
             "kept": dict(self.kept),
-            "cut": {reason: dict(counts) for reason, counts in self.cut.items()},
+            "cut": {reason: dict(counts) for reason, counts in self.cut.items() if counts},
             "dropped": {reason: dict(counts) for reason, counts in self.dropped.items()},
             "flags": dict(self.flags),
             "plain": self.plain,

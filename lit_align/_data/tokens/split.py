@@ -31,6 +31,7 @@ class Split:
     together: bool = False  # a prompt's rows are pairs of the same few replies, and belong in one batch
     sets: dict[str, "Split"] = field(default_factory=dict)  # the named training sets whose rows these are
     shares: list[float] | None = None  # of each set in a step's rows. They sum to 1
+    inputs: str = ""  # a hash of the source, the transform, the tokenizer and the kind of row
     fingerprint: str = field(init=False)
 
     def __post_init__(self) -> None:

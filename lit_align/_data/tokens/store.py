@@ -13,7 +13,7 @@ from filelock import FileLock
 from lit_align import _files
 from lit_align._cache import cache_folder, mark_used, prepare_to_write
 
-VERSION = 5  # raise it with any change to the schema, or to what a row is read or tokenized as
+VERSION = 6  # raise it with any change to the schema, or to what a row is read or tokenized as
 
 SCHEMA = pa.schema(
     {
@@ -25,6 +25,8 @@ SCHEMA = pa.schema(
         "uncut": pa.int64(),
         "desirable": pa.bool_(),
         "digest": pa.int64(),  # of the tokens
+        "text": pa.int64(),  # a hash of the prompt and the replies, before the template and any cut
+        "cut": pa.string(),  # how the row was shortened
         "group": pa.int64(),  # a hash of the prompt's text
         "earlier": pa.list_(pa.int64()),  # the same for each earlier prompt of its conversation
         "example": pa.large_string(),
