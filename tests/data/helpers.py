@@ -7,13 +7,20 @@ from itertools import groupby
 from lit_align._batch import BatchSpec
 from lit_align._data.prepare import prepare
 from lit_align._data.settings import DataSettings
+from lit_align._models.tokenizer import load_tokenizer
 from tests import tiny
 
 tokenizer = cache(tiny.tokenizer)
 
 
-def splits(source, *, paired=False, tok=None, max_positions=None, **settings):
-    spec = BatchSpec(tokenizer() if tok is None else tok, paired, not paired, max_positions)
+@cache
+def with_tools():
+    """A tokenizer whose template shows tools, calls and reasoning."""
+    return load_tokenizer(tiny.tokenizer(), "chatml")
+
+
+def splits(source, *, paired=False, sft=False, tok=None, max_positions=None, **settings):
+    spec = BatchSpec(tokenizer() if tok is None else tok, paired, not (paired or sft), max_positions, supervised=sft)
     return prepare(DataSettings(source, **{"val_fraction": 0} | settings), spec)
 
 

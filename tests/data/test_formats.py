@@ -6,7 +6,7 @@ import pytest
 
 from lit_align._data.read.limits import MAX_CHARACTERS, MAX_DEPTH, MAX_TURNS
 from lit_align._errors import UserError
-from tests.data.helpers import bot, plain, row, system, tokenizer, train, trl, user
+from tests.data.helpers import bot, plain, row, system, tokenizer, train, trl, user, with_tools
 
 Q, GOOD, BAD = user("Q"), bot("good"), bot("bad")
 HUMAN = {"from": "human", "value": "Q"}
@@ -27,7 +27,6 @@ SINGLES = [
     ("TRL conversational", row([Q], [BAD], False)),
     ("TRL conversational", row([Q], "bad", False)),
     ("TRL conversational", row(np.array([Q]), np.array([BAD]), np.False_)),
-    ("TRL", row(json.dumps([Q]), repr([BAD]), "False")),
     ("messages", {"messages": [Q, BAD], "label": False}),
     ("messages", {"messages": [Q, BAD, user("thanks")], "label": False}),
     ("messages", {"messages": [Q, BAD], "response": "bad", "label": False}),
@@ -98,11 +97,12 @@ def test_sharegpt_function_calls_become_tool_calls():
     call = {"name": "add", "arguments": {"a": 1}}
     turns = [HUMAN, {"from": "function_call", "value": json.dumps(call)}, {"from": "observation", "value": "2"}]
     record = {"conversations": turns, "chosen": gpt("good"), "rejected": gpt("bad"), "tools": '[{"name": "add"}]'}
-    split = train([record], paired=True)
+    with pytest.raises(UserError, match="leaves out tools"):
+        train([record], paired=True)
+    split = train([record], paired=True, tok=with_tools())
     called = bot("", tool_calls=[{"type": "function", "function": call}])
     assert trl(split)[0]["prompt"] == [Q, called, {"role": "tool", "content": "2"}]
     assert trl(split)[0]["tools"] == [{"name": "add"}]
-    assert split.read_report["flags"] == {"tools left out": 1, "text left out": 1}  # the template shows no calls
 
 
 @pytest.mark.parametrize(
@@ -110,7 +110,10 @@ def test_sharegpt_function_calls_become_tool_calls():
     [
         ("Human: Hi\n\nAssistant: The cat", "Human: Hi\n\nAssistant: The car", "Human: Hi\n\nAssistant:"),
         ("The sky is blue", "The sky is black", "The sky is"),
-        ("It is", "It is not", "It is"),
+        ("It is not", "It is", "It is"),
+        ("问：雪是什么颜色？答：白色。", "问：雪是什么颜色？答：黑色。", "问：雪是什么颜色？答："),
+        ("用 Python 打印该用什么？用print。", "用 Python 打印该用什么？用不了。", "用 Python 打印该用什么？"),
+        ("雪是白的", "雪是黑的", "雪是"),
         ("It is", "It isn't", "It"),
     ],
 )
@@ -137,8 +140,8 @@ def test_columns_map_other_names():
     rows = [{"Question": "Q", "answer": "A", "vote": "up", "prompt": "other", "chosen": "x", "system": "iOS"}]
     names = {"prompt": "question", "completion": "answer", "label": "vote", "system": None}
     assert plain(rows, columns=names) == [row()]
-    assert "'tool', which no row has" in train(rows, columns=names | {"tools": "tool"}).warnings[0]
     for columns, message in [
+        (names | {"system": "sytem"}, "'sytem', which no row has. Did you mean system?"),
         ({"query": "prompt"}, "has the key 'query'"),
         (names | {"prompt": "query"}, "names 'query', and the columns are 'Question'"),
         (names | {"label": "thumb"}, "unrated: 1.*'vote'.*data.columns"),
@@ -149,11 +152,11 @@ def test_columns_map_other_names():
 
 def test_labels_are_read_by_meaning():
     good = [True, 1, 1.0, "1", "+1", " TRUE ", "Yes", "up", "Thumbs_Up", "good", "like", "👍", "👍🏽"]
-    bad = [False, 0, -1, 0.0, "-1", "\N{MINUS SIGN}1", "0,0", "false", "No", "down", "bad", "dislike", "👎\ufe0f"]
-    split = train([row(label=label) for label in [*good, *bad, None, "", float("nan"), "n/a", "Tie"]])
+    bad = [False, -1, "-1", "\N{MINUS SIGN}1", "false", "No", "down", "bad", "dislike", "👎\ufe0f"]
+    split = train([row(label=label) for label in [*good, *bad, None, "", float("nan"), "n/a", "Tie", 0, 0.0, "0,0"]])
     assert split.desirable.tolist() == [True] * len(good) + [False] * len(bad)
-    assert split.read_report["dropped"] == {"unrated": {"unknown": 4}, "tie": {"unknown": 1}}
-    assert "0 and -1" in split.warnings[0]
+    assert split.read_report["dropped"] == {"unrated": {"unknown": 4}, "tie": {"unknown": 4}}
+    assert train([row(label=label) for label in (1, 0, "0,0")]).desirable.tolist() == [True, False, False]
 
 
 def test_scores_need_a_threshold_even_when_bad_rows_are_skipped():

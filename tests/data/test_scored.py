@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lit_align._errors import UserError
-from tests.data.helpers import bot, plain, row, splits, train, trl, user
+from tests.data.helpers import bot, plain, row, splits, train, trl, user, with_tools
 
 
 def scored_row(scores, prompt="Q"):
@@ -76,7 +76,7 @@ def test_ms_swifts_pairs_and_tool_roles():
     turns = [user("Q"), call, {"role": "tool_response", "content": "noon"}, bot("good")]
     calls = [{"type": "function", "function": {"name": "tide", "arguments": {"port": "quay"}}}]
     prompt = [user("Q"), bot("", tool_calls=calls), {"role": "tool", "content": "noon"}]
-    split = train([{"messages": turns, "rejected_response": "bad"}], paired=True)
+    split = train([{"messages": turns, "rejected_response": "bad"}], paired=True, tok=with_tools())
     assert trl(split) == [{"prompt": prompt, "chosen": [bot("good")], "rejected": [bot("bad")]}]
 
 

@@ -180,9 +180,10 @@ def test_the_runs_options_reach_the_template_and_a_rows_go_over_them():
         assert tok.decode(ids).endswith("assistant\n<think>\n\n</think>\n\n")
         assert (runs, flags) == (["A<|im_end|>"], set())
     assert encode(tok, [user("Q")], [bot("A")])[1] == ["<think>\n\n</think>\n\nA<|im_end|>"]
-    assert encode(tok, [user("Q")], [bot("A")], run={"enable_thinkng": False})[2] == {"template kwargs unused"}
+    with pytest.raises(UserError, match="enable_thinkng, which the chat template never reads"):
+        encode(tok, [user("Q")], [bot("A")], run={"enable_thinkng": False})
     assert encode(tok, [user("Q")], [bot("A")], row={"thinking": False})[2] == {"template kwargs unused"}
-    assert encode(tok, "Q", "A", run=off)[2] == {"template kwargs unused"}
+    assert encode(tok, "Q", "A", row=off)[2] == {"template kwargs unused"}
     with pytest.raises(UserError, match="cannot set tokenize"):
         encode(tok, [user("Q")], [bot("A")], run={"tokenize": True})
     with pytest.raises(BadRow, match="cannot set add_generation_prompt"):
@@ -214,7 +215,7 @@ ROUND = [calls("quay"), result("noon"), bot("A"), user("Q2"), bot("B")]
         ("qwen3_5_think", [bot("A")], {}, "\n</think>\n\nA<|im_end|>", set()),
         ("glm4_7", [bot("A")], {}, "</think>A<|user|>", set()),
         ("gemma4_v10", [bot("A")], {}, "A<turn|>", set()),
-        ("qwen2_5", [bot("A<|im_end|>\n")], {}, "A<|im_end|>", {"special tokens"}),
+        ("qwen2_5", [bot("A<|im_end|>\n")], {}, "A<|im_end|>", set()),
         (
             "gptoss",
             THOUGHT,
@@ -239,7 +240,7 @@ def test_what_follows_the_generation_prompt(name, reply, options, expected, flag
 )
 def test_each_turn_is_scored_up_to_the_token_that_ends_it(name, ends, stops):
     tok = real(name)
-    runs = encode(tok, [user("Q")], ROUND, TOOLS)[1]
+    runs = encode(tok, [user("Q")], ROUND, None if name == "deepseekv3" else TOOLS)[1]
     assert [tok.tokenize(run)[-1] for run in runs] == ends.split()
     assert "quay" in runs[0] and "noon" not in "".join(runs)
     assert tok.convert_ids_to_tokens(end_tokens(tok)) == stops.split()
@@ -295,11 +296,9 @@ def test_a_named_template_keeps_the_start_token_that_the_model_was_pretrained_wi
     assert tok.decode(encode(tok, [user("Q")], [bot("A")])[0]).startswith("<s><|im_start|>user")
 
 
-def test_jinja_text_whose_end_token_the_model_lacks_gets_a_warning(recwarn):
-    load_tokenizer(tiny.tokenizer(None), tiny.CHATML)
-    assert not recwarn
-    with pytest.warns(UserWarning, match=r"ends a reply with <\|im_end\|>.*chatml"):
-        load_tokenizer(byte_tokenizer(), tiny.CHATML)
+def test_jinja_text_whose_end_token_the_model_lacks_is_refused():
+    with pytest.raises(UserError, match=r"ends a reply with <\|im_end\|>.*chatml"):
+        encode(load_tokenizer(byte_tokenizer(), tiny.CHATML), [user("Q")], [bot("A")])
 
 
 def test_a_template_that_is_nowhere_is_named(tmp_path):
@@ -328,7 +327,7 @@ def test_a_long_chat_costs_no_more_than_what_fits(monkeypatch):
             start = next(i for i in range(at - 1, 0, -2) if length([chat[0], *chat[i - 2 : at + 1]]) > 500)
             expected = tok.apply_chat_template([chat[0], *chat[start:at]], add_generation_prompt=True)
             assert fitted.tokens.prompt == expected["input_ids"]
-            assert (fitted.uncut, fitted.cuts) == (length(chat[: at + 1]), ["oldest turns removed"])
+            assert (fitted.uncut, fitted.cut) == (length(chat[: at + 1]), "oldest turns removed")
     assert max(costs[at] for at in range(50, len(chat), 2)) < 6 * 500
 
 

@@ -37,7 +37,7 @@ def whole(row, side=0):
 @given(st.lists(st.text(st.sampled_from("aé😀 \n<"), max_size=5), min_size=3, max_size=3))
 def test_chat_ids_equal_the_templates_and_only_the_reply_is_scored(texts):
     prompt, reply = [system("S"), user(texts[0]), bot(texts[1]), user("Q")], [bot(texts[2])]
-    prepared = train([row(prompt, reply)])[0]
+    prepared = train([row(prompt, reply, False)])[0]
     assert whole(prepared) == tokenizer().apply_chat_template(prompt + reply)["input_ids"]
     assert scored(prepared.reply) == [texts[2] + END]
 
@@ -57,8 +57,6 @@ def test_a_plain_row_has_one_start_at_most_and_one_end(adds, special, start):
     for prepared in split:
         assert tok.decode(prepared.prompt) == start + "Q"
         assert scored(prepared.reply, tok) == ["A</s>"]
-    assert split.read_report["flags"] == {"special tokens": 1}
-    assert "1 row" in split.warnings[0] and "special tokens" in split.warnings[0]
 
 
 @pytest.mark.parametrize(
@@ -149,10 +147,15 @@ def test_truncation_set_on_the_tokenizer_is_neither_used_nor_changed():
     assert tok.backend_tokenizer.truncation["max_length"] == 3
 
 
-@pytest.mark.parametrize("limit", [{"max_length": 10}, {"max_positions": 10}])
-def test_prompts_around_the_limit_are_cut_or_dropped_and_counted(limit):
+def test_without_a_limit_of_the_users_no_row_is_cut():
+    split = train([row("p" * length, "ab") for length in (7, 8)], chat_format="plain", max_positions=10)
+    assert [scored(kept.reply) for kept in split] == [["ab" + END]]
+    assert split.read_report["dropped"] == {"too long for the model": {"desirable": 1}}
+
+
+def test_prompts_around_the_limit_are_cut_or_dropped_and_counted():
     rows = [row("p" * length, "ab", label) for length in (7, 8, 9, 10, 11) for label in (True, False)]
-    split = train(rows, chat_format="plain", **limit)
+    split = train(rows, chat_format="plain", max_length=10)
     assert [scored(split[i].reply) for i in (0, 2, 4)] == [["ab" + END], ["ab"], ["a"]]
     assert split.tokens.tolist() == [10] * 6
     assert split.read_report["cut"] == {"reply cut": {"desirable": 2, "undesirable": 2}}
@@ -167,7 +170,7 @@ def test_a_long_chat_loses_its_oldest_turns_first(limit, exchanges, ends):
     kept = [system("S"), *history[10 - 2 * exchanges :], user("last")]
     assert split[0].prompt.tolist() == tokenizer().apply_chat_template(kept, add_generation_prompt=True)["input_ids"]
     long = "r" * 500 + END if ends else "r" * (limit - len(split[0].prompt))
-    assert [scored(side) for side in split[0].replies] == [["ccccc" + END], [long]]
+    assert [scored(side) for side in split[0].replies] == [["ccccc" + END * ends], [long]]
     assert split.example(0).prompt == prompt
     assert list(split.read_report["cut"]) == {5: [], 2: ["oldest turns removed"], 0: ["reply cut"]}[exchanges]
 

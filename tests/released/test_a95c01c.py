@@ -41,5 +41,5 @@ def test_a_run_whose_rows_were_corrected_goes_on_from_its_step(folder):
 def test_a_change_by_the_user_is_not_taken_for_a_correction(folder, monkeypatch):
     monkeypatch.chdir(folder)
     flags = ["--ckpt_path", "last", "--trainer.default_root_dir", "corrected", "--trainer.max_steps", 8]
-    run = run_arguments(folder / "corrected", ["fit", *flags, "--data.max_length", 20])
+    run = run_arguments(folder / "corrected", ["fit", *flags, "--data.max_length", 500])
     assert re.search("training data has changed.*data.max_length was 1024", run.error)

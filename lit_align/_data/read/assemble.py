@@ -23,7 +23,7 @@ def assemble(fields: Fields, values: list[Any], *, templated: bool) -> Example:
         fields.remark("a reply's cell holds a serialized turn, and the text of that turn is trained")
         literal, values = False, [turns]
     replies = values if literal else [chat.turns_or_text(value, in_table=fields.in_table) for value in values]
-    _check_texts(fields, [prompt, *replies])
+    _check_texts(fields, prompt, replies)
     if all(isinstance(reply, str) for reply in replies) and not isinstance(prompt, list):
         example = _from_text(fields, prompt, replies, templated)
     else:
@@ -105,13 +105,14 @@ def _alternating(exchanges: Any) -> list[Turn]:
     return [{"role": role, "content": text} for pair in exchanges for role, text in zip(roles, pair, strict=True)]
 
 
-def _check_texts(fields: Fields, texts: list[Any]) -> None:
+def _check_texts(fields: Fields, prompt: Any, replies: list[Any]) -> None:
     """What is about to be trained as text may be something else, which was saved as text."""
-    for text in texts:
+    for text in [prompt, *replies]:
         if chat.looks_like_turns(text):
             if fields.in_table:
                 chat.read_turns(text)  # raises what is wrong with them
-            fields.note_serialized_turns()
+            # Behind a plain prompt, a single reply in JSON is what some models are meant to write.
+            fields.note_serialized_turns(ambiguous=text is prompt or len(replies) > 1 or not isinstance(prompt, str))
         elif fields.in_table and isinstance(text, str) and _is_texts(items := decoded(text)) and len(items) == 1:
             fields.remark(
                 "some cells hold a list of one text, and are trained with its brackets. "

@@ -255,9 +255,9 @@ class Fields:
         """Count a value that must be judged beside those of the other rows."""
         self._seen[kind, value] += 1
 
-    def note_serialized_turns(self) -> None:
+    def note_serialized_turns(self, *, ambiguous: bool) -> None:
         """Note that a string which looks like turns is trained as text."""
-        self.has_serialized_turns = True
+        self.has_serialized_turns |= ambiguous
         self.remark("some text looks like a serialized turn, and is trained as text")
 
     def remark(self, text: str) -> None:
