@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 __all__ = ["AlignmentModule", "PreferenceDataModule", "collate"]
 
 if TYPE_CHECKING:
-    from lit_align._collate import collate
+    from lit_align._data.batches.collate import collate
     from lit_align.datamodule import PreferenceDataModule
     from lit_align.module import AlignmentModule
 else:  # torch is imported at the first use of a name, so that `lit-align --help` can do without it

@@ -12,20 +12,22 @@ import torch
 from lightning.pytorch.utilities import AttributeDict, rank_zero_warn
 from torch.utils.data import DataLoader
 
-from lit_align._batch import BatchSpec, NeedsBatches, PreparedData, Row
 from lit_align._checkpoint.upgrade import dotted, upgrade_data_state
+from lit_align._core.batch import BatchSpec, NeedsBatches, PreparedData, Row
+from lit_align._core.errors import UserError
+from lit_align._core.ranks import gather_ranks
+from lit_align._core.secrets import without_secrets
 from lit_align._data.batches import mixture
 from lit_align._data.batches.hparams import plain_settings
 from lit_align._data.batches.loader import FixedBatches, TrainLoader, loader_arguments
-from lit_align._data.batches.sampler import Balance, Layout, Shuffle, StepSampler
-from lit_align._data.prepare import prepare, validation_splits
+from lit_align._data.batches.sampler import Balance, Shuffle, StepLayout, StepSampler
+from lit_align._data.prepare import names_as_text, prepare, validation_splits
 from lit_align._data.settings import DataSettings
+from lit_align._data.snapshot import Snapshots, of_files, take_snapshots
 from lit_align._data.tokens.render import writes_the_date
 from lit_align._data.tokens.split import Split
-from lit_align._errors import UserError
-from lit_align._lightning import accumulation
-from lit_align._lightning.loop import LoopState
-from lit_align._secrets import without_secrets
+from lit_align._lightning.patches import accumulation
+from lit_align._lightning.position import Position
 
 _BATCH_SIZE = 8
 
@@ -134,10 +136,9 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
         self.splits: dict[str, Split] = {}
         self._given_spec = spec
         self._spec: BatchSpec | None = None  # what `splits` were made for
-        self._loader: TrainLoader | None = None
-        self._worked_out: Layout | None = None  # for the Trainer's fit, if the accumulation is ours to choose
-        self._loop = LoopState()
-        self._restored: dict[str, Any] | None = None  # a checkpoint's state, which holds until a batch has ended
+        self._snapshots: Snapshots = {}  # and from
+        self._worked_out: StepLayout | None = None  # for the Trainer's fit, if the accumulation is ours to choose
+        self._position = Position()
 
     @property
     def hparams_initial(self) -> AttributeDict:
@@ -150,30 +151,46 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
         self.prepare_splits(self.trainer.state.fn if self.trainer else None)
 
     def setup(self, stage: str | None = None) -> None:
-        if self.trainer and writes_the_date(self._find_spec().tokenizer):  # the machines' clocks may differ
-            self._set_day(self.trainer.strategy.broadcast(self.settings.day))
-        self.prepare_splits(stage)
+        if self.trainer and self.trainer.world_size > 1:
+            self._prepare_as_first_rank(self.trainer, stage)
+        else:
+            self.prepare_splits(stage)
         if stage == "fit":
-            self._loader, self._loop, self._restored = None, LoopState(), None
+            self._position = Position(self.trainer)
             if self.trainer:
-                self._loop.install(self.trainer)
                 self._settle_accumulation(self.trainer)
+
+    def _prepare_as_first_rank(self, trainer: L.Trainer, stage: str | None) -> None:
+        """Take the first rank's snapshots and date. A log may have grown since, and the machines' clocks may differ."""
+        theirs, day = trainer.strategy.broadcast((of_files(self._snapshots), self.settings.day))
+        if writes_the_date(self._find_spec().tokenizer):
+            self._set_day(day)
+        if any(key not in self._snapshots or self._snapshots[key].identity != theirs[key].identity for key in theirs):
+            self._snapshots |= theirs
+            self._spec = None
+        self.prepare_splits(stage)
+        fingerprints = {name: split.fingerprint for name, split in self.splits.items()}
+        if any(other != fingerprints for other in gather_ranks(fingerprints, trainer.world_size)):
+            raise UserError("The ranks hold different rows. Give every rank the same data, transform and tokenizer.")
 
     def _settle_accumulation(self, trainer: L.Trainer) -> None:
         accumulation.restore(trainer)
         self._worked_out = None
         if self.global_batch_size or self.max_tokens:
             sampler = self._train_sampler()
-            accumulation.impose(
+            accumulation.apply_to_trainer(
                 trainer, sampler.layout.accumulation, sampler.steps, may_differ=not self.global_batch_size
             )
             self._worked_out = sampler.layout
 
     def prepare_splits(self, stage: str | None, spec: BatchSpec | None = None) -> None:
-        """Not public. Read and tokenize what is not yet there, and refuse data that the stage cannot use."""
+        """Read and tokenize what is not yet there, and refuse data that the stage cannot use. It is not public."""
         spec = spec or self._find_spec()
         if spec is not self._spec:
-            self.splits, self._spec = prepare(self.settings, spec), spec
+            with names_as_text():
+                self._snapshots = take_snapshots(self.settings, self._snapshots if self._spec is None else None)
+            self.splits = prepare(self.settings, spec, self._snapshots)
+            self._spec = spec
             for warning in dict.fromkeys(w for split in self.splits.values() for w in split.warnings):
                 rank_zero_warn(warning)
         if stage == "predict" and "predict" not in self.splits:
@@ -181,7 +198,8 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
                 self.splits["predict"] = self.splits["test"]
             else:  # wrong labels hide in the held-out rows too
                 self._split("train")
-                self.splits["predict"] = prepare(replace(self.settings, val=None, val_fraction=0), spec)["train"]
+                all_rows = replace(self.settings, val=None, val_fraction=0)
+                self.splits["predict"] = prepare(all_rows, spec, self._snapshots)["train"]
         if stage == "validate" and not validation_splits(self.splits):
             self._split("val")
         if stage == "test":
@@ -236,8 +254,8 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
             return self.balance
         return "none" if _weights_correct(self._spec.label_weights, split.desirable.mean()) else "oversample"
 
-    def _layout(self) -> Layout:
-        layout = Layout(self.batch_size, max_tokens=self.max_tokens)
+    def _layout(self) -> StepLayout:
+        layout = StepLayout(self.batch_size, max_tokens=self.max_tokens)
         if self.trainer:
             return layout._replace(world_size=self.trainer.world_size, rank=self.trainer.global_rank)
         if torch.distributed.is_available() and torch.distributed.is_initialized():
@@ -270,29 +288,26 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
         layout = sampler.layout
         loader = TrainLoader(**loader_arguments(sampler, self.num_workers))
         if trainer is None:
-            self._loader = loader
+            self._position.track(loader, None)
             return loader
         limit = trainer.limit_train_batches
-        loader.settings = dotted(data=self.hparams, model=trainer.lightning_module.hparams)
-        loader.limit = min(len(loader), limit if isinstance(limit, int) else int(limit * len(loader)))
-        if loader.limit % layout.accumulation and not getattr(trainer, "fast_dev_run", False):
+        limit = min(len(loader), limit if isinstance(limit, int) else int(limit * len(loader)))
+        loader.serve(limit, dotted(data=self.hparams, model=trainer.lightning_module.hparams))
+        if limit % layout.accumulation and not getattr(trainer, "fast_dev_run", False):
             raise UserError(
-                f"trainer.limit_train_batches leaves {loader.limit} batches, which cuts a step of "
+                f"trainer.limit_train_batches leaves {limit} batches, which cuts a step of "
                 f"accumulate_grad_batches={layout.accumulation} short. Give a multiple of {layout.accumulation}."
             )
         if trainer.overfit_batches:  # type: ignore[attr-defined]
             return FixedBatches(sampler)
         sampler.set_epoch(trainer.current_epoch)  # Lightning starts the workers before it tells us
-        if self._restored and not self._loop.moved:
-            loader.checkpoint = str(trainer.ckpt_path)
-            loader.load_state_dict(self._restored)
-        self._loader = loader
+        self._position.track(loader, trainer)
         return loader
 
     def largest_pass(self) -> list[Row]:
-        if self._loader is None or self.trainer is None:
+        if self._position.loader is None or self.trainer is None:
             return []
-        trainer, sampler = self.trainer, self._loader.sampler
+        trainer, sampler = self.trainer, self._position.loader.sampler
         epochs = accumulation.epochs_to_train(trainer, len(sampler.split), sampler.steps)
         steps_left = trainer.max_steps - trainer.global_step if trainer.max_steps >= 0 else None
         return [sampler.split[index] for index in sampler.largest_pass(epochs, steps_left)]
@@ -317,23 +332,16 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
         return self._in_order("predict")
 
     def state_dict(self) -> dict[str, Any]:
-        if self._loader is None or self.trainer is None:
-            return self._restored or (self._loader.state_dict() if self._loader else {})
-        place = self._loader.state_after(self._loop.epoch, self._loop.batches)
-        return place | {"day": self.settings.day, "loop": self._loop.saved(self.trainer)}
+        return self._position.state_dict(self.trainer, self.settings.day)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if not (self.trainer and self.trainer.state.fn == "fit"):
             return
-        state_dict = upgrade_data_state(state_dict)
+        state = upgrade_data_state(state_dict)
         if writes_the_date(self._find_spec().tokenizer):  # the run goes on with the date that it began with
-            self._set_day(state_dict.get("day"))
+            self._set_day(state["day"])
             self.prepare_splits("fit")
-        self._restored = state_dict
-        self._loop.resume(self.trainer, state_dict.get("loop"), self._resume_at)
-
-    def _resume_at(self) -> tuple[int, int]:
-        return self._loader.sampler.resume_at if self._loader else (0, 0)
+        self._position.load_state_dict(state, self.trainer)
 
 
 def _weights_correct(weights: tuple[float, float], desirable_share: float) -> bool:

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from lit_align._auroc import auroc
-from lit_align._errors import UserError
+from lit_align._core.auroc import auroc
+from lit_align._core.errors import UserError
 
 __all__ = ["PairedMetrics", "RewardAUROC", "UnpairedMetrics"]
 

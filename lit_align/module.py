@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -12,26 +12,29 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from lit_align import _collate, _settings
-from lit_align._batch import Batch, BatchSpec
+from lit_align._checkpoint import reading as saved
 from lit_align._checkpoint.trust import overrides_of_trust
-from lit_align._errors import UserError
+from lit_align._core.batch import Batch, BatchSpec, Rows
+from lit_align._core.errors import UserError
+from lit_align._core.secrets import without_secrets
+from lit_align._data.batches import collate
+from lit_align._export import export
 from lit_align._lightning import life_cycle, run
-from lit_align._lightning.optimizer import Optimization, Schedule
+from lit_align._lightning.models import Models
+from lit_align._lightning.optimizer import Optimization, Schedule, checked_rate
 from lit_align._lightning.optimizer_choice import OptimizerName
+from lit_align._lightning.run_state import RunState
 from lit_align._lightning.saved_state import SavedState
+from lit_align._lightning.scoring import Scoring
 from lit_align._lightning.trainable_state import TrainableState
-from lit_align._models import checkpoint as saved
-from lit_align._models import export
 from lit_align._models.lora import as_settings
-from lit_align._models.models import Models
 from lit_align._models.placement import Placement, keeping_buffers
 from lit_align._models.settings import ModelSettings
 from lit_align._models.spec import make_spec
 from lit_align._objective.objective import Objective
-from lit_align._objective.scores import BatchScores, named, predictions, sides_of
-from lit_align._secrets import without_secrets
+from lit_align._objective.scores import BatchScores, name_scores, predictions, sides_of
 from lit_align.losses import Loss
+from lit_align.losses._description import describe_loss, make_loss
 
 
 class AlignmentModule(L.LightningModule):
@@ -82,24 +85,36 @@ class AlignmentModule(L.LightningModule):
         lr_floor: float = 0.0,
     ) -> None:
         super().__init__()
-        self.loss = _settings.make_loss(loss)
+        self.loss = make_loss(loss)
         if reference is not None and not self.loss.needs_reference:
             raise UserError(f"{type(self.loss).__name__} uses no reference, so drop model.reference.")
-        how = as_settings(lora), quantize, gradient_checkpointing, dict(model_kwargs or {}), cache_reference
-        settings = ModelSettings(policy, reference, *how, tokenizer, chat_template, chat_template_kwargs, compile)
+        settings = ModelSettings(
+            policy=policy,
+            reference=reference,
+            lora=as_settings(lora),
+            quantize=quantize,
+            gradient_checkpointing=gradient_checkpointing,
+            given_kwargs=dict(model_kwargs or {}),
+            cache_reference=cache_reference,
+            tokenizer=tokenizer,
+            chat_template=chat_template,
+            chat_template_kwargs=chat_template_kwargs,
+            compile=compile,
+        )
         settings.check()
         self.policy: Any = None  # both are loaded by `configure_model`, where a strategy can shard them
         self.reference: Any = None
-        # The parts are not public. Each owns its state, and the callbacks in `_lightning` and `callbacks` read them.
-        self.models = Models(settings, sides_of(self.loss), needs_reference=self.loss.needs_reference)
-        self.objective = Objective()
-        self.optimization = Optimization(optimizer, lr_scheduler, warmup, weight_decay, lr_floor)
-        self.saved_state = SavedState(self.models, self.objective, self.optimization)
+        self._models = Models(settings, sides_of(self.loss), needs_reference=self.loss.needs_reference)
+        self._objective = Objective()
+        self._optimization = Optimization(optimizer, lr_scheduler, warmup, weight_decay, lr_floor)
+        self._saved_state = SavedState(self._models, self._objective, self._optimization)
+        self._configured_for: Placement | None = None  # in this run
+        self._scoring: Scoring | None = None  # once this run has started
         self._arguments = without_secrets(settings.plain()) | {
-            "loss": without_secrets(_settings.describe_loss(self.loss)),
-            "learning_rate": _settings.checked_rate(learning_rate),
+            "loss": without_secrets(describe_loss(self.loss)),
+            "learning_rate": checked_rate(learning_rate),
             "lr_scheduler": None if callable(lr_scheduler) else lr_scheduler,
-            **self.optimization.plain(),
+            **self._optimization.plain(),
         }
         self.save_hyperparameters(self._arguments)
         TrainableState(self)
@@ -110,12 +125,12 @@ class AlignmentModule(L.LightningModule):
 
     @learning_rate.setter
     def learning_rate(self, value: float) -> None:
-        self.hparams["learning_rate"] = self._arguments["learning_rate"] = _settings.checked_rate(value)
+        self.hparams["learning_rate"] = self._arguments["learning_rate"] = checked_rate(value)
 
     @cached_property
     def batch_spec(self) -> BatchSpec:
         """What the DataModule needs to know. It loads no weights."""
-        return make_spec(self.models.settings, self.loss)
+        return make_spec(self._models.settings, self.loss)
 
     @property
     def tokenizer(self) -> Any:
@@ -128,7 +143,7 @@ class AlignmentModule(L.LightningModule):
     # A training step, from the top
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        return self.objective.guard(self.compute_loss(batch))
+        return self._objective.checked(self.compute_loss(batch))
 
     def compute_loss(self, batch: Batch) -> Tensor:
         """The batch's loss, weighted so that its mean over ranks and micro-steps is the mean over rows.
@@ -136,8 +151,9 @@ class AlignmentModule(L.LightningModule):
         All ranks must call it together. Override it to train on another loss.
         """
         scores = self.score(batch)
-        ranks = len(batch.place.rows_by_rank) if batch.place else self.models.placement.world_size
-        return self.objective.loss(self.loss, scores, batch.place, ranks, training=self.training, step=self._step)
+        ranks = len(batch.micro_step.rows_by_rank) if batch.micro_step else self._models.placement.world_size
+        training = self.training and torch.is_grad_enabled()
+        return self._objective.loss(self.loss, scores, batch.micro_step, ranks, training=training, step=self._step)
 
     def score(self, batch: Batch) -> BatchScores:
         """The batch's `Scores` by name: `chosen` and `rejected`, or `replies` with the bool tensor `desirable`.
@@ -145,21 +161,21 @@ class AlignmentModule(L.LightningModule):
         All ranks must call it together.
         """
         run.check_batch(self._trainer, batch)
-        self.start_run(inside_step=True)
-        rows = batch if batch.place else _collate.complete(batch, self.loss, self.policy)
+        scoring = self._start_scoring(inside_step=True)
+        rows = batch if batch.micro_step else collate.complete(batch, self.loss, self.policy)
         training = self.training and torch.is_grad_enabled()
         if training:
-            rows = self.objective.baseline.with_partners(self.loss, rows, self._step)
-        scores = named(rows, *self.models.score(rows))
+            rows = self._objective.baseline.with_partners(self.loss, rows, self._step)
+        scores = name_scores(rows, *scoring.score(rows))
         if training:
-            self.objective.note_training(self.loss, batch, rows.rows, scores)
+            self._objective.note_training(self.loss, batch, rows.rows, scores)
         return scores
 
     def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> Any:
         """Callbacks get the batch's scores as `outputs`."""
         scores = self.score(batch)
-        self.objective.evaluations[dataloader_idx].add(
-            batch, scores, len(_collate.as_examples(batch.rows[-1:], self.loss))
+        self._objective.evaluations[dataloader_idx].add(
+            batch, scores, len(collate.as_examples(batch.rows[-1:], self.loss))
         )
         return scores
 
@@ -176,32 +192,54 @@ class AlignmentModule(L.LightningModule):
     def prepare_data(self) -> None:
         # Once per machine, while the other ranks wait with no time limit.
         if self.policy is None:
-            self.models.download(Placement.of(self._trainer))
+            self._models.download(Placement.of(self._trainer))
 
     def configure_model(self) -> None:
         """Load the policy and the reference, and place them for the Trainer. Calling it again changes nothing."""
-        trainer, models = self._trainer, self.models
+        trainer = self._trainer
         if trainer is not None:
-            life_cycle.install(trainer, self)
-        models.prepare(Placement.of(trainer))
-        if models.wants_reference(run.splits(trainer)) and self.reference is None:
-            self.reference = models.load_reference()
-        self.reference = models.place(self.reference)
-        self.policy = models.place(models.load_policy() if self.policy is None else self.policy)
+            parts = life_cycle.Parts(
+                module=self,
+                models=self._models,
+                objective=self._objective,
+                optimization=self._optimization,
+                saved_state=self._saved_state,
+                begin_run=self._begin_run,
+                start_scoring=partial(self._start_scoring, inside_step=False),
+            )
+            life_cycle.install(trainer, parts)
+        placement = Placement.of(trainer)
+        if placement != self._configured_for or self.policy is None:
+            self._load_models(placement, run.splits(trainer))
+            self._configured_for = placement
 
-    def start_run(self, *, inside_step: bool) -> None:
-        """Not public. Once a run, when the models are on their device: choose the scoring path, and fill the cache."""
+    def _load_models(self, placement: Placement, splits: list[Rows]) -> None:
+        self._scoring = None
+        self._models.prepare(placement)
+        policy, self.reference = self._models.load(self.policy, self.reference, splits)
+        self.policy = policy
+
+    def _begin_run(self) -> None:
+        """Forget what the last run loaded, placed and validated."""
+        self._configured_for = None
+        self._scoring = None
+        self._models.begin_run()
+        self._saved_state.begin_run()
+        self._objective.evaluations.forget()
+
+    def _start_scoring(self, *, inside_step: bool) -> Scoring:
+        """Return what scores this run's batches. The first call chooses the scoring path and fills the cache."""
         if self.policy is None:
             self.configure_model()
-        if self.models.running is None:
-            itself = self._trainer is not None and self._trainer.lightning_module is self
-            self.models.untouched &= itself  # a host may have changed the policy
-            run.start(self._trainer, self.models, self.policy, self.reference, self.device, inside_step=inside_step)
-            self.reference = self.models.frozen_reference
+        if self._scoring is None:
+            self._scoring = run.start(self._trainer, self._models, self, inside_step=inside_step)
+            if not self._models.reference.inside_policy:
+                self.reference = self._models.reference.frozen.model  # None, if the cache has replaced it
+        return self._scoring
 
     def configure_optimizers(self) -> Any:
         parameters = [p for p in self.parameters() if p.requires_grad]
-        return self.optimization.configure(parameters, self.learning_rate, self._trainer)
+        return self._optimization.configure(parameters, self.learning_rate, self._trainer)
 
     # Saving and loading
 
@@ -219,9 +257,9 @@ class AlignmentModule(L.LightningModule):
         """
         if self.policy is None:
             self.configure_model()
-        state = self.saved_state
-        origin = export.Origin(self.models.settings, state.for_card(self._arguments), state.for_export())
-        export.save(Path(folder), self.policy, self.models.placement, origin, dtype=dtype, merge=merge)
+        state = self._saved_state
+        origin = export.Origin(self._models.settings, state.for_card(self._arguments), state.for_export())
+        export.save(Path(folder), self.policy, self._models.placement, origin, dtype=dtype, merge=merge)
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -238,19 +276,41 @@ class AlignmentModule(L.LightningModule):
         return super().load_from_checkpoint(checkpoint_path, map_location, hparams_file, strict, weights_only, **kwargs)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint[saved.KEY] = self.saved_state.state_dict(self.loss, self.learning_rate, self.global_step)
-        checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = self.saved_state.settings(self.hparams)
+        checkpoint[saved.KEY] = self._saved_state.state_dict(self.loss, self.learning_rate, self.global_step)
+        checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = self._saved_state.settings(self.hparams)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         hparams = checkpoint.get(self.CHECKPOINT_HYPER_PARAMS_KEY, {})
-        self.saved_state.load_state_dict(saved.our_part(checkpoint), self.loss, hparams)
+        self._saved_state.load_state_dict(saved.our_part(checkpoint), self.loss, hparams)
+
+    # For lit_align's own callbacks and commands. These are no part of the public interface.
+
+    def run_state(self) -> RunState:
+        """Return what the module is and has done so far."""
+        return RunState(
+            settings=self._models.settings,
+            placement=self._models.placement,
+            identity=self._models.identity(),
+            trained=self._objective.trained,
+            trained_with=self._saved_state.settings(self.hparams),
+            validation=self._objective.evaluations.latest,
+            scoring_path=str(self._scoring.scorer) if self._scoring else None,
+            load_reference=partial(self._models.whole_reference, self.policy, self.reference),
+        )
+
+    def expect_checkpoint(self, path: Path, weights_only: bool | None, *, take_weights: bool) -> None:
+        """Use the Hub commits that a checkpoint's run started from, and with `take_weights` its weights too."""
+        self._models.settings.commits.load_state_dict(
+            saved.our_part(saved.read_metadata(path, weights_only))["commits"]
+        )
+        if take_weights:
+            self._models.take_weights_from(path, weights_only)
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         if self.policy is None:  # as after `ddp_spawn`, which would otherwise drop the trained weights in silence
-            self.models.prepare(Placement())
-            self.reference = self.models.load_reference() if self.models.wants_reference([]) else None
-            self.policy = self.models.load_policy()
-        self.models.untouched, self.objective.validated = False, []
+            self._load_models(Placement(), [])
+        self._models.note_loaded_weights()
+        self._objective.evaluations.forget()
         super()._load_from_state_dict(*args, **kwargs)
 
     def _set_hparams(self, hp: Any) -> None:

@@ -6,9 +6,9 @@ import torch
 from lightning.pytorch.accelerators import CPUAccelerator
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 
-from lit_align._errors import UserError
-from lit_align._lightning.accumulation import as_given
-from lit_align._lightning.optimizer import WARMUP_STEPS
+from lit_align._core.errors import UserError
+from lit_align._lightning.optimizer import WARMUP_STEPS, warmup_steps
+from lit_align._lightning.patches.accumulation import as_given
 from lit_align._lightning.run import prepared_data
 from lit_align._models.load import load_config
 from lit_align.module import AlignmentModule
@@ -67,9 +67,9 @@ class DeepSpeed(DeepSpeedStrategy):
         values: dict[str, Any] = {"weight_decay": 0.0, "warmup_min_lr": 0.0, "warmup_num_steps": WARMUP_STEPS}
         config: Any = self.config
         if module is not None and "auto" in str(config):
-            settings = module.models.settings
+            settings = module.run_state().settings
             values |= {"lr": module.learning_rate, "warmup_max_lr": module.learning_rate}
-            values["weight_decay"] = module.optimization.weight_decay
+            values["weight_decay"] = module.hparams["weight_decay"]
             model = load_config(settings.policy, **settings.model_kwargs)
             if hidden := getattr(model and model.get_text_config(), "hidden_size", None):
                 values["reduce_bucket_size"] = hidden * hidden
@@ -78,7 +78,7 @@ class DeepSpeed(DeepSpeedStrategy):
         trainer = self.lightning_module.trainer
         schedule = config.get("scheduler", {}).get("params", {}) if trainer.state.fn == "fit" else {}
         if module is not None and schedule.get("warmup_num_steps") == "auto":
-            values["warmup_num_steps"] = module.optimization.warmup_steps(trainer)
+            values["warmup_num_steps"] = warmup_steps(module.hparams["warmup"], trainer)
         if schedule.get("total_num_steps") == "auto":
             values["total_num_steps"] = (
                 trainer.max_steps if trainer.max_steps > 0 else trainer.estimated_stepping_batches

@@ -32,8 +32,8 @@ import benchmark_run
 import torch
 from benchmark_work import SHAPES, build_steps, local_model, useful_flops
 
-from lit_align import _files
-from lit_align._errors import UserError
+from lit_align._core import storage
+from lit_align._core.errors import UserError
 
 # On a CPU each run is forked from a process that has imported these, which takes longer than a step.
 PRELOADED = ["lit_align.module", "peft", "trl.trainer.dpo_trainer", "trl.trainer.kto_trainer"]
@@ -231,7 +231,7 @@ def compare(args: argparse.Namespace) -> dict[str, Any]:
         with tempfile.TemporaryDirectory(prefix="lit_align_benchmark_") as folder, redirect_stdout(sys.stderr):
             for report in measure(args, Path(folder)):
                 if args.json not in (None, "-"):
-                    _files.write_text(Path(args.json), json.dumps(report, indent=2))
+                    storage.write_text(Path(args.json), json.dumps(report, indent=2))
     except UserError as error:
         sys.exit(f"error: {error}")
     return report

@@ -12,10 +12,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from lit_align._core.batch import Prompt
+
 LEARNING_RATE, BETA, CLIP = 1e-6, 0.1, 1.0
 LORA = {"r": 16, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
 # What adaptive KL knows once a long run's estimate has settled below 0. A few steps from the start cannot get there.
-NEGATIVE_KL = {"kl_watch": {"count": 1e100, "total": -1e101, "squares": 1e102, "resting": True}}
+NEGATIVE_KL: Any = {
+    "totals": [0.0, 0.0],
+    "kl_watch": {"count": 1e100, "total": -1e101, "squares": 1e102, "resting": True},
+}
 
 
 class Clock:
@@ -59,10 +64,9 @@ def train_ours(job: SimpleNamespace, folder: Path, clock: Clock) -> dict[str, An
     from torch.utils.data import DataLoader
 
     from lit_align import AlignmentModule
-    from lit_align._batch import Completion, PreparedData, Row
+    from lit_align._core.batch import Completion, PreparedData, Row
     from lit_align._data.batches.loader import loader_arguments
-    from lit_align._data.batches.sampler import Layout, Shuffle, StepSampler
-    from lit_align._objective.baseline import Baseline
+    from lit_align._data.batches.sampler import Shuffle, StepLayout, StepSampler
     from lit_align.losses import DPO, KTO
 
     def completion(ids: list[int]) -> Completion:
@@ -77,7 +81,7 @@ def train_ours(job: SimpleNamespace, folder: Path, clock: Clock) -> dict[str, An
                 partner = completion(row["partner"]) if row["partner"] else None
                 self.append(
                     Row(
-                        np.array(row["prompt"]),
+                        Prompt(np.array(row["prompt"])),
                         reply,
                         row["desirable"],
                         next(iter(rejected), None),
@@ -101,7 +105,7 @@ def train_ours(job: SimpleNamespace, folder: Path, clock: Clock) -> dict[str, An
     split: Any = Split([row for step in job.warmup + job.timed for row in step])
     variant = job.contender.removeprefix("ours").removeprefix("-")
     budget = int(variant) if variant.isdigit() else None
-    layout = Layout(job.batch_size, global_batch_size=budget and job.batch_size, max_tokens=budget)
+    layout = StepLayout(job.batch_size, global_batch_size=budget and job.batch_size, max_tokens=budget)
     sampler = StepSampler(split, layout, AsGiven(0, group_by_prompt=job.group_by_prompt))
     sampler.work_out_accumulation(epochs=1)
 
@@ -132,7 +136,7 @@ def train_ours(job: SimpleNamespace, folder: Path, clock: Clock) -> dict[str, An
         compile=job.compile,
     )
     if variant == "adaptive":
-        module.objective.baseline = Baseline(NEGATIVE_KL)
+        module._objective.load_state_dict(NEGATIVE_KL)
     logger = CSVLogger(folder)
     trainer = L.Trainer(
         accelerator=job.device,
@@ -152,8 +156,7 @@ def train_ours(job: SimpleNamespace, folder: Path, clock: Clock) -> dict[str, An
     check_settings(job, module.policy, module.reference, trainer.optimizers[0])
     with open(logger.experiment.metrics_file_path) as file:
         losses = [float(line["train/loss"]) for line in csv.DictReader(file) if line["train/loss"]]
-    assert module.models.running is not None
-    return {"losses": losses, "scoring": str(module.models.running.scorer)}
+    return {"losses": losses, "scoring": module.run_state().scoring_path}
 
 
 def train_trl(job: SimpleNamespace, folder: Path, clock: Clock) -> dict[str, Any]:

@@ -14,8 +14,8 @@ from tokenizers import Tokenizer, models
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from lit_align import PreferenceDataModule
-from lit_align._batch import BatchSpec, Row
-from lit_align._errors import UserError
+from lit_align._core.batch import BatchSpec, Row
+from lit_align._core.errors import UserError
 from lit_align._models.tokenizer import load_tokenizer
 
 # One step is a list of rows. A row has `prompt`, `completions` (one or two), `desirable` and `partner` (or None).
@@ -110,7 +110,7 @@ def _from_data(args: Namespace, spec: BatchSpec, vocabulary: int) -> Steps:
     return [
         [
             {
-                "prompt": ids(row.prompt),
+                "prompt": ids(row.prompt.ids),
                 "completions": [ids(completion.ids) for completion in row.replies],
                 "desirable": bool(row.desirable),
                 "partner": ids(row.partner.ids) if row.partner else None,
@@ -128,8 +128,8 @@ def typical_first(batches: list[list[Row]]) -> list[int]:
     """
 
     def sizes(rows: list[Row]) -> list[int]:
-        prompts = {row.prompt.tobytes(): len(row.prompt) for row in rows}
-        replies = {(row.prompt.tobytes(), ids.tobytes()): len(ids) for row in rows for ids, _ in row.replies}
+        prompts = {row.prompt.key: len(row.prompt) for row in rows}
+        replies = {(row.prompt.key, ids.tobytes()): len(ids) for row in rows for ids, _ in row.replies}
         own = [len(row.prompt) + max(len(ids) for ids, _ in row.replies) for row in rows]
         partners = [len(row.prompt) + len(row.side("partner").ids) for row in rows]
         padded = [

@@ -15,7 +15,6 @@ from lightning.pytorch.callbacks import LambdaCallback
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 from lit_align import AlignmentModule, PreferenceDataModule
-from lit_align._objective.baseline import Baseline
 from lit_align.losses import KTO
 
 
@@ -30,7 +29,7 @@ def count(args: argparse.Namespace) -> float:
     module = AlignmentModule(policy, reference=reference, tokenizer=tokenizer, loss=loss, cache_reference=True)
 
     def before_a_step(_: Any, __: Any, batch: Any, *___: Any) -> None:
-        module.objective.baseline = Baseline(NEGATIVE_KL)
+        module._objective.load_state_dict(NEGATIVE_KL)
         tokens.extend(len(row.prompt) + len(row.reply.ids) for row in batch.rows)
 
     data = PreferenceDataModule(args.data, val_fraction=0, balance=args.balance, group_by_prompt=True)

@@ -26,12 +26,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from lit_align._batch import Completion
+from lit_align._core.batch import Completion, Prompt, Request
 from lit_align._models import build, load, sharding
 from lit_align._models.placement import Placement
-from lit_align._models.reference import Reference
 from lit_align._models.settings import ModelSettings
-from lit_align._scoring import Request, Scorer, head
+from lit_align._reference.frozen_model import FrozenModel
+from lit_align._scoring import Scorer, head
 
 GB = 1e9
 CPU = torch.device("cpu")
@@ -142,7 +142,7 @@ def _config(name: str) -> Any:
 def _pair(tokens: int) -> list[Request]:
     """A short prompt and two long replies, which puts the most tokens through the head."""
     size = (tokens - 16) // 2
-    return [(np.arange(16), Completion(np.full(size, token), np.ones(size, bool))) for token in (1, 2)]
+    return [(Prompt(np.arange(16)), Completion(np.full(size, token), np.ones(size, bool))) for token in (1, 2)]
 
 
 def dry_run(job: Job) -> Memory:
@@ -170,7 +170,7 @@ def dry_run(job: Job) -> Memory:
         state = live.peak = live.now
         with torch.autocast("cpu", torch.bfloat16):
             if not job.cache_reference:
-                Reference(frozen or policy, inside_policy=frozen is None).logps(scorer, requests)
+                FrozenModel(frozen or policy, inside_policy=frozen is None).logps(scorer, requests)
             loss = scorer.logps(policy, requests).sum()
         loss.backward()
         return Memory(billions, state / GB, live.peak / GB)

@@ -36,7 +36,7 @@ def margin(source: str | Path, split: Split) -> float:
     total = 0.0
     for row in (split[i] for i in range(len(split))):
         for sign, reply in ((1, row.side("reply")), (-1, row.side("rejected"))):
-            ids = torch.tensor([*row.prompt, *reply.ids])
+            ids = torch.tensor([*row.prompt.ids, *reply.ids])
             logits = model(ids[None]).logits[0, len(row.prompt) - 1 : -1].float()
             logps = logits.log_softmax(-1).gather(1, ids[len(row.prompt) :, None])[:, 0]
             total += sign * logps[reply.scored].sum().item()

@@ -26,7 +26,7 @@ class PartnersFromTheBatch(AlignmentModule):
     """The same rows through `collate`, which takes each row's partner from its batch."""
 
     def training_step(self, batch: Any, batch_idx: int) -> Any:
-        rows = [{"prompt_ids": r.prompt, "completion_ids": r.reply.ids, "label": r.desirable} for r in batch.rows]
+        rows = [{"prompt_ids": r.prompt.ids, "completion_ids": r.reply.ids, "label": r.desirable} for r in batch.rows]
         return super().training_step(collate(rows), batch_idx)
 
 

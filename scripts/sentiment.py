@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from lit_align._cli.commands import CLI
+from lit_align._cli.parser import CLI
 from lit_align._cli.terminal import quiet_libraries
 from lit_align._report import stats
 from lit_align._report.replies import repetition

@@ -4,13 +4,16 @@ import json
 import os
 import resource
 import signal
+import time
 from pathlib import Path
 from unittest.mock import patch
 
 import lightning as L
 import torch
 
-from lit_align._models.reference import Reference
+from lit_align import PreferenceDataModule
+from lit_align._reference.frozen_model import FrozenModel
+from tests.ranks import run
 
 
 class At(L.Callback):
@@ -108,13 +111,13 @@ class Census(L.Callback):
     """What each rank holds at the end, and how many replies its reference scored."""
 
     def setup(self, trainer, module, stage):
-        self.scored, logps = 0, Reference.logps
+        self.scored, logps = 0, FrozenModel.logps
 
         def counted(reference, scorer, requests):
             self.scored += len(requests)
             return logps(reference, scorer, requests)
 
-        self.counting = patch.object(Reference, "logps", counted)
+        self.counting = patch.object(FrozenModel, "logps", counted)
         self.counting.start()
 
     def on_train_end(self, trainer, module):
@@ -139,3 +142,22 @@ class Census(L.Callback):
 def census(run, rank=0):
     assert run.error is None, run.error
     return json.loads((run.root / f"census{rank}.json").read_text())
+
+
+def run_while_the_log_grows(root, options, more):
+    """Run a job whose log gets `more` rows after the first rank has read it, and before any other rank does."""
+    log, rank = Path(options["data.train"]), int(os.environ["LOCAL_RANK"])
+    grown = Path(f"{root}.grown")
+    prepare = PreferenceDataModule.prepare_splits
+
+    def prepare_and_grow(self, *arguments):
+        prepare(self, *arguments)
+        if not grown.exists():
+            log.write_text(log.read_text() + "".join(json.dumps(row) + "\n" for row in more))
+            grown.touch()
+
+    deadline = time.monotonic() + 10  # the first rank may be refused before it has read anything
+    while rank and not grown.exists() and time.monotonic() < deadline:
+        time.sleep(0.02)
+    with patch.object(PreferenceDataModule, "prepare_splits", prepare_and_grow):
+        return run(root, options)

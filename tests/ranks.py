@@ -279,7 +279,7 @@ def run(root, options, command="fit"):
 
 
 def run_arguments(root, args):
-    from lit_align._cli.commands import CLI
+    from lit_align._cli.parser import CLI
     from lit_align._cli.process import mistake_in
 
     printed = io.StringIO()

@@ -5,7 +5,7 @@ import numpy as np
 import torch
 
 from lit_align import PreferenceDataModule
-from lit_align._batch import Completion
+from lit_align._core.batch import Completion
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 
@@ -35,7 +35,11 @@ def fit(module, rows, data=None, ckpt_path=None, **options):
 @torch.no_grad()
 def logp(model, prompt, completion):
     """The plainest way there is."""
-    logps = model(torch.tensor([[*prompt, *completion.ids]])).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
+    logps = (
+        model(torch.tensor([[*getattr(prompt, "ids", prompt), *completion.ids]]))
+        .logits[0, len(prompt) - 1 : -1]
+        .log_softmax(-1)
+    )
     return logps[range(len(logps)), completion.ids.tolist()][completion.scored].sum().item()
 
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from lit_align._batch import Completion, Row
+from lit_align._core.batch import Completion, Row
 from tests import tiny
 
 
@@ -110,7 +110,7 @@ def test_the_timed_batches_are_the_typical_ones(scripts):
         ("--batch-size 1", "trl cannot run kto at batch size 1"),
         ("--contenders trl-3", "trl-3 cannot run kto at batch size 8"),
         ("--loss dpo --contenders ours-adaptive", "ours-adaptive cannot run dpo"),
-        ("--data {rows} --steps 50", "fills 3 batches"),
+        ("--data {rows} --steps 50", "fills 2 batches"),
     ],
 )
 def test_impossible_requests_are_explained(options, message, scripts, llama, shared_prompts):

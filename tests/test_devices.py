@@ -40,7 +40,7 @@ def whole_life(llama, folder, loss, moved):
             run.fit(module, data, ckpt_path=folder / "a.ckpt" if steps == 4 else None)
             if steps == 2:
                 run.save_checkpoint(folder / "a.ckpt")
-        assert module.models.running.scorer.chunked
+        assert module._scoring.scorer.chunked
         logged = {name: value.item() for name, value in run.callback_metrics.items() if "second" not in name}
         return logged, {(p.device.type, p.numel()) for p in module.parameters()}
 
@@ -69,10 +69,10 @@ def test_a_stored_cache_loads_while_new_tensors_land_on_another_device(llama, tm
     first = AlignmentModule(llama, cache_reference=True)
     data = PreferenceDataModule(tiny.thumbs(2, 2), val_fraction=0)
     trainer(max_steps=1).fit(first, data)
-    models = AlignmentModule(llama, cache_reference=True).models
-    models.prepare(first.models.placement)
+    models = AlignmentModule(llama, cache_reference=True)._models
+    models.prepare(first._models.placement)
     with torch.device("meta"):
-        assert not models.wants_reference([data.splits["train"]])
+        assert not models.reference.needs_model([data.splits["train"]])
 
 
 @pytest.mark.parametrize(("loss", "lora"), [(KTO, None), (DPO, None), (DPO, {"r": 8})], ids=str)

@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score
 
-from lit_align._errors import UserError
+from lit_align._core.errors import UserError
 from lit_align.metrics import PairedMetrics, RewardAUROC, UnpairedMetrics
 
 pytestmark = pytest.mark.filterwarnings("error")

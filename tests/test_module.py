@@ -10,8 +10,8 @@ from torch import nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lit_align import AlignmentModule, PreferenceDataModule
+from lit_align._core.errors import UserError
 from lit_align._data.batches.loader import make_batch
-from lit_align._errors import UserError
 from lit_align.callbacks import Export, Summary
 from lit_align.losses import BCO, DPO, KTO, SimPO
 from tests import tiny
@@ -165,7 +165,7 @@ def test_load_from_checkpoint(llama, tmp_path, options):
     run.fit(module, data)
     run.save_checkpoint(tmp_path / "a.ckpt")
     saved = torch.load(tmp_path / "a.ckpt", weights_only=True)
-    assert saved["lit_align"]["format_version"] == 1
+    assert saved["lit_align"]["format_version"] == 2
     assert set(saved["state_dict"]) == {name for name, p in module.named_parameters() if p.requires_grad}
 
     loaded = AlignmentModule.load_from_checkpoint(tmp_path / "a.ckpt")

@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
 
 from lit_align import AlignmentModule
-from lit_align._errors import UserError
+from lit_align._core.errors import UserError
 from lit_align.losses import DPO
 from tests import tiny
 from tests.ranks import run, write_rows

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 from lit_align import AlignmentModule, PreferenceDataModule, collate
-from lit_align._errors import UserError
+from lit_align._core.errors import UserError
 from lit_align.losses import DPO, KTO, Scores
 from tests import tiny
 from tests.ranks import run, write_rows
@@ -112,7 +112,7 @@ def test_it_trains_and_logs_as_our_datamodule_does(llama):
         data = PreferenceDataModule(tiny.pairs(6), val_fraction=0, spec=module.batch_spec)
         data.setup("fit")
         rows = [
-            {"prompt_ids": row.prompt, "chosen_ids": row.reply.ids, "rejected_ids": row.rejected.ids}
+            {"prompt_ids": row.prompt.ids, "chosen_ids": row.reply.ids, "rejected_ids": row.rejected.ids}
             for row in (data.splits["train"][i] for i in range(6))
         ]
         for row in rows:  # the template's newline after the end token is not scored

@@ -13,8 +13,8 @@ from filelock import FileLock
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
 from lit_align import AlignmentModule, PreferenceDataModule
-from lit_align._errors import UserError
-from lit_align._models.reference import Reference
+from lit_align._core.errors import UserError
+from lit_align._reference.frozen_model import FrozenModel
 from lit_align.callbacks import Export, Report
 from lit_align.losses import DPO
 from tests import tiny
@@ -157,7 +157,7 @@ def test_a_second_job_in_the_same_run_is_refused(tmp_path, options):
 
 def test_reference_scores_outlive_a_sigterm(tmp_path, options, monkeypatch):
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
-    scored, logps = [], Reference.logps
+    scored, logps = [], FrozenModel.logps
 
     def counted(*arguments):
         scored.append(len(arguments[-1]))
@@ -165,7 +165,7 @@ def test_reference_scores_outlive_a_sigterm(tmp_path, options, monkeypatch):
             os.kill(os.getpid(), signal.SIGTERM)
         return logps(*arguments)
 
-    monkeypatch.setattr(Reference, "logps", counted)
+    monkeypatch.setattr(FrozenModel, "logps", counted)
     stopped = run(tmp_path, options | {"model.cache_reference": True})
     assert stopped.code == 143 and "The scores so far are kept" in stopped.printed and sum(scored) == 80
     resumed = run(tmp_path, options | {"model.cache_reference": True})
@@ -212,7 +212,7 @@ def test_a_kto_run_goes_on_with_bco_and_a_mean_of_its_own(tmp_path, options):
     resumed = run(tmp_path, options | {"model.loss": "BCO"})
     assert resumed.error is None and len(resumed.series("train/loss")) == 2
     (checkpoint,) = resumed.folder.glob("checkpoints/*")
-    assert torch.load(checkpoint)["lit_align"]["baseline"][1] == 8  # the rows of its one step
+    assert torch.load(checkpoint)["lit_align"]["baseline"]["totals"][1] == 8  # the rows of its one step
 
 
 @pytest.mark.parametrize("command", ["predict", "export", "compare", "data cache", "reference cache"])

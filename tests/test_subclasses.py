@@ -14,7 +14,7 @@ from peft import LoraConfig, PeftModel
 from transformers import AutoModelForCausalLM
 
 from lit_align import AlignmentModule, PreferenceDataModule
-from lit_align._errors import UserError
+from lit_align._core.errors import UserError
 from lit_align.losses import BCO, DPO
 from tests import tiny
 from tests.single import History, fit, trainer

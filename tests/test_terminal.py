@@ -11,9 +11,9 @@ from tqdm import tqdm
 
 from lit_align import AlignmentModule, PreferenceDataModule, losses
 from lit_align._cli import help, process, terminal, trl_names
-from lit_align._cli.catalog import COMMANDS
-from lit_align._cli.commands import fit_options
+from lit_align._cli.commands import COMMANDS
 from lit_align._cli.mistakes import missing_package
+from lit_align._cli.parser import fit_options
 from tests import tiny
 from tests.ranks import Process, arguments, run_arguments, write_rows
 

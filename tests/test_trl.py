@@ -17,7 +17,7 @@ from tests.losses import oracle
 def as_tokens(row):
     """One of our rows as TRL's collators take it. They score every token of a completion, as plain rows do."""
     first, last = (row.replies[i].ids.tolist() for i in (0, -1))
-    tokens = {"prompt_ids": row.prompt.tolist(), "chosen_ids": first, "rejected_ids": last}
+    tokens = {"prompt_ids": row.prompt.ids.tolist(), "chosen_ids": first, "rejected_ids": last}
     tokens |= {"completion_ids": first, "label": bool(row.desirable)}
     return tokens | {"KL_completion_ids": row.partner.ids.tolist()} if row.partner else tokens
 

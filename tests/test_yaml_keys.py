@@ -3,7 +3,7 @@
 import pytest
 
 from lit_align._cli.yaml_keys import refuse_repeated
-from lit_align._errors import UserError
+from lit_align._core.errors import UserError
 from tests.ranks import ROOT
 
 

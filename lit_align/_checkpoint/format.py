@@ -7,6 +7,9 @@ from torch import Tensor
 FORMAT_VERSION = 2
 KEY = "lit_align"  # of the module's state in Lightning's checkpoint
 
+# By the fingerprint of a split that was validated whole: each side's `logp`, and its `ref_logp` if there is one.
+Validation = dict[str, dict[str, dict[str, Tensor]]]
+
 
 class BaselineState(TypedDict):
     """KTO's KL estimate, or BCO's running mean."""
@@ -30,6 +33,7 @@ class ModuleState(TypedDict):
     fingerprints: dict[str, str]  # of the starting policy and the reference
     model: dict[str, Any]  # the LoRA and quantization settings
     model_kwargs: dict[str, Any] | None  # None where an earlier release did not store them
+    commits: dict[str, str]  # of the Hub models, by "name@revision"
     reference_name: str | None
     layout: dict[str, Any]  # the kind of strategy, and its number of devices
     towers_frozen: bool
@@ -38,6 +42,7 @@ class ModuleState(TypedDict):
     loss: str  # its class
     baseline: BaselineState
     scores: dict[str, TableState]
+    validation: Validation  # of these very weights, for the report
     export: dict[str, Any]  # the precision and the chat template that the weights were trained with
 
 

@@ -11,7 +11,8 @@ from unittest.mock import patch
 
 import torch
 
-from lit_align._errors import UserError, visible
+from lit_align._checkpoint.format import KEY
+from lit_align._core.errors import UserError, visible
 
 _TRUST = "trust_remote_code"
 _IN_FSDP_INDEX = {
@@ -34,19 +35,24 @@ def without_trust(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def overrides_of_trust(source: Any, overrides: dict[str, Any], weights_only: bool | None) -> dict[str, Any]:
-    """Return the overrides for `load_from_checkpoint`, with `model_kwargs` that trust only what the caller trusts."""
+    """Return overrides for `load_from_checkpoint` that pin the run's commit, and trust only what the caller does."""
     from lightning.fabric.utilities.cloud_io import _load
 
     given = overrides.get("model_kwargs", {_TRUST: False}) or {}
     if given.keys() != {_TRUST}:  # the caller's replace the checkpoint's
         return overrides
     position = source.tell() if hasattr(source, "seek") else None
-    hparams = _load(source, map_location="meta", weights_only=weights_only).get("hyper_parameters", {})
+    checkpoint = _load(source, map_location="meta", weights_only=weights_only)
     if position is not None:
         source.seek(position)
-    if not hparams.get("model_kwargs"):
+    hparams = without_trust(checkpoint.get("hyper_parameters", {}))
+    stored = dict(hparams.get("model_kwargs") or {})
+    started_from = f"{overrides.get('policy', hparams.get('policy'))}@{stored.get('revision') or 'main'}"
+    if commit := checkpoint.get(KEY, {}).get("commits", {}).get(started_from):
+        stored["revision"] = commit
+    if "model_kwargs" not in hparams:  # a subclass may take none
         return overrides
-    return overrides | {"model_kwargs": without_trust(hparams)["model_kwargs"] | overrides.get("model_kwargs", {})}
+    return overrides | {"model_kwargs": stored | overrides.get("model_kwargs", {})}
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import torch
 import yaml
 
 from lit_align._checkpoint.format import FORMAT_VERSION, KEY, DataOrigin, ModuleState
-from lit_align._errors import UserError
+from lit_align._core.errors import UserError
 
 _HEADER = "# lit_align format: "
 CONFIG_HEADER = f"{_HEADER}{FORMAT_VERSION}\n"
@@ -68,6 +68,8 @@ def upgrade_module_state(state: dict[str, Any], hparams: dict[str, Any]) -> Modu
         fingerprints=state["fingerprints"],
         model=state["model"],
         model_kwargs=dict(hparams.get("model_kwargs") or {}) if hparams else None,
+        commits={},
+        validation={},
         reference_name=state["reference_name"],
         layout=state["layout"],
         towers_frozen=state.get("towers_frozen", False),

@@ -1,18 +1,22 @@
 """What `--ckpt_path` names, and the settings that come with it."""
 
 import argparse
+import inspect
 import json
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from lit_align._checkpoint.reading import read_metadata
 from lit_align._checkpoint.trust import without_trust
 from lit_align._checkpoint.upgrade import config_beside, read_config, upgrade_config
-from lit_align._errors import UserError
+from lit_align._core.errors import UserError
 from lit_align._lightning.best import best_checkpoint
 from lit_align._lightning.run_folder import LOGS, last_checkpoint
-from lit_align._models.checkpoint import read_metadata
+from lit_align.module import AlignmentModule
+
+_OURS = inspect.signature(AlignmentModule).parameters  # a subclass's checkpoint has settings of its own too
 
 
 def resolve(
@@ -49,7 +53,10 @@ def settings_of(arguments: list[str]) -> list[str]:
         return ["--config", _run_config(config, named_by_user=False)]
     if not (settings["policy"] or found.policy):
         raise UserError("This checkpoint's policy was a model object. Name the model it started from: --model.policy.")
-    return ["--model", json.dumps({name: value for name, value in settings.items() if value is not None})]
+    return [
+        "--model",
+        json.dumps({name: value for name, value in settings.items() if value is not None and name in _OURS}),
+    ]
 
 
 def with_upgraded_configs(arguments: list[str]) -> list[str]:

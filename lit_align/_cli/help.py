@@ -1,6 +1,5 @@
 """What `--help` prints. The settings' docstrings are read from their source, since importing torch takes seconds."""
 
-import argparse
 import ast
 import textwrap
 from collections.abc import Iterator
@@ -8,8 +7,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from lit_align._cli import catalog
-from lit_align._cli.catalog import COMMANDS
+from lit_align._cli.commands import COMMANDS, WITHOUT_SETTINGS, module_of, own_parser, summary_of
+from lit_align._cli.commands._flags import add_run_settings
 
 _PACKAGE = Path(__file__).parent.parent
 _CLASSES = {
@@ -33,7 +32,7 @@ _TRAINER = {
     "callbacks": "Such as EarlyStopping, with --trainer.callbacks.monitor val/loss.",
 }
 _GENERAL = {
-    "config": "A YAML file of these settings. Later arguments go over it. Short: -c.",
+    "config": "A YAML file of these settings. Later arguments override it. Short: -c.",
     "print_config": "Print every setting as YAML, and exit.",
     "seed_everything": "(default: 0)",
 }
@@ -53,7 +52,7 @@ def asked_for(arguments: list[str]) -> str | None:
 
 
 def _overview() -> str:
-    commands = "\n".join(f"  {name:<10}{text}" for name, text in COMMANDS.items())
+    commands = "\n".join(f"  {name:<10}{summary_of(name)}" for name in COMMANDS)
     return (
         "usage: lit-align COMMAND [--config FILE] [--KEY VALUE ...]\n\n"
         f"Align a language model with preferences.\n\n{commands}\n\n"
@@ -63,13 +62,13 @@ def _overview() -> str:
 
 
 def _of(command: str) -> str:
-    if command in catalog.PLAIN:
-        return catalog.plain_parser(command).format_help().rstrip()
+    if command in WITHOUT_SETTINGS:
+        return own_parser(command).format_help().rstrip()
     own = {command: _flags(command)}
     main = {"Model": _settings("model"), "Data": _settings("data")}
     rest = {"Trainer": {f"trainer.{name}": text for name, text in _TRAINER.items()}, "Report": _settings("report")}
     sections = (main | own if command == "fit" else own | main) | rest | {"General": _GENERAL}
-    lines = [f"usage: lit-align {command} [--config FILE] [--KEY VALUE ...]", "", COMMANDS[command]]
+    lines = [f"usage: lit-align {command} [--config FILE] [--KEY VALUE ...]", "", summary_of(command)]
     for title, keys in sections.items():
         lines += ["", f"{title.capitalize()}:", *(line for key in keys for line in _entry(key, keys[key]))]
     ending = "Every argument of Lightning's Trainer is taken too. `--model.loss.help DPO` lists a loss's arguments."
@@ -81,13 +80,12 @@ def _flags(command: str) -> dict[str, str]:
     found: dict[str, str] = {}
 
     def note(*names: str, help: str = "", **_: Any) -> None:
-        if help != argparse.SUPPRESS:
-            found[names[-1].lstrip("-")] = help
+        found[names[-1].lstrip("-")] = help
 
     recorder = SimpleNamespace(add_argument=note)
     if command == "fit":
-        catalog.add_run_settings(recorder)
-    catalog.add_flags(recorder, command)
+        add_run_settings(recorder)
+    module_of(command).add_arguments(recorder)
     return found
 
 

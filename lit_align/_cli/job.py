@@ -1,10 +1,8 @@
 """What a command is given to work with."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-
-import lightning as L
 
 from lit_align._cli import trainer as trainer_config
 from lit_align._lightning.run_folder import LOGS
@@ -13,7 +11,7 @@ from lit_align.datamodule import PreferenceDataModule
 from lit_align.module import AlignmentModule
 
 
-@dataclass
+@dataclass(frozen=True)
 class Job:
     """A command's parsed settings, and the objects that they describe. No weights are loaded, and no data is read."""
 
@@ -21,14 +19,15 @@ class Job:
     module: AlignmentModule
     data: PreferenceDataModule
     report: Report
+    trainer_arguments: dict[str, Any] = field(default_factory=dict)  # only for a command that has a Trainer
+    config_text: str = ""  # likewise: the run's config.yaml
 
     @property
     def logs_root(self) -> Path:
         return Path(self.options.trainer.default_root_dir or Path.cwd()) / LOGS
 
-    def trainer(self, *callbacks: L.Callback) -> L.Trainer:
-        """For work that is only split over devices: it writes nothing, and each rank holds a whole model."""
+    def devices(self) -> dict[str, Any]:
+        """Return the Trainer's settings that say where to compute, and in which precision."""
         config = {name: self.options.trainer[name] for name in ("accelerator", "devices", "num_nodes", "precision")}
         trainer_config.choose_precision(config)
-        quiet = {"enable_checkpointing": False, "enable_model_summary": False, "enable_progress_bar": False}
-        return trainer_config.build(config | quiet | {"logger": False, "callbacks": list(callbacks)})
+        return config | {"precision": str(config["precision"])}

@@ -7,8 +7,8 @@ from typing import Any
 from jsonargparse import _typehints
 
 from lit_align import losses
-from lit_align._errors import folded
-from lit_align._util import patched
+from lit_align._core.errors import folded
+from lit_align._core.patching import patched
 
 
 @contextmanager

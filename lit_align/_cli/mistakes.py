@@ -9,8 +9,8 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from lit_align._cli import trl_names
-from lit_align._cli.catalog import COMMANDS
-from lit_align._errors import UserError, did_you_mean, folded
+from lit_align._cli.commands import COMMANDS
+from lit_align._core.errors import UserError, did_you_mean, folded
 
 # What a setting can need that we do not install: the module, and its package.
 _OPTIONAL = {
@@ -63,7 +63,7 @@ def in_lightnings_words(error: BaseException) -> str | None:
 
 def require_command(arguments: list[str]) -> None:
     first, listed = arguments[0] if arguments else "-", f"{', '.join(COMMANDS)}. Each has --help."
-    if first.startswith("-") and not COMMANDS.keys() & set(arguments):
+    if first.startswith("-") and not set(COMMANDS) & set(arguments):
         raise UserError(f"Name a command: {listed}")
     if not first.startswith("-") and first not in COMMANDS:
         hint = f" Did you mean {ours}?" if (ours := trl_names.COMMANDS.get(first)) else did_you_mean(first, COMMANDS)

@@ -4,7 +4,6 @@ import argparse
 import gc
 import os
 import sys
-import threading
 import time
 import traceback
 from contextlib import suppress
@@ -13,12 +12,13 @@ from typing import NoReturn
 import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
-from lit_align._cli.commands import CLI
 from lit_align._cli.mistakes import in_lightnings_words, missing_package
+from lit_align._cli.parser import CLI
 from lit_align._cli.terminal import printable, quiet_libraries
-from lit_align._errors import UserError
+from lit_align._core.errors import UserError
+from lit_align._core.ranks import end_with_process, is_first_rank
+from lit_align._core.storage import is_disk_full
 from lit_align._lightning.memory import out_of_memory
-from lit_align._util import is_first_rank
 
 _PARENT = "LIT_ALIGN_PARENT"
 
@@ -54,6 +54,8 @@ def mistake_in(error: BaseException) -> BaseException | None:
         if isinstance(cause, ImportError) and (remedy := missing_package(str(cause))):
             return UserError(remedy)
         cause = cause.__cause__
+    if is_disk_full(error):
+        return UserError(f"The disk is full, or a quota is used up: {' '.join(str(error).split())[:300]}")
     if remedy := in_lightnings_words(error):
         return UserError(remedy)
     return error if isinstance(error, argparse.ArgumentError | MisconfigurationException) else None
@@ -85,12 +87,6 @@ def _leave(code: int, message: str, *, common: bool = True) -> NoReturn:
 def _end_with_parent() -> None:
     """Lightning's first rank watches the ones that it starts, but nothing tells them when it is killed."""
     parent = os.getppid()
-
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(1)
-        os._exit(1)
-
     if os.environ.get(_PARENT) == str(parent):
-        threading.Thread(target=watch, daemon=True).start()
+        end_with_process(parent)
     os.environ[_PARENT] = str(os.getpid())

@@ -9,7 +9,7 @@ import lightning as L
 from lightning.pytorch.callbacks import ProgressBar
 
 from lit_align._cli.terminal import SECONDS_BETWEEN_LINES
-from lit_align._lightning.loop import closes_step
+from lit_align._lightning.patches.fit_loop import closes_step
 
 
 class ProgressLines(ProgressBar):

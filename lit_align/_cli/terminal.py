@@ -84,7 +84,7 @@ class _AsWarning(logging.Handler):
         self._seen: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
-        from lit_align._util import is_first_rank
+        from lit_align._core.ranks import is_first_rank
 
         text = _COLOUR.sub("", record.getMessage())
         if is_first_rank() and text not in self._seen and not re.search("|".join(_NOISE), text):

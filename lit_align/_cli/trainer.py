@@ -12,10 +12,10 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.strategies import ModelParallelStrategy, StrategyRegistry
 
 from lit_align._cli.progress import ProgressLines
-from lit_align._errors import UserError, did_you_mean
+from lit_align._core.errors import UserError, did_you_mean
+from lit_align._core.ranks import is_first_rank
 from lit_align._lightning.run_folder import LOGS
-from lit_align._lightning.run_logger import Earlier, RunLogger
-from lit_align._util import is_first_rank
+from lit_align._lightning.run_logger import ResumedLog, RunLogger
 from lit_align.strategies import DeepSpeed, trainer_settings
 
 DEFAULTS = {"gradient_clip_val": 1.0, "log_every_n_steps": 1, "num_sanity_val_steps": 0, "enable_model_summary": False}
@@ -93,7 +93,7 @@ def logs_root(config: dict[str, Any]) -> Path:
     return Path(given.root_dir) if given else Path(config["default_root_dir"] or Path.cwd()) / LOGS
 
 
-def add_logger(config: dict[str, Any], folder: Path | None, earlier: Earlier | None) -> None:
+def add_logger(config: dict[str, Any], folder: Path | None, earlier: ResumedLog | None) -> None:
     """metrics.csv is written beside whatever else the user logs to. Its logger comes first, and so names the run."""
     if config["logger"] is False:
         return

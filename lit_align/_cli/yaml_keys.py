@@ -6,7 +6,7 @@ from pathlib import Path
 
 import yaml
 
-from lit_align._errors import UserError
+from lit_align._core.errors import UserError
 
 
 def refuse_repeated(arguments: list[str]) -> None:

@@ -9,14 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from lit_align._auroc import auroc
-from lit_align._batch import BatchSpec
+from lit_align._core import storage
+from lit_align._core.auroc import auroc
+from lit_align._core.batch import BatchSpec
+from lit_align._core.errors import UserError, visible
+from lit_align._core.identity import hash_of_files
 from lit_align._data.batches.loader import make_batch
 from lit_align._data.prepare import prepare
 from lit_align._data.settings import DataSettings
 from lit_align._data.tokens.read_report import ReadReport, by_label
 from lit_align._data.tokens.split import Split
-from lit_align._errors import UserError, visible
 
 VERSION = 1  # of the JSON
 _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
@@ -46,10 +48,14 @@ def _dump(splits: dict[str, Split], path: Path) -> None:
     if any(path.resolve() == Path(file).resolve() for split in splits.values() for file in split.files):
         raise UserError(f"--dump would write over {path}, which is the data itself. Choose another file.")
     train = splits["train"]
+    receipt = path.with_name(f".{path.name}.dump")  # holds the hash of the last dump
     try:
+        if path.exists() and not (receipt.is_file() and receipt.read_text() == hash_of_files([path])):
+            raise UserError(f"--dump would write over {path}, which is no earlier dump. Remove it, or choose another.")
         path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("w", encoding="utf-8", newline="\n") as file:
+        with storage.replacing(path) as staged, staged.open("w", encoding="utf-8", newline="\n") as file:
             file.writelines(json.dumps(train.example(i).to_trl(), ensure_ascii=False) + "\n" for i in range(len(train)))
+        storage.write_text(receipt, hash_of_files([path]))
     except OSError as error:
         raise UserError(f"--dump cannot write {path}: {error.strerror}.") from error
 
@@ -111,7 +117,7 @@ def _examples(split: Split, tokenizer: Any) -> list[dict[str, Any]]:
         for label, reply in named.items():
             runs = groupby(zip(reply.ids.tolist(), reply.scored.tolist(), strict=True), key=lambda token: token[1])
             replies[label] = [{"text": decode(id for id, _ in run), "scored": scored} for scored, run in runs]
-        examples.append({"source": row.source, "prompt": decode(row.prompt.tolist()), "replies": replies})
+        examples.append({"source": row.source, "prompt": decode(row.prompt.ids.tolist()), "replies": replies})
     return examples
 
 

@@ -1,56 +1,54 @@
 """From the user's sources to prepared splits."""
 
-import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
-from hashlib import sha256
 from typing import Any, cast
 
 import numpy as np
 from lightning.pytorch.utilities import rank_zero_warn
 
-from lit_align._batch import BatchSpec
-from lit_align._data.read.candidates import prompt_key
-from lit_align._data.read.columns import Columns
-from lit_align._data.read.example import BadRow, Example
-from lit_align._data.read.formats import Parser, Use
-from lit_align._data.read.locate import open_source
-from lit_align._data.read.reader import Reader
-from lit_align._data.read.sources import Source
-from lit_align._data.read.transform import Transform
-from lit_align._data.read.whole_source import Learned, ReadAgain
+from lit_align._core.batch import BatchSpec
+from lit_align._core.errors import UserError, did_you_mean, visible
+from lit_align._core.identity import hash_of
+from lit_align._data.files.locate import open_source
+from lit_align._data.files.reader import Reader
+from lit_align._data.formats.candidates import prompt_key
+from lit_align._data.formats.example import BadRow, Example
+from lit_align._data.formats.parser import Parser, Use
+from lit_align._data.formats.whole_source import Learned, ReadAgain
 from lit_align._data.settings import DataSettings
+from lit_align._data.snapshot import Snapshot, Snapshots, reader_of, take_snapshots
 from lit_align._data.tokens.build import Builder
 from lit_align._data.tokens.encoder import Encoder, tokenizer_digest
 from lit_align._data.tokens.hold_out import divide
 from lit_align._data.tokens.read_report import ReadReport, by_label, joined, warnings_of
 from lit_align._data.tokens.render import writes_the_date
 from lit_align._data.tokens.split import Split
-from lit_align._data.tokens.store import Table, Write, load_or_build
-from lit_align._errors import UserError, did_you_mean, visible
+from lit_align._data.tokens.store import TokenTable, Write, load_or_build
 
 
-def prepare(settings: DataSettings, spec: BatchSpec) -> dict[str, Split]:
-    """The splits that have rows, among "train", "val" and "test". Named validation sets are "val/NAME"."""
+def prepare(settings: DataSettings, spec: BatchSpec, snapshots: Snapshots | None = None) -> dict[str, Split]:
+    """Return the splits that have rows, among "train", "val" and "test". Named validation sets are "val/NAME"."""
     shares = settings.shares()
-    with _names_as_text():
-        # Every source is found before any is read, so that a mistyped name costs no wait.
-        sources = _open(settings, "train", "val", "test")
-        transform = None if settings.transform is None else Transform(settings.transform)
-        rules = [tokenizer_digest(spec.tokenizer), transform and transform.digest()]
-        splits = {key: _load(source, settings, spec, transform, rules) for key, source in sources.items()}
+    with names_as_text():
+        snapshots = take_snapshots(settings, snapshots)
+        tokenizer = tokenizer_digest(spec.tokenizer)
+        splits = {key: _load(snapshot, settings, spec, tokenizer) for key, snapshot in snapshots.items()}
     train = {key: split for key, split in splits.items() if key.startswith("train")}
     if train:
         _require_mapped_columns(settings, [split.read_report for split in splits.values()])
     trained = [split.group for split in train.values()]
     for key, split in splits.items():
+        warnings = list(split.warnings)
         if train and key not in train and (shared := np.isin(split.group, np.concatenate(trained)).sum()):
-            split.warnings.append(
+            warnings.append(
                 f"{shared:,} of {len(split):,} rows share their prompt with the training data, "
                 "so their scores will look better than they are"
             )
-        split.warnings = [f"data.{key}: {warning}" for warning in split.warnings]
+        splits[key] = replace(split, warnings=[f"data.{key}: {warning}" for warning in warnings])
+    train = {key: splits[key] for key in train}
     others = {key: split for key, split in splits.items() if key not in train}
     if not train:
         return others
@@ -79,11 +77,12 @@ def validation_splits(splits: Mapping[str, Split]) -> dict[str, Split]:
 def read_prompts(settings: DataSettings, tokenizer: Any) -> list[Example]:
     """The different prompts of `settings.train`, in order, as examples with no completions. Plain text stays plain."""
     prompts: dict[str, Example] = {}
-    transform = None if settings.transform is None else Transform(settings.transform)
-    with _names_as_text():
-        for source in _open(settings, "train").values():
+    with names_as_text():
+        for value in settings.sources("train").values():
+            source = open_source(value, "train", settings.encoding)
             chat = uses_template(settings, tokenizer)
-            reader, parser = _readers(source, settings, transform, "prompts", chat, Learned())
+            reader = reader_of(source, settings)
+            parser = _parser(reader, settings, "prompts", chat, Learned())
             skipped: list[dict[str, Any]] = []
             for place, rows in reader:
                 with reader.at(place, skipped):
@@ -99,7 +98,7 @@ def read_prompts(settings: DataSettings, tokenizer: Any) -> list[Example]:
 
 
 @contextmanager
-def _names_as_text() -> Iterator[None]:
+def names_as_text() -> Iterator[None]:
     """An error may quote the name of a file, and a control character in that must not reach the terminal."""
     try:
         yield
@@ -108,20 +107,8 @@ def _names_as_text() -> Iterator[None]:
         raise
 
 
-def _readers(
-    source: Source, settings: DataSettings, transform: Transform | None, use: Use, chat: bool, learned: Learned
-) -> tuple[Reader, Parser]:
-    columns = Columns(settings.columns, shared=settings.has_named_sets)
-    reader = Reader(source, columns, transform, skip_bad_rows=settings.skip_bad_rows)
-    return reader, Parser(columns, settings.label_threshold, use, chat=chat, unrated=settings.unrated, learned=learned)
-
-
-def _open(settings: DataSettings, *roles: str) -> dict[str, Source]:
-    return {
-        key: open_source(value, role, settings.encoding)
-        for role in roles
-        for key, value in settings.sources(role).items()
-    }
+def _parser(reader: Reader, settings: DataSettings, use: Use, chat: bool, learned: Learned) -> Parser:
+    return Parser(reader.columns, settings.label_threshold, use, chat=chat, unrated=settings.unrated, learned=learned)
 
 
 def uses_template(settings: DataSettings, tokenizer: Any) -> bool:
@@ -130,8 +117,9 @@ def uses_template(settings: DataSettings, tokenizer: Any) -> bool:
     return bool(tokenizer.chat_template) and settings.chat_format != "plain"
 
 
-def _load(source: Source, settings: DataSettings, spec: BatchSpec, transform: Transform | None, rules: Any) -> Split:
-    """`rules` stands for the tokenizer and the transform in the cache's key."""
+def _load(snapshot: Snapshot, settings: DataSettings, spec: BatchSpec, tokenizer: str) -> Split:
+    """Return a source's rows from the token cache, which is filled if need be. `tokenizer` is that one's identity."""
+    source = snapshot.source
     limit = settings.token_limit(spec.max_positions)
     cuts = settings.max_length is not None
     chat = uses_template(settings, spec.tokenizer)
@@ -140,11 +128,13 @@ def _load(source: Source, settings: DataSettings, spec: BatchSpec, transform: Tr
     day = settings.day if writes_the_date(spec.tokenizer) else None
 
     def build(learned: Learned, write: Write) -> dict[str, Any]:
-        reader, parser = _readers(source, settings, transform, use, chat, learned)
+        reader = reader_of(source, settings)
+        parser = _parser(reader, settings, use, chat, learned)
         encoder = Encoder(spec.tokenizer, limit, day, spec.chat_template_kwargs, cuts=cuts, formatted=formatted)
-        return Builder(reader, parser, encoder, settings).build(write)
+        with source.frozen():
+            return Builder(reader, parser, encoder, settings).build(write)
 
-    def load(learned: Learned) -> tuple[Table, dict[str, Any]]:
+    def load(learned: Learned) -> tuple[TokenTable, dict[str, Any]]:
         try:
             return load_or_build(key, source.name, partial(build, learned))
         except ReadAgain as again:
@@ -154,8 +144,8 @@ def _load(source: Source, settings: DataSettings, spec: BatchSpec, transform: Tr
     options += [settings.label_threshold, settings.skip_bad_rows, settings.pairing, settings.min_gap]
     options += [settings.duplicates, settings.has_named_sets, source.slice]
     options += [cuts, formatted, settings.encoding, settings.unrated]
-    inputs = _hash([source.digest(), source.slice, rules, use, spec.chat_template_kwargs])
-    key = _hash([inputs, options])
+    inputs = hash_of([snapshot.identity, tokenizer, use, spec.chat_template_kwargs])
+    key = hash_of([inputs, options])
     table, counts = load(Learned())
     together = counts.pop("together")
     rows = np.delete(np.arange(len(table)), np.array(counts.pop("left_out"), np.int64))
@@ -179,15 +169,11 @@ def _load(source: Source, settings: DataSettings, spec: BatchSpec, transform: Tr
     return Split(table, rows, source.files, limit, spec.needs_kl, report, notes, warnings, together, inputs=inputs)
 
 
-def _hash(parts: list[Any]) -> str:
-    return sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
-
-
 def _join(train: dict[str, Split], shares: list[float] | None) -> Split:
     """Named training sets as one split."""
     sets = {key.removeprefix("train/"): split for key, split in train.items()}
     parts = list(sets.values())
-    table = Table(*(split.table.paths[0] for split in parts))
+    table = TokenTable(*(split.table.paths[0] for split in parts))
     notes = []
     for at, (name, split) in enumerate(sets.items()):
         share = f", {shares[at]:.1%} of each step" if shares else ""

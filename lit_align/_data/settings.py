@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from lit_align._errors import UserError
+from lit_align._core.errors import UserError
 
 _CHOICES = {
     "chat_format": ("auto", "chat", "plain"),

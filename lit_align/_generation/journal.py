@@ -4,11 +4,9 @@ import glob
 import json
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from filelock import FileLock, Timeout
-
-from lit_align import _files
-from lit_align._errors import UserError
+from lit_align._core import storage
 from lit_align._generation.scored_rows import Answered
 
 
@@ -17,15 +15,10 @@ class Journal:
 
     def __init__(self, output: Path, key: str) -> None:
         self.output, self.path = output, output.with_name(f".{output.name}.{key}.journal")
-        self._lock = FileLock(output.with_name(f".{output.name}.lock"), blocking=False)
 
     def open(self) -> int:
-        """Claim the output, and return how many chunks are finished. A line that a kill cut short is dropped."""
+        """Return how many chunks are finished. A line that a kill cut short is dropped."""
         self.output.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            self._lock.acquire()
-        except Timeout:
-            raise UserError(f"Another job is writing {self.output}. Wait for it, or give another --output.") from None
         self.path.touch()
         with self.path.open("r+b") as file:
             sizes = [len(line) for line in file if line.endswith(b"\n")]
@@ -36,19 +29,15 @@ class Journal:
         with self.path.open("a", encoding="ascii") as file:
             print(json.dumps(chunk), file=file)
 
-    def __iter__(self) -> Iterator[Answered]:
+    def chunks(self) -> Iterator[list[Answered]]:
+        """Yield the finished chunks."""
         with self.path.open(encoding="ascii") as file:
-            yield from (Answered(*entry) for line in file for entry in json.loads(line))
+            yield from ([Answered(*entry) for entry in json.loads(line)] for line in file)
 
-    def finish(self) -> None:
+    def finish(self, rows: list[dict[str, Any]]) -> None:
         """Write the output, whole, and remove the journals of all attempts at it."""
-        with _files.replacing(self.output) as staged, staged.open("w", encoding="utf-8") as file:
-            for answered in self:
-                print(json.dumps(answered.row, ensure_ascii=False), file=file)
+        with storage.replacing(self.output) as staged, staged.open("w", encoding="utf-8") as file:
+            for row in rows:
+                print(json.dumps(row, ensure_ascii=False), file=file)
         for path in self.output.parent.glob(f".{glob.escape(self.output.name)}.{'?' * 32}.journal"):
             path.unlink()
-
-    def close(self) -> None:
-        if self._lock.is_locked:
-            self._lock.release()
-            Path(self._lock.lock_file).unlink(missing_ok=True)

@@ -5,14 +5,18 @@ import os
 import re
 import traceback
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 
-from lit_align._control_tokens import GUARD, ControlTokens, with_guards_restored
-from lit_align._errors import UserError, visible
-from lit_align._util import batched_by, imported
+from lit_align._chat.control_tokens import GUARD, ControlTokens, with_guards_restored
+from lit_align._core.errors import UserError, visible
+from lit_align._core.identity import hash_of, hash_of_user_code
+from lit_align._core.packing import pack_padded
+from lit_align._core.user_code import imported
+from lit_align._models.fingerprint import fingerprint
 
 BATCH_TOKENS = 4096
 
@@ -32,13 +36,27 @@ def judge_name(source: str | JudgeFunction) -> str:
     return source if isinstance(source, str) else getattr(source, "__name__", type(source).__name__)
 
 
+def _names_a_model(source: str) -> bool:
+    return os.path.exists(source) or not re.fullmatch(r"\w+([.:]\w+)+", source)
+
+
+def judge_identity(source: str, label: str | None) -> str:
+    """Return a hash of a judge model's files, or of the user's code if the judge is a function."""
+    if _names_a_model(source):
+        return hash_of([fingerprint(source, {}), label])
+    imported(source, "The judge")
+    return hash_of([source, hash_of_user_code()])
+
+
 class Judge:
     """What scores replies, higher being better: a function, its import path, or a model's name or folder."""
 
-    def __init__(self, source: str | JudgeFunction, label: str | None, device: torch.device) -> None:
+    def __init__(self, source: str | JudgeFunction, label: str | None, device: torch.device, attempt: str = "") -> None:
+        self._attempt = attempt
         self.name, self.label = judge_name(source), None
+        self._source = source
         self._function: JudgeFunction
-        if isinstance(source, str) and (os.path.exists(source) or not re.fullmatch(r"\w+([.:]\w+)+", source)):
+        if isinstance(source, str) and _names_a_model(source):
             self._function = model = _Classifier(source, label, device)
             self.label = model.label
         elif label is not None:
@@ -47,6 +65,13 @@ class Judge:
             self._function = imported(source, "The judge") if isinstance(source, str) else source
         if not callable(self._function):
             raise UserError(f"The judge {self.name!r} is not a function. It must be f(prompts, replies) -> scores.")
+
+    @cached_property
+    def identity(self) -> str:
+        """A hash of what decides the scores. A function may read any file, so its scores hold for one attempt only."""
+        if isinstance(self._source, str) and _names_a_model(self._source):
+            return judge_identity(self._source, self.label)
+        return self._attempt
 
     def scores(self, prompts: Sequence[Prompt], replies: Sequence[str]) -> np.ndarray:
         given = self._ask(prompts, replies)
@@ -109,10 +134,7 @@ class _Classifier:
         pad = self.model.config.get_text_config().pad_token_id
         pads = pad is not None and pad == self.tokenizer.pad_token_id  # many reward models cannot find a padded end
 
-        def fits(batch: list[int]) -> bool:
-            return pads and sizes[batch[-1]] * len(batch) <= BATCH_TOKENS and sizes[batch[-1]] <= 2 * sizes[batch[0]]
-
-        for batch in batched_by(np.argsort(sizes).tolist(), fits):
+        for batch in pack_padded(sizes, BATCH_TOKENS if pads else 0):
             inputs = self.tokenizer.pad(
                 [texts[i] for i in batch], padding=pads, padding_side="right", return_tensors="pt"
             )
@@ -144,7 +166,7 @@ class _Classifier:
             return {name: ids[0] for name, ids in batch.items()}
         if not self.controls.has_backend:
             return dict(self.tokenizer.prepare_for_model(*(self.controls.tokenize(t)[0] for t in texts), **options))
-        backend = self.controls.guarded_backend
+        backend: Any = self.controls.guarded_backend
         backend.enable_truncation(self.max_length, direction="left")
         encoding = backend.encode(*texts, add_special_tokens=add_special_tokens)
         inputs = {

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import nn
 
-from lit_align._util import batched_by
+from lit_align._core.batch import Prompt
+from lit_align._core.packing import pack_padded
 
 BATCH_TOKENS = 8192  # bounds the key-value cache
 
@@ -31,7 +31,7 @@ class Randomness(NamedTuple):
 def generate(
     model: Any,
     tokenizer: Any,
-    prompts: Sequence[np.ndarray],
+    prompts: Sequence[Prompt],
     max_new_tokens: int,
     randomness: Randomness | None = None,
     *,
@@ -43,19 +43,15 @@ def generate(
     With `together`, all ranks of a sharded model call this with the same prompts, and make the same forward calls.
     """
     ends = _end_tokens(model, tokenizer)
+    tokens = [prompt.ids for prompt in prompts]
     if positions := getattr(model.config.get_text_config(), "max_position_embeddings", None):
         room = prompt_room(positions, max_new_tokens)
-        prompts, max_new_tokens = [prompt[-room:] for prompt in prompts], positions - room
+        tokens, max_new_tokens = [prompt[-room:] for prompt in tokens], positions - room
     pad = ends[0] if ends else 0
     replies = {}
 
-    def fits(batch: list[int]) -> bool:
-        """Prompts of like length go together, so that little of the work is padding."""
-        narrowest, widest = (len(prompts[i]) + max_new_tokens for i in (batch[0], batch[-1]))
-        return widest * len(batch) <= batch_tokens and widest <= 2 * narrowest
-
-    for batch in batched_by(sorted(range(len(prompts)), key=lambda i: len(prompts[i])), fits):
-        rows = [torch.tensor(prompts[i], dtype=torch.long, device=model.device) for i in batch]
+    for batch in pack_padded([len(prompt) + max_new_tokens for prompt in tokens], batch_tokens):
+        rows = [torch.tensor(tokens[i], dtype=torch.long, device=model.device) for i in batch]
         inputs = _pad_left(rows, pad)
         output = model.generate(
             input_ids=inputs,
@@ -98,9 +94,9 @@ def _sampler(randomness: Randomness, batch: list[int], device: torch.device) -> 
     return LogitsProcessorList([perturb])
 
 
-def continuation(tokenizer: Any, prompt: np.ndarray, reply: Reply) -> str:
+def continuation(tokenizer: Any, prompt: Prompt, reply: Reply) -> str:
     """The text that a reply adds to a plain prompt. Decoded alone, it may lose the space that it starts with."""
-    end = prompt[-4:].tolist()
+    end = prompt.ids[-4:].tolist()
     before, whole = tokenizer.decode(end), tokenizer.decode(end + reply.ids)
     return whole.removeprefix(before) if whole.startswith(before) else reply.text
 

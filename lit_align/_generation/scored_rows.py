@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lit_align._errors import UserError
+from lit_align._core.batch import Prompt
+from lit_align._core.errors import UserError
 from lit_align._generation import sampling
 from lit_align._generation.judge import Judge
 
@@ -43,7 +44,7 @@ class Asked(NamedTuple):
     """One prompt to answer."""
 
     row: dict[str, Any]  # its columns in the output, `prompt` among them
-    ids: np.ndarray
+    prompt: Prompt
     number: int  # its place in the source
     plain: bool  # the reply continues its text, with no chat template
 
@@ -53,6 +54,7 @@ class Answered(NamedTuple):
 
     row: dict[str, Any]
     cut: int  # how many of its replies had not ended at the limit
+    judge: str | None = None  # the identity of the judge that gave its scores
 
 
 def answer(
@@ -66,19 +68,32 @@ def answer(
     ]
     randomness = sampling.Randomness(seeds, options.temperature, options.top_p)
     replies = sampling.generate(
-        model, tokenizer, [asked.ids for asked in each], options.max_new_tokens, randomness, batch_tokens=batch_tokens
+        model,
+        tokenizer,
+        [asked.prompt for asked in each],
+        options.max_new_tokens,
+        randomness,
+        batch_tokens=batch_tokens,
     )
     texts = [
-        sampling.continuation(tokenizer, asked.ids, reply) if asked.plain else reply.text
+        sampling.continuation(tokenizer, asked.prompt, reply) if asked.plain else reply.text
         for asked, reply in zip(each, replies, strict=True)
     ]
-    columns: dict[str, list] = {"completions": texts}
-    if judge:
-        columns["scores"] = judge.scores([asked.row["prompt"] for asked in each], texts).tolist()
-    return [
-        Answered(
-            asked.row | {name: values[at : at + n] for name, values in columns.items()},
-            sum(not reply.stopped for reply in replies[at : at + n]),
-        )
+    answers = [
+        Answered(asked.row | {"completions": texts[at : at + n]}, sum(not r.stopped for r in replies[at : at + n]))
         for asked, at in zip(prompts, range(0, len(each), n), strict=True)
     ]
+    return scored_by(judge, answers)
+
+
+def scored_by(judge: Judge | None, answers: list[Answered]) -> list[Answered]:
+    """Return the rows with this judge's scores. Those of another judge, or of an earlier edit, are replaced."""
+    identity = judge.identity if judge else None
+    if all(answered.judge == identity for answered in answers):
+        return answers
+    rows = [{name: value for name, value in answered.row.items() if name != "scores"} for answered in answers]
+    if judge:
+        prompts = [row["prompt"] for row in rows for _ in row["completions"]]
+        scores = iter(judge.scores(prompts, [reply for row in rows for reply in row["completions"]]).tolist())
+        rows = [row | {"scores": [next(scores) for _ in row["completions"]]} for row in rows]
+    return [answered._replace(row=row, judge=identity) for answered, row in zip(answers, rows, strict=True)]

@@ -7,7 +7,8 @@ import lightning as L
 from lightning.pytorch.utilities import rank_zero_warn
 from torch.utils.data import DistributedSampler
 
-from lit_align._objective.evaluation import Evaluated, summarize
+from lit_align._lightning.order import Slot
+from lit_align._objective.evaluation import summarize
 from lit_align._objective.objective import Objective
 from lit_align._objective.scores import BatchScores, joined
 from lit_align.losses import Loss
@@ -16,34 +17,35 @@ from lit_align.losses import Loss
 class EvaluationLog(L.Callback):
     """Ends the evaluations that the module's steps have filled, once all ranks are through their batches."""
 
+    slot = Slot.LOG
+
     def __init__(self, objective: Objective, loss: Loss) -> None:
         self._objective, self._loss = objective, loss
 
     def on_validation_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        self._objective.evaluations.clear()
+        self._objective.evaluations.begin()
 
     on_test_start = on_predict_start = on_validation_start
 
     def on_validation_epoch_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        self._objective.validated = self._finish(trainer, pl_module, "val", trainer.val_dataloaders)
+        self._finish(trainer, pl_module, "val", trainer.val_dataloaders)
 
     def on_test_epoch_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        self._objective.validated = self._finish(trainer, pl_module, "test", trainer.test_dataloaders)
+        self._finish(trainer, pl_module, "test", trainer.test_dataloaders)
 
-    def _finish(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str, loaders: Any) -> list[Evaluated]:
+    def _finish(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str, loaders: Any) -> None:
         sets = []
         for number, (name, loader) in enumerate(_by_name(loaders).items()):
             evaluation = self._objective.evaluations[number]
-            if evaluation.place is None and _ends_on_a_repeat(loader, evaluation.rows):
+            if evaluation.micro_step is None and _ends_on_a_repeat(loader, evaluation.rows):
                 evaluation.drop_last_row()
             if evaluated := evaluation.finish(trainer.strategy.root_device, trainer.world_size):
                 sets.append(evaluated)
                 if name is not None:
                     self._log(pl_module, f"{stage}/{name}", evaluated.scores, on_bar=False)
-        self._objective.evaluations.clear()
+        self._objective.evaluations.end(sets, has_reference=self._loss.needs_reference)
         if sets:
             self._log(pl_module, stage, joined([evaluated.scores for evaluated in sets]), on_bar=True)
-        return sets
 
     def _log(self, pl_module: L.LightningModule, prefix: str, scores: BatchScores, *, on_bar: bool) -> None:
         for name, value in summarize(self._loss, scores).items():

@@ -8,11 +8,12 @@ import torch
 from lightning.pytorch.utilities.memory import is_oom_error
 from torch import nn
 
-from lit_align._batch import PreparedData
-from lit_align._lightning import deepspeed
+from lit_align._core.batch import PreparedData
+from lit_align._core.patching import patched
+from lit_align._lightning.models import Models
+from lit_align._lightning.order import Slot
+from lit_align._lightning.patches import deepspeed
 from lit_align._models import sharding
-from lit_align._models.models import Models
-from lit_align._util import patched
 
 _OPENING = "Out of memory. Change these settings, in this order, until the job fits:"
 
@@ -23,7 +24,7 @@ def explain(error: BaseException, models: Models, data: PreparedData | None) -> 
         return
     settings, placement = models.settings, models.placement
     budget = f"lower data.max_tokens from {data.max_tokens:,}" if data and data.max_tokens else "set data.max_tokens"
-    second_model = models.needs_reference and not (models.caches or settings.adapted)
+    second_model = models.reference.needed and not (models.reference.caches or settings.adapted)
     remedies = {
         f"{budget}, with data.global_batch_size: the same updates in smaller passes": data is not None,
         "smaller batches, with a higher trainer.accumulate_grad_batches": data is None,
@@ -61,6 +62,8 @@ class FreeAtTheEnd(L.Callback):
 
     Lightning would move them to the host on every rank, which a large job's machine cannot hold.
     """
+
+    slot = Slot.SET_UP
 
     def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
         strategy, teardown = trainer.strategy, trainer.strategy.teardown

@@ -8,11 +8,12 @@ from typing import Any
 import lightning as L
 import torch
 
-from lit_align._errors import UserError
-from lit_align._lightning import deepspeed
-from lit_align._lightning.loop import closes_step
+from lit_align._core.errors import UserError
+from lit_align._core.ranks import gather_ranks
+from lit_align._lightning.order import Slot
+from lit_align._lightning.patches import deepspeed
+from lit_align._lightning.patches.fit_loop import closes_step
 from lit_align._objective.objective import Objective, StepTotals
-from lit_align._util import gather_ranks
 from lit_align.losses import Loss
 
 
@@ -21,6 +22,8 @@ class StepMonitor(L.Callback):
 
     A callback, since the module's own hook would run after the checkpoints that monitor these values.
     """
+
+    slot = Slot.LOG
 
     def __init__(self, objective: Objective, loss: Loss) -> None:
         self._objective, self._loss = objective, loss
@@ -38,7 +41,7 @@ class StepMonitor(L.Callback):
         self._grad_norm: float | None = None  # before clipping
 
     def on_train_batch_start(self, trainer: L.Trainer, *_: Any, **__: Any) -> None:
-        self._objective.step = self._totals
+        self._objective.count_into(self._totals)
         self._started = time.perf_counter()
         self._rate = trainer.optimizers[0].param_groups[0]["lr"]  # the schedule moves on before the batch ends
 
@@ -51,7 +54,7 @@ class StepMonitor(L.Callback):
     def on_train_batch_end(
         self, trainer: L.Trainer, pl_module: L.LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        self._objective.step = None
+        self._objective.count_into(None)
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else None  # Lightning has divided it
         self._totals.end_micro_step(None if loss is None else loss.detach() * trainer.accumulate_grad_batches)
         self._seconds += time.perf_counter() - self._started
@@ -66,7 +69,7 @@ class StepMonitor(L.Callback):
         self._begin_step(trainer)
 
     def on_exception(self, trainer: L.Trainer, pl_module: L.LightningModule, exception: BaseException) -> None:
-        self._objective.step = None
+        self._objective.count_into(None)
 
     def _log(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         metrics, tokens = self._totals.reduce(trainer.world_size)

@@ -10,9 +10,10 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 
-from lit_align._errors import UserError
-from lit_align._lightning import accumulation, deepspeed
+from lit_align._core.batch import PreparedData
+from lit_align._core.errors import UserError
 from lit_align._lightning.optimizer_choice import checked_choice, keep_embeddings_precise, make_optimizer
+from lit_align._lightning.patches import accumulation, deepspeed
 
 Schedule = Literal["constant", "constant_with_warmup", "linear", "cosine"]
 
@@ -46,11 +47,6 @@ class Optimization:
         named = {"optimizer": self.factory} if isinstance(self.factory, str) else {}
         return named | {"warmup": self.warmup, "weight_decay": self.weight_decay, "lr_floor": self.lr_floor}
 
-    def warmup_steps(self, trainer: L.Trainer | None) -> int:
-        if not 0 < self.warmup < 1:
-            return int(self.warmup)
-        return math.ceil(round(self.warmup * _run_length(trainer, "A model.warmup below 1"), 6))
-
     def check_resumable(self, before: Mapping[str, Any]) -> None:
         """Refuse a change from a checkpoint's `description`, which restoring the optimizer's state would undo."""
         if before:  # the first checkpoints had no choice of these two
@@ -80,10 +76,13 @@ class Optimization:
         scheduler = self._make_scheduler(optimizer, trainer)
         self.description = self._describe(optimizer, scheduler)
         if isinstance(scheduler, ReduceLROnPlateau):
-            return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "monitor": "val/loss"}}
+            return {
+                "optimizer": optimizer,
+                "lr_scheduler": {"scheduler": scheduler, "monitor": "val/loss", "strict": not _validates(trainer)},
+            }
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
-    def follow(self, trainer: L.Trainer, learning_rate: float, restored: list[float] | None) -> None:
+    def apply_rate(self, trainer: L.Trainer, learning_rate: float, restored: list[float] | None) -> None:
         """Bring the optimizer to `learning_rate`, from a checkpoint's rates or after a learning-rate finder ran."""
         if strategy := deepspeed.strategy_of(trainer):
             self._refuse_overruled(strategy.config, trainer)
@@ -124,7 +123,7 @@ class Optimization:
         if "optimizer" in config and self.weight_decay not in (0, optimizer.get("weight_decay")):
             raise UserError("model.weight_decay " + remedy.format("optimizer", "its weight_decay"))
         own = config.keys() & {"optimizer", "scheduler"}
-        if own and self.warmup_steps(trainer) not in (WARMUP_STEPS, scheduler.get("warmup_num_steps", 0)):
+        if own and warmup_steps(self.warmup, trainer) not in (WARMUP_STEPS, scheduler.get("warmup_num_steps", 0)):
             raise UserError("model.warmup " + remedy.format(max(own), "a scheduler's warmup_num_steps"))
 
     def _make_scheduler(self, optimizer: Optimizer, trainer: L.Trainer | None) -> Any:
@@ -132,7 +131,7 @@ class Optimization:
             return self.schedule(optimizer)
         name = self.schedule or "constant_with_warmup"
         total = _run_length(trainer, f"The {name} schedule") if name in ("linear", "cosine") else 0
-        warmup = 0 if name == "constant" else self.warmup_steps(trainer)
+        warmup = 0 if name == "constant" else warmup_steps(self.warmup, trainer)
         return LambdaLR(optimizer, partial(_factor, name, warmup, total, self.lr_floor))
 
     def _describe(self, optimizer: Optimizer, scheduler: Any) -> dict[str, Any]:
@@ -147,6 +146,27 @@ class Optimization:
         if self.schedule != "constant":
             described["warmup"] = self.warmup
         return described | {"lr_floor": self.lr_floor} if self.schedule in ("linear", "cosine") else described
+
+
+def warmup_steps(warmup: float, trainer: L.Trainer | None) -> int:
+    """Return the steps of a warm-up that is given in steps, or as a share of the run."""
+    if not 0 < warmup < 1:
+        return int(warmup)
+    return math.ceil(round(warmup * _run_length(trainer, "A model.warmup below 1"), 6))
+
+
+def checked_rate(learning_rate: float) -> float:
+    """Return the learning rate as a plain number, or refuse it."""
+    if not 0 <= learning_rate < math.inf:
+        raise UserError(f"model.learning_rate must be a finite number of 0 or more, not {learning_rate}.")
+    return float(learning_rate)
+
+
+def _validates(trainer: L.Trainer | None) -> bool:
+    """Return whether a validation loss will come, though perhaps not in the first epoch."""
+    data = getattr(trainer, "datamodule", None)
+    has_rows = isinstance(data, PreparedData) and any(name.startswith("val") for name in data.splits)
+    return trainer is not None and has_rows and trainer.enable_validation
 
 
 def _run_length(trainer: L.Trainer | None, what: str) -> float:

@@ -13,7 +13,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from lit_align._errors import UserError
+from lit_align._core.errors import UserError
 
 OptimizerName = Literal[
     "adamw",

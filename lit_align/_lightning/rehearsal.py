@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from lit_align._batch import Row
-from lit_align._lightning import deepspeed
-from lit_align._models.models import Models
+from lit_align._core.batch import Row
+from lit_align._lightning.patches import deepspeed
+from lit_align._lightning.scoring import Scoring
 
 DEVICES = ("cuda",)  # a host swaps, or is killed by its kernel, so a rehearsal there would raise nothing
 
@@ -18,16 +18,15 @@ DEVICES = ("cuda",)  # a host swaps, or is killed by its kernel, so a rehearsal 
 _STATE_COPIES = {torch.optim.Adam: 2, torch.optim.AdamW: 2, torch.optim.RMSprop: 1}
 
 
-def rehearse(trainer: L.Trainer, models: Models, rows: Sequence[Row]) -> None:
+def rehearse(trainer: L.Trainer, scoring: Scoring, rows: Sequence[Row]) -> None:
     """Score and differentiate `rows` beside the memory that later steps will hold. All ranks call this together.
 
     The gradient is taken for the embedded tokens alone. No weight gets one, so no strategy reduces or stores anything.
     """
-    assert models.running is not None
-    policy: Any = models.running.policy
+    policy: Any = scoring.policy
     device = trainer.strategy.root_device
-    trained = [(row.prompt, row.side(side)) for side in models.sides if side != "partner" for row in rows]
-    partners = [(row.prompt, row.side("partner")) for row in rows if "partner" in models.sides]
+    trained = [(row.prompt, row.side(side)) for side in scoring.sides if side != "partner" for row in rows]
+    partners = [(row.prompt, row.side("partner")) for row in rows if "partner" in scoring.sides]
     embedded: list[Tensor] = []
 
     def keep(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
@@ -38,7 +37,7 @@ def rehearse(trainer: L.Trainer, models: Models, rows: Sequence[Row]) -> None:
 
     ballast = torch.empty(_bytes_to_come(trainer), dtype=torch.uint8, device=device)
     with policy.get_input_embeddings().register_forward_hook(keep), trainer.precision_plugin.forward_context():
-        logps = models.running.scorer.score(policy, trained, partners).main
+        logps = scoring.scorer.score(policy, trained, partners).main
     if embedded:
         torch.autograd.grad(logps.sum(), embedded, allow_unused=True)
     del ballast

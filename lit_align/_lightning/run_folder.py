@@ -1,33 +1,40 @@
 """Run folders: Lightning's `version_N`, what they hold, and which one to continue."""
 
 import itertools
+import json
 import re
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import lightning as L
-from filelock import FileLock, Timeout
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_warn
 
-from lit_align._errors import UserError
-from lit_align._models.checkpoint import DamagedCheckpoint, read_metadata
+from lit_align._checkpoint.reading import DamagedCheckpoint, read_metadata
+from lit_align._core.errors import UserError
+from lit_align._core.storage import job_lock
+from lit_align._lightning.order import Slot
 
 LOGS = "lightning_logs"
 _folders: WeakKeyDictionary[L.Trainer, Path] = WeakKeyDictionary()
+_continued: WeakKeyDictionary[L.Trainer, Path] = WeakKeyDictionary()
 
 
 def run_folder(trainer: L.Trainer) -> Path:
-    """All ranks must make the first call together."""
+    """Return the run's folder, as the first rank chooses it. All ranks must make the first call together."""
     if trainer not in _folders:
-        if isinstance(trainer.logger, CSVLogger | TensorBoardLogger):
-            folder = trainer.log_dir
-        else:
-            root = Path(trainer.default_root_dir) / LOGS
-            folder = trainer.strategy.broadcast(str(new_folder(root)) if trainer.is_global_zero else "")
-        _folders[trainer] = Path(str(folder))
+        _folders[trainer] = Path(trainer.strategy.broadcast(_choose(trainer) if trainer.is_global_zero else ""))
     return _folders[trainer]
+
+
+def _choose(trainer: L.Trainer) -> str:
+    if trainer in _continued:
+        return str(_continued[trainer])
+    if isinstance(trainer.logger, CSVLogger | TensorBoardLogger):
+        return trainer.logger.log_dir
+    return str(new_folder(Path(trainer.default_root_dir) / LOGS))
 
 
 def new_folder(root: Path) -> Path:
@@ -35,7 +42,34 @@ def new_folder(root: Path) -> Path:
 
 
 def continue_in(trainer: L.Trainer, folder: Path) -> None:
-    _folders[trainer] = folder
+    """Have the run use a folder that an earlier attempt began."""
+    _continued[trainer] = folder
+
+
+def abandoned_folder(root: Path) -> Path | None:
+    """Return the newest run's folder, if a `fit` began there and left neither a checkpoint nor a model."""
+    for _, folder in sorted(_versions(root).items(), reverse=True):
+        if (folder / "checkpoints").is_dir():
+            has_result = (folder / "model").exists() or any((folder / "checkpoints").glob("*.ckpt"))
+            return None if has_result else folder
+        if not any(folder.glob("[!.]*")):
+            return folder
+    return None
+
+
+def finished_report(folder: Path, step: int) -> dict[str, Any] | None:
+    """Return the report of a run that ended at this step. It is written last, so such a run has nothing left to do."""
+    with suppress(OSError, ValueError, KeyError):
+        report = json.loads((folder / "report.json").read_bytes())
+        if report["settings"]["run"]["steps"] == step and (folder / "model").is_dir():
+            return report
+    return None
+
+
+def remove_report(folder: Path) -> None:
+    """Remove the report before its model is replaced, so that a kill never leaves it beside another model."""
+    for name in ("report.json", "report.html"):
+        (folder / name).unlink(missing_ok=True)
 
 
 def _versions(root: Path) -> dict[int, Path]:
@@ -43,7 +77,7 @@ def _versions(root: Path) -> dict[int, Path]:
 
 
 def claim_version(root: Path) -> int:
-    """By making the folder, so that two jobs which start together get different ones."""
+    """Create the next `version_N` folder and return N. `mkdir` is atomic, so two jobs never share one."""
     for version in itertools.count(max(_versions(root), default=-1) + 1):
         try:
             (root / f"version_{version}").mkdir(parents=True)
@@ -101,8 +135,10 @@ def _furthest(found: dict[Path, dict[str, Any]]) -> Path:
 class RunLock(L.Callback):
     """The claim of one job on its run folder, so that a second job cannot resume it at the same time."""
 
+    slot = Slot.RUN_FOLDER
+
     def __init__(self) -> None:
-        self._lock: FileLock | None = None
+        self._held = ExitStack()
 
     def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
         folder = run_folder(trainer)
@@ -110,20 +146,13 @@ class RunLock(L.Callback):
             raise UserError(problem)
 
     def _acquire(self, folder: Path) -> str | None:
+        busy = f"Another job is running in {folder}. Wait for it, or give this one its own trainer.default_root_dir."
         try:
-            self._lock = FileLock(folder / ".lock", blocking=False)
-            self._lock.acquire()
-        except Timeout:
-            return (
-                f"Another job is running in {folder}. Wait for it, or give this one its own trainer.default_root_dir."
-            )
-        except NotImplementedError:  # a file system without locks
-            return None
-        except OSError as error:
-            return f"Cannot write to the run folder {folder}: {error.strerror}."
+            self._held.enter_context(job_lock(folder / ".lock", busy))
+        except UserError as error:
+            return str(error)
         return None
 
     def release(self) -> None:
-        """Not a hook: the report is written in the last one."""
-        if self._lock is not None:
-            self._lock.release()
+        """Give up the claim. This is no hook, because the report is written in the last one."""
+        self._held.close()

@@ -9,13 +9,14 @@ from lightning.pytorch.core.saving import save_hparams_to_yaml
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities import rank_zero_only
 
-from lit_align import _files
+from lit_align._core import storage
+from lit_align._core.metrics_csv import read_rows
+from lit_align._core.ranks import is_first_rank
+from lit_align._core.secrets import without_secrets
 from lit_align._lightning.run_folder import claim_version
-from lit_align._secrets import without_secrets
-from lit_align._util import is_first_rank
 
 
-class Earlier(NamedTuple):
+class ResumedLog(NamedTuple):
     """The log of the run that is resumed."""
 
     path: Path
@@ -23,13 +24,8 @@ class Earlier(NamedTuple):
     last_validation: int  # the step under which the checkpoint's last validation was logged
 
     def rows(self) -> list[dict[str, str]]:
-        """Those from before the checkpoint. The later ones will be logged again."""
-        if not self.path.is_file():
-            return []
-        with self.path.open(newline="", encoding="utf-8") as file:
-            # A row that a kill cut short has no value for its last columns.
-            whole = [row for row in csv.DictReader(file) if None not in row.values() and row["step"]]
-        return [row for row in whole if int(row["step"]) <= self._last_step(row)]
+        """Return the rows from before the checkpoint. The later ones will be logged again."""
+        return [row for row in read_rows(self.path) if int(row["step"]) <= self._last_step(row)]
 
     def _last_step(self, row: dict[str, str]) -> int:
         validates = any(value and name.startswith("val/") for name, value in row.items())
@@ -42,7 +38,7 @@ class RunLogger(CSVLogger):
     It writes nothing before its first row, so a resume that is refused, or has no step left, changes nothing.
     """
 
-    def __init__(self, root: Path, version: int | str | None, prefix: str, earlier: Earlier | None) -> None:
+    def __init__(self, root: Path, version: int | str | None, prefix: str, earlier: ResumedLog | None) -> None:
         super().__init__(root.parent, root.name)
         self._number, self._row_prefix, self._earlier = version, prefix and f"{prefix}-", earlier
         self._hparams: dict[str, Any] = {}
@@ -80,9 +76,7 @@ class RunLogger(CSVLogger):
             with path.open("a", newline="", encoding="utf-8") as file:
                 csv.DictWriter(file, self._names).writerow(row)
         elif self._names:
-            with path.open(newline="", encoding="utf-8") as file:
-                rows = list(csv.DictReader(file))
-            self._rewrite(path, [*rows, row])
+            self._rewrite(path, [*read_rows(path), row])
         else:
             self._rewrite(path, [*(self._earlier.rows() if self._earlier else ()), row])
 
@@ -92,7 +86,7 @@ class RunLogger(CSVLogger):
         writer.writeheader()
         writer.writerows(rows)
         path.parent.mkdir(parents=True, exist_ok=True)
-        _files.write_text(path, text.getvalue())
+        storage.write_text(path, text.getvalue())
 
     def save(self) -> None:
         """Each row is written as it comes."""

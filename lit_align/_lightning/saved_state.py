@@ -3,22 +3,22 @@
 from collections.abc import Mapping
 from typing import Any
 
+from lit_align._checkpoint import reading as saved
 from lit_align._checkpoint.format import FORMAT_VERSION, ModuleState
 from lit_align._checkpoint.trust import without_trust
 from lit_align._checkpoint.upgrade import dotted, upgrade_module_state
-from lit_align._errors import UserError
+from lit_align._core.errors import UserError
+from lit_align._core.plain_values import name_of, plain_value
+from lit_align._core.secrets import without_secrets
+from lit_align._export.run_record import record
+from lit_align._lightning.models import Models
 from lit_align._lightning.optimizer import Optimization
-from lit_align._models import checkpoint as saved
-from lit_align._models.export_record import record
 from lit_align._models.load import load_config, reading_options
-from lit_align._models.models import Models
 from lit_align._models.placement import Placement
 from lit_align._models.settings import ModelSettings
-from lit_align._objective.baseline import Baseline
 from lit_align._objective.objective import Objective
-from lit_align._secrets import without_secrets
-from lit_align._settings import describe_loss, name_of, plain
 from lit_align.losses import Loss
+from lit_align.losses._description import describe_loss
 
 _HOW_IT_TRAINED = ("loss", "learning_rate", "optimizer", "lr_scheduler", "warmup", "weight_decay", "lr_floor")
 # These `model_kwargs` say where the files are, how to compute, or what the loss adds. The model stays the same.
@@ -51,10 +51,14 @@ class SavedState:
 
     def __init__(self, models: Models, objective: Objective, optimization: Optimization) -> None:
         self._models, self._objective, self._optimization = models, objective, optimization
-        self.restored: ModuleState | None = None  # our part of the checkpoint that this run loaded
+        self._restored: ModuleState | None = None  # our part of the checkpoint that this run loaded
         self._trained_with: dict[str, Any] = {}  # the last loaded checkpoint's settings
         self._optimized_with: dict[str, Any] = {}
         self._export: dict[str, Any] | None = None
+
+    def begin_run(self) -> None:
+        """Forget the checkpoint that an earlier run loaded."""
+        self._restored = None
 
     def settings(self, hparams: Mapping[str, Any]) -> dict[str, Any]:
         """Return the settings that made today's weights: a checkpoint's, until a step is taken with the module's."""
@@ -77,6 +81,8 @@ class SavedState:
             fingerprints=identity["fingerprints"],
             model=identity["model"],
             model_kwargs=_changing_the_model(settings.model_kwargs),
+            commits=settings.commits.state_dict(),
+            validation=self._objective.evaluations.latest,
             reference_name=without_secrets(name_of(settings.reference_source) or name_of(settings.policy)),
             layout=self._layout(),
             towers_frozen=True,
@@ -84,7 +90,7 @@ class SavedState:
             rates=self._optimization.rates or [learning_rate],
             loss=describe_loss(loss)["class_path"],
             baseline=self._objective.baseline.state_dict(loss, step),
-            scores=self._models.memory.state_dict(),
+            scores=self._models.reference.state_dict(),
             export=self.for_export(),
         )
 
@@ -92,16 +98,14 @@ class SavedState:
         """Give each part its state. `hparams` are the checkpoint's, where it has any."""
         state = upgrade_module_state(dict(stored), dict(hparams))
         saved.check_models(state, self._models.identity())
-        self._models.untouched = False
-        self._models.memory.load_state_dict(state["scores"])
-        self._objective.baseline = Baseline()
-        if state["loss"] == describe_loss(loss)["class_path"]:  # one loss's baseline means nothing to another
-            self._objective.baseline.load_state_dict(state["baseline"])
-        self._objective.trained = False
+        self._models.note_loaded_weights()
+        self._models.reference.load_state_dict(state["scores"])
+        same_loss = state["loss"] == describe_loss(loss)["class_path"]  # one loss's baseline means nothing to another
+        self._objective.load_state_dict(state["baseline"] if same_loss else None)
         self._trained_with = {name: hparams[name] for name in _HOW_IT_TRAINED if name in hparams}
         self._optimized_with = state["optimization"]
         self._export = state["export"]
-        self.restored = state
+        self._restored = state
 
     def check_before_loading(self, state: ModuleState, path: Any, *, fitting: bool) -> None:
         saved.check_models(state, self._models.identity())
@@ -110,8 +114,8 @@ class SavedState:
             _check_layout(state, self._layout(), path, has_towers=self._models.settings.has_towers)
 
     def take_rates(self) -> list[float] | None:
-        """Once the optimizer is restored: the rates that its state stands at, if it may go on."""
-        restored, self.restored = self.restored, None
+        """Return the rates of a restored optimizer, or refuse settings with which it cannot go on."""
+        restored, self._restored = self._restored, None
         if restored is None:
             return None
         self._optimization.check_resumable(restored["optimization"])
@@ -123,7 +127,7 @@ class SavedState:
 
 def _changing_the_model(model_kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """Return those `model_kwargs` that decide what the model computes, as plain values. Dropout is always off."""
-    public = without_secrets(plain(model_kwargs))
+    public = without_secrets(plain_value(model_kwargs))
     return {name: value for name, value in public.items() if name not in _SAME_MODEL and "dropout" not in name}
 
 
@@ -135,7 +139,7 @@ def _check_model_kwargs(state: ModuleState, settings: ModelSettings) -> None:
     if before == now:
         return
     config = load_config(settings.policy, **reading_options(settings.model_kwargs))
-    own = {name: plain(getattr(config, name, None)) for name in [*before, *now]}
+    own = {name: plain_value(getattr(config, name, None)) for name in [*before, *now]}
     saved.check_same(dotted(model_kwargs=own | before), dotted(model_kwargs=own | now))
 
 

@@ -10,9 +10,10 @@ from typing import Any, NoReturn
 import lightning as L
 import torch
 
-from lit_align._lightning.checkpoints import save_latest
-from lit_align._lightning.loop import closes_step
-from lit_align._util import sum_ranks
+from lit_align._core.ranks import sum_ranks
+from lit_align._lightning.order import Slot
+from lit_align._lightning.patches.fit_loop import closes_step
+from lit_align._lightning.patches.saving import save_latest
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
@@ -90,6 +91,8 @@ def stoppable(trainer: L.Trainer | None, message: str) -> Iterator[Callable[[], 
 
 class StopOnSignal(L.Callback):
     """Saves a checkpoint and exits, at the end of the step or validation batch in which a signal came."""
+
+    slot = Slot.STOP
 
     def __init__(self) -> None:
         self._listener = _Listener()

@@ -19,7 +19,6 @@ class TrainableState:
 
     def _note_load(self, module: Any, _state: Any, prefix: str, *_: Any) -> None:
         self._prefix = prefix
-        module.models.from_checkpoint = True
 
     def _forgive_restorable(self, module: Any, keys: Any) -> None:
         optional = _in_policy(frozen.recorded(uncompiled(module.policy)))

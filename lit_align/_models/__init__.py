@@ -1,0 +1,1 @@
+"""Loading models and tokenizers, with their adapters, towers and sharding."""

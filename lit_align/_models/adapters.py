@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lit_align._errors import UserError
+from lit_align._core.errors import UserError
 from lit_align._models import lora, sharding, towers, vocabulary
 
 _PREFIX = "base_model.model."

@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 
-from lit_align._errors import UserError
+from lit_align._core.errors import UserError
 from lit_align._models import (
     adapters,
     compiled,

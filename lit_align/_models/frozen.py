@@ -12,6 +12,8 @@ _ATTRIBUTE = "lit_align_as_loaded"
 
 
 class _Content(NamedTuple):
+    """A tensor's values, as a hash."""
+
     dtype: torch.dtype
     digest: int
 

@@ -13,7 +13,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from lit_align._errors import UserError
+from lit_align._core.errors import UserError
 from lit_align._models import adapters, quantized
 
 _HUB_KEYS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from lit_align._errors import UserError
+from lit_align._core.errors import UserError
+from lit_align._core.patching import patched
 from lit_align._models import frozen, lora_checks, sharding, towers
-from lit_align._util import patched
 
 # A frozen copy of the adapter that training continues from.
 START = "lit_align_start"

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from lit_align._errors import UserError
+from lit_align._core.errors import UserError
 from lit_align._models import towers
 
 # These adapters treat each token alone, and leave the base as it is.

@@ -9,7 +9,7 @@ import lightning as L
 import torch
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 
-from lit_align._errors import UserError
+from lit_align._core.errors import UserError
 
 
 @dataclass(frozen=True)

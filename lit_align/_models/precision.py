@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lit_align._errors import UserError
+from lit_align._core.errors import UserError
 from lit_align._models import lora
 from lit_align._models.placement import Placement
 

@@ -6,11 +6,12 @@ from typing import Any
 
 from torch import nn
 
-from lit_align._errors import UserError
+from lit_align._core.errors import UserError
+from lit_align._core.plain_values import name_of, plain_value
 from lit_align._models import load, lora, precision, quantized, towers
+from lit_align._models.commits import Commits
 from lit_align._models.placement import Placement
 from lit_align._models.tokenizer import load_tokenizer
-from lit_align._settings import name_of, plain
 
 
 @dataclass(frozen=True)
@@ -22,18 +23,19 @@ class ModelSettings:
     lora: dict[str, Any] | None = None
     quantize: str | None = None
     gradient_checkpointing: bool = False
-    model_kwargs: dict[str, Any] = field(default_factory=dict)
+    given_kwargs: dict[str, Any] = field(default_factory=dict)  # `model.model_kwargs`
     cache_reference: bool = False
     tokenizer: Any = None
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     compile: bool = False
+    commits: Commits = field(default_factory=Commits)
 
     def plain(self) -> dict[str, Any]:
         """As a checkpoint recalls them."""
         sources = {name: name_of(getattr(self, name)) for name in ("policy", "reference", "tokenizer")}
-        others = [setting.name for setting in fields(self) if setting.name not in sources]
-        return sources | {name: plain(getattr(self, name)) for name in others}
+        others = [setting.name for setting in fields(self) if setting.name not in (*sources, "commits")]
+        return sources | {name.replace("given_", "model_"): plain_value(getattr(self, name)) for name in others}
 
     def check(self, placement: Placement | None = None) -> None:
         """Refuse what cannot work, before any weights load."""
@@ -56,6 +58,11 @@ class ModelSettings:
             raise UserError("Quantized weights cannot be sharded by ZeRO-3 or FSDP2. Use DDP, ZeRO-1 or ZeRO-2.")
         if placement and placement.precision in ("bf16-true", "16-true", "64-true"):
             raise UserError(f"model.quantize needs a mixed precision or 32-true, not {placement.precision}.")
+
+    @property
+    def model_kwargs(self) -> dict[str, Any]:
+        """The options with which the policy is loaded. They pin a Hub model to one commit."""
+        return self.commits.pinned(self.policy, self.given_kwargs)
 
     @cached_property
     def loaded_tokenizer(self) -> Any:
@@ -91,4 +98,6 @@ class ModelSettings:
     @property
     def reference_kwargs(self) -> dict[str, Any]:
         """A revision or subfolder locates the policy alone."""
-        return self.model_kwargs if self.reference_source == self.policy else load.for_base(self.model_kwargs)
+        if self.reference_source == self.policy:
+            return self.model_kwargs
+        return self.commits.pinned(self.reference, load.for_base(self.given_kwargs))

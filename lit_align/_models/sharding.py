@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lit_align._errors import UserError
+from lit_align._core.errors import UserError
+from lit_align._core.ranks import from_first_rank
 from lit_align._models import towers
-from lit_align._util import from_first_rank
 
 
 @contextmanager

@@ -3,12 +3,13 @@
 from contextlib import suppress
 from typing import Any
 
-from lit_align._batch import BatchSpec
-from lit_align._errors import UserError
+from lit_align._core.batch import BatchSpec
+from lit_align._core.errors import UserError
 from lit_align._models import load, vocabulary
 from lit_align._models.settings import ModelSettings
 from lit_align._models.tokenizer import load_tokenizer
-from lit_align.losses import SFT, Loss, PairedLoss
+from lit_align.losses import Loss, PairedLoss
+from lit_align.losses._base import is_supervised
 
 
 def make_spec(settings: ModelSettings, loss: Loss) -> BatchSpec:
@@ -31,7 +32,7 @@ def make_spec(settings: ModelSettings, loss: Loss) -> BatchSpec:
         loss.needs_kl,
         positions,
         weights,
-        isinstance(loss, SFT),
+        is_supervised(loss),
         settings.chat_template_kwargs,
     )
 

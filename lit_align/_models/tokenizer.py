@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import nn
 
-from lit_align._errors import UserError
+from lit_align._chat.templates import Template, TemplateError
+from lit_align._core.errors import UserError
 from lit_align._models.load import adapter_base, explained, find_file, for_base, is_name, reading_options
-from lit_align._templates import Template, TemplateError
 
 _CHATML = r"""
 {%- if tools %}

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from lit_align._errors import UserError
+from lit_align._core.errors import UserError
 from lit_align._models import sharding
 
 

@@ -5,11 +5,11 @@ from dataclasses import asdict
 import torch
 from torch import Tensor
 
-from lit_align._batch import Batch, MicroStep
 from lit_align._checkpoint.format import BaselineState
+from lit_align._core.batch import Batch, MicroStep
+from lit_align._core.ranks import sum_ranks
 from lit_align._objective.kl_watch import KLWatch
 from lit_align._objective.scores import BatchScores, ReplyScores, baseline_sample
-from lit_align._util import sum_ranks
 from lit_align.losses import Loss
 
 
@@ -41,10 +41,10 @@ class Baseline:
         if not is_adaptive(loss):
             return batch
         self._settle(loss, step)
-        return Batch(batch.rows, batch.place, batch.rank, self._watch.watched(batch))
+        return Batch(batch.rows, batch.micro_step, batch.rank, self._watch.watched(batch))
 
     def in_training(
-        self, loss: Loss, scores: BatchScores, place: MicroStep | None, world_size: int, step: int | None
+        self, loss: Loss, scores: BatchScores, micro_step: MicroStep | None, world_size: int, step: int | None
     ) -> Tensor | None:
         """`step` is the Trainer's count of optimizer steps. Without one, each call is a step."""
         totals = _totals(loss, scores, world_size)
@@ -53,7 +53,7 @@ class Baseline:
         self._settle(loss, step)
         self._settled = self._settled.to(totals.device)
         self._open.append(totals)
-        self._delayed = loss.kl_from == "previous_step" or bool(place and place.worked_out)
+        self._delayed = loss.kl_from == "previous_step" or bool(micro_step and micro_step.worked_out)
         if self._delayed:
             return _mean(loss, self._settled)
         if loss.needs_kl:

@@ -1,15 +1,17 @@
 """Validation, test and prediction. Rows are gathered from all ranks once, at the end, so batching changes nothing."""
 
+from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lit_align._batch import Batch, MicroStep
+from lit_align._checkpoint.format import Validation
+from lit_align._core.batch import Batch, MicroStep
+from lit_align._core.ranks import gather_ranks
 from lit_align._objective.baseline import baseline_of
-from lit_align._objective.scores import BatchScores, joined, labelled_rewards, losses, new_metrics, record
-from lit_align._util import gather_ranks
+from lit_align._objective.scores import BatchScores, joined, labelled_rewards, losses, new_metrics, own_replies, record
 from lit_align.losses import Loss
 from lit_align.metrics import RewardAUROC
 
@@ -28,7 +30,7 @@ class Evaluation:
         self.rows = 0
         self._parts: list[BatchScores] = []
         self._index: list[int] = []
-        self.place: MicroStep | None = None
+        self.micro_step: MicroStep | None = None
         self._last_row = 0
 
     def add(self, batch: Batch, scores: BatchScores, last_row: int) -> None:
@@ -36,7 +38,7 @@ class Evaluation:
         self.rows += len(batch)
         self._parts.append(scores.detached())
         self._index += batch.index or ()
-        self.place = batch.place
+        self.micro_step = batch.micro_step
         self._last_row = last_row
 
     def drop_last_row(self) -> None:
@@ -51,9 +53,38 @@ class Evaluation:
         scores, index = joined(parts), [at for part in indices for at in part]
         if index:
             scores = scores.in_order(torch.from_numpy(np.argsort(index)))
-        place = self.place
-        whole = place.fingerprint if place and len(index) == place.size else None
+        last = self.micro_step
+        whole = last.fingerprint if last and len(index) == last.size else None
         return Evaluated(scores.detached(device), whole)
+
+
+class Evaluations:
+    """The evaluations under way, one for each loader, and the scores that today's weights got in the last ones."""
+
+    def __init__(self) -> None:
+        self._under_way: defaultdict[int, Evaluation] = defaultdict(Evaluation)
+        self.latest: Validation = {}
+
+    def __getitem__(self, loader: int) -> Evaluation:
+        return self._under_way[loader]
+
+    def begin(self) -> None:
+        """Start with no rows."""
+        self._under_way.clear()
+
+    def end(self, sets: list[Evaluated], *, has_reference: bool) -> None:
+        """Keep the log-probs of the splits that were scored whole."""
+        self._under_way.clear()
+        names = ("logp", "ref_logp") if has_reference else ("logp",)
+        self.latest = {}
+        for scores, fingerprint in sets:
+            if fingerprint is not None:
+                sides = zip(("reply", "rejected"), own_replies(scores.detached("cpu")).values(), strict=False)
+                self.latest[fingerprint] = {side: {name: getattr(of, name) for name in names} for side, of in sides}
+
+    def forget(self) -> None:
+        """Drop the kept log-probs, because the weights have changed."""
+        self.latest = {}
 
 
 def summarize(loss: Loss, scores: BatchScores) -> dict[str, Tensor]:

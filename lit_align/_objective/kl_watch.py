@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lit_align._batch import Batch
+from lit_align._core.batch import Batch
 
 DECAY = 0.7  # of the running sums, at each optimizer step
 STANDARD_ERRORS = 2.0  # of the next estimate's distance from the running mean, whose own error is counted too
@@ -44,8 +45,15 @@ class KLWatch:
         """The rows whose partners are scored, or None for all. They depend on the step's rows alone."""
         if not self.resting:
             return None
-        place = batch.place
-        rows = np.array(place.step_index or sum(place.rows_by_rank, ()) if place else range(len(batch)), np.int64)
-        distinct = np.unique(rows)
-        chosen = np.random.default_rng(int(rows.sum())).permutation(distinct)
-        return frozenset(chosen[: max(FEWEST_WATCHED, math.ceil(WATCHED_SHARE * len(rows)))].tolist())
+        step = batch.micro_step
+        if step is None:
+            return _few_of(tuple(range(len(batch))))
+        return _few_of(step.step_index or sum(step.rows_by_rank, ()))
+
+
+@lru_cache(maxsize=1)  # all micro-steps of a step ask for the same
+def _few_of(step_rows: tuple[int, ...]) -> frozenset[int]:
+    rows = np.array(step_rows, np.int64)
+    distinct = np.unique(rows)
+    chosen = np.random.default_rng(int(rows.sum())).permutation(distinct)
+    return frozenset(chosen[: max(FEWEST_WATCHED, math.ceil(WATCHED_SHARE * len(rows)))].tolist())

@@ -1,17 +1,17 @@
 """The training objective: from a batch's scores to the loss that is differentiated, and to what a step logs."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lit_align._batch import Batch, MicroStep, Row
+from lit_align._checkpoint.format import BaselineState
+from lit_align._core.batch import Batch, MicroStep, Row
+from lit_align._core.ranks import sum_ranks, to_device
 from lit_align._objective.baseline import Baseline, baseline_of, is_adaptive
-from lit_align._objective.evaluation import Evaluated, Evaluation
+from lit_align._objective.evaluation import Evaluations
 from lit_align._objective.scores import BatchScores, ReplyScores, finite, losses, new_metrics, record
-from lit_align._util import sum_ranks, to_device
 from lit_align.losses import Loss
 
 
@@ -49,9 +49,9 @@ class StepTotals:
             self._loss = self._loss + torch.stack([value, torch.ones_like(value)])
         self._seen, self._router_loss = [], 0.0
 
-    def spoilt(self, loss: Tensor) -> Tensor:
+    def nan_unless_finite(self, loss: Tensor) -> Tensor:
         """The loss, or NaN if a score in this step was not finite."""
-        return _spoilt(loss, torch.cat([flags for _, flags in self._finite])) if self._finite else loss
+        return _nan_unless(loss, torch.cat([flags for _, flags in self._finite])) if self._finite else loss
 
     def rows(self) -> list[tuple[str, bool]]:
         """Each row's source, and whether it scored finite."""
@@ -75,20 +75,31 @@ class Objective:
     def __init__(self) -> None:
         self.baseline = Baseline()
         self.trained = False  # since the module was made or its checkpoint was loaded
-        self.step: StepTotals | None = None  # set by the step monitor, while a training batch runs
-        self.evaluations: defaultdict[int, Evaluation] = defaultdict(Evaluation)  # under way, by loader
-        self.validated: list[Evaluated] = []  # the sets that today's weights were validated on, for the report
+        self.evaluations = Evaluations()
+        self._step: StepTotals | None = None  # while a training batch runs
+
+    def load_state_dict(self, baseline: BaselineState | None) -> None:
+        """Stand where a checkpoint does."""
+        self.baseline = Baseline()
+        if baseline is not None:
+            self.baseline.load_state_dict(baseline)
+        self.trained = False
+
+    def count_into(self, totals: StepTotals | None) -> None:
+        """Add what is scored and differentiated from now on to these totals, or to none."""
+        self._step = totals
 
     def note_training(self, loss: Loss, batch: Batch, rows: Sequence[Row], scores: BatchScores) -> None:
-        self.trained, self.validated = True, []
-        if self.step is not None:
-            self.step.add_scores(loss, batch, rows, scores)
+        self.trained = True
+        self.evaluations.forget()
+        if self._step is not None:
+            self._step.add_scores(loss, batch, rows, scores)
 
     def loss(
         self,
         loss: Loss,
         scores: BatchScores,
-        place: MicroStep | None,
+        micro_step: MicroStep | None,
         world_size: int,
         *,
         training: bool,
@@ -96,25 +107,25 @@ class Objective:
     ) -> Tensor:
         """Weighted so that its mean over ranks and micro-steps is the mean over the step's rows."""
         if training:
-            baseline = self.baseline.in_training(loss, scores, place, world_size, step)
+            baseline = self.baseline.in_training(loss, scores, micro_step, world_size, step)
         else:
             baseline = baseline_of(loss, scores, world_size)
         values = losses(loss, scores, baseline)
         weight: Tensor | float
-        if place:
-            weight = world_size * place.accumulation / place.step_rows
+        if micro_step:
+            weight = world_size * micro_step.accumulation / micro_step.step_rows
         else:  # only the ranks know their rows, and none knows those of the next micro-step
             weight = world_size / sum_ranks(to_device(len(values), values.device), world_size).clamp(min=1)
         router_loss = values.new_zeros(()) if scores.router_loss is None else scores.router_loss * len(values)
-        if self.step is not None and training and values.requires_grad:
-            self.step.add_losses(values, router_loss.detach() * weight)
-        return _spoilt((values.sum() + router_loss) * weight, finite(scores))
+        if self._step is not None and training and values.requires_grad:
+            self._step.add_losses(values, router_loss.detach() * weight)
+        return _nan_unless((values.sum() + router_loss) * weight, finite(scores))
 
-    def guard(self, loss: Tensor) -> Tensor:
-        """For a loss that a subclass worked out itself."""
-        return self.step.spoilt(loss) if self.step is not None and isinstance(loss, Tensor) else loss
+    def checked(self, loss: Tensor) -> Tensor:
+        """Return NaN if any score in this step was not finite. This covers subclasses that override `compute_loss`."""
+        return self._step.nan_unless_finite(loss) if self._step is not None and isinstance(loss, Tensor) else loss
 
 
-def _spoilt(loss: Tensor, flags: Tensor) -> Tensor:
+def _nan_unless(loss: Tensor, flags: Tensor) -> Tensor:
     """A sigmoid can hide an infinite score. Let it spoil the gradient, which stops the update on every rank."""
     return loss * torch.where(flags.all(), 1.0, torch.nan)

@@ -7,9 +7,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from lit_align._batch import Batch, Side
-from lit_align._errors import UserError
-from lit_align._util import to_device
+from lit_align._core.batch import Batch, Side
+from lit_align._core.errors import UserError
+from lit_align._core.ranks import to_device
 from lit_align.losses import Loss, PairedLoss, Scores
 from lit_align.metrics import PairedMetrics, UnpairedMetrics
 
@@ -61,7 +61,7 @@ def sides_of(loss: Loss) -> tuple[Side, ...]:
     return ("reply", "partner") if loss.needs_kl else ("reply",)
 
 
-def named(
+def name_scores(
     batch: Batch, logps: Mapping[Side, Tensor], ref_logps: Mapping[Side, Tensor], router_loss: Tensor | None
 ) -> BatchScores:
     device = logps["reply"].device
@@ -96,7 +96,7 @@ def _mapped(value: Scores | Tensor | None, function: Callable[[Tensor], Tensor])
     return None if value is None else function(value)
 
 
-def own(scores: BatchScores) -> dict[str, Scores]:
+def own_replies(scores: BatchScores) -> dict[str, Scores]:
     """The rows' own replies, by the prefix of their names in `predict`."""
     if isinstance(scores, PairScores):
         return {"chosen_": scores.chosen, "rejected_": scores.rejected}
@@ -105,7 +105,7 @@ def own(scores: BatchScores) -> dict[str, Scores]:
 
 def finite(scores: BatchScores) -> Tensor:
     """For each row, whether its log-probs are finite. A partner's, where not all have one, counts against all rows."""
-    flags = torch.stack([side.log_ratio for side in own(scores).values()]).isfinite().all(0)
+    flags = torch.stack([side.log_ratio for side in own_replies(scores).values()]).isfinite().all(0)
     if isinstance(scores, PairScores) or scores.partners is None:
         return flags
     partners = scores.partners.log_ratio.isfinite()
@@ -166,7 +166,7 @@ def predictions(loss: Loss, scores: BatchScores, index: Sequence[int] | None) ->
     table: dict[str, list] = {} if index is None else {"index": list(index)}
     if isinstance(scores, ReplyScores):
         table["label"] = scores.desirable.tolist()
-    for prefix, side in own(scores).items():
+    for prefix, side in own_replies(scores).items():
         table |= {f"{prefix}reward": loss.reward(side).tolist(), f"{prefix}logp": side.logp.tolist()}
         if loss.needs_reference:
             table[f"{prefix}ref_logp"] = side.ref_logp.tolist()

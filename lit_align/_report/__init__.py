@@ -1,0 +1,1 @@
+"""Measuring two models on held-out data, and giving a verdict."""

@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
-from lit_align._batch import BatchSpec
+from lit_align._core.batch import BatchSpec
+from lit_align._core.errors import UserError
+from lit_align._core.storage import require_writable
 from lit_align._data.prepare import prepare, validation_splits
 from lit_align._data.settings import DataSettings
 from lit_align._data.tokens.split import JoinedSplits, Split
-from lit_align._errors import UserError
-from lit_align._files import require_writable
-from lit_align._models.load import for_base, load_config, load_model
+from lit_align._models.inference import load_for_inference
+from lit_align._models.load import for_base, load_config
 from lit_align._models.tokenizer import load_tokenizer
-from lit_align._report import memory
 from lit_align._report.evidence import Compared, Options, gather
 from lit_align._report.page import publish
 
@@ -60,7 +60,7 @@ def compare(
             chat_template_kwargs=chat_template_kwargs,
         )
         splits = _held_out(settings, spec)
-        load = partial(load_model, source, quantize=quantize, **memory.loading_options(device, dtype) | kwargs)
+        load = partial(load_for_inference, source, own, device, dtype, quantize, kwargs)
         return Compared(load, own, JoinedSplits(list(splits.values()))), splits
 
     (old, _), (new, splits) = side(before), side(after)

@@ -1,26 +1,23 @@
-"""Read a run's `metrics.csv`."""
+"""A run's logged values, as curves."""
 
-import csv
 import math
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+
+from lit_align._core.metrics_csv import read_rows
 
 Curves = dict[str, np.ndarray]  # by logged name: one (step, value) row for each finite value
 
 
 def read_curves(path: Path) -> Curves:
-    if not path.is_file():
-        return {}
+    """Return the finite values of each logged name."""
     points = defaultdict(list)
-    with path.open(newline="", encoding="utf-8") as file:
-        for row in csv.DictReader(file):
-            for name, cell in row.items():
-                try:
-                    step, value = float(row["step"]), float(cell)
-                except (KeyError, TypeError, ValueError):  # not logged at this step, or a line cut short
-                    continue
-                if math.isfinite(value):
-                    points[name].append((step, value))
+    for row in read_rows(path):
+        for name, cell in row.items():
+            with suppress(TypeError, ValueError):  # not logged at this step
+                if math.isfinite(float(cell)):
+                    points[name].append((float(row["step"]), float(cell)))
     return {name: np.array(rows) for name, rows in points.items()}

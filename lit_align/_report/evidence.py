@@ -13,21 +13,20 @@ import torch
 import xxhash
 from torch import nn
 
-from lit_align._batch import Completion, Side
+from lit_align._core.batch import Completion, Request, Side, pieces_of
+from lit_align._core.errors import UserError
+from lit_align._core.packing import pack
 from lit_align._data.tokens.split import JoinedSplits, Split
-from lit_align._errors import UserError
 from lit_align._generation import sampling
 from lit_align._generation.judge import Judge, JudgeFunction, judge_name, prompt_text
 from lit_align._report import ranking, replies, stats
 from lit_align._scoring import Scorer
-from lit_align._scoring.plan import Request
-from lit_align._util import batched_by
 
 SCORING_TOKENS = 4096  # in one forward pass
 END_ROWS = 16
 MAX_SAMPLES = 32  # kept in the report; all are measured
 
-Logps = dict[Side, np.ndarray]  # one value a row, of its `reply`, and in a pair also of the `rejected` one
+LogpsBySide = dict[Side, np.ndarray]  # one value a row, of its `reply`, and in a pair also of the `rejected` one
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,7 @@ class Compared(NamedTuple):
     load: Callable[[], nn.Module]
     tokenizer: Any
     split: Split | JoinedSplits  # the held-out data in this model's tokens
-    logps: Logps | None = None  # of the whole split, where validation has already scored it
+    logps: LogpsBySide | None = None  # of the whole split, where validation has already scored it
 
 
 def nothing() -> dict[str, Any]:
@@ -140,7 +139,7 @@ def _run(
     options: Options,
     device: torch.device,
     problems: list[str],
-) -> tuple[Logps, list[sampling.Reply]]:
+) -> tuple[LogpsBySide, list[sampling.Reply]]:
     """One model's log-probs and replies. It is loaded only if needed, and gone on return."""
     generated = []
     model = _load(side, device) if side.logps is None else None
@@ -153,7 +152,7 @@ def _run(
     return logps, generated
 
 
-def logps_of(side: Compared, scored: np.ndarray, device: torch.device, model: nn.Module | None = None) -> Logps:
+def logps_of(side: Compared, scored: np.ndarray, device: torch.device, model: nn.Module | None = None) -> LogpsBySide:
     """Return a model's log-probs of the rows `scored`. It is loaded, unless it is given or validation has them."""
     if side.logps is not None:
         return {name: logp[scored] for name, logp in side.logps.items()}
@@ -165,7 +164,9 @@ def logps_of(side: Compared, scored: np.ndarray, device: torch.device, model: nn
     return dict(zip(names, values.reshape(len(rows), -1).T, strict=True))
 
 
-def _rewarded(split: Split | JoinedSplits, rows: np.ndarray, before: Logps, after: Logps) -> ranking.Rewarded:
+def _rewarded(
+    split: Split | JoinedSplits, rows: np.ndarray, before: LogpsBySide, after: LogpsBySide
+) -> ranking.Rewarded:
     texts = [split.example(i).completions for i in rows]
     return ranking.Rewarded(
         reward=np.concatenate([after[name].astype(np.float64) - before[name] for name in after]),
@@ -206,11 +207,8 @@ def _load(side: Compared, device: torch.device) -> nn.Module:
 
 @torch.no_grad()
 def _score(model: nn.Module, requests: Iterable[Request]) -> np.ndarray:
-    def fits(batch: list[Request]) -> bool:
-        return sum(len(prompt) + len(completion.ids) for prompt, completion in batch) <= SCORING_TOKENS
-
     scorer = Scorer.choose(model)
-    return torch.cat([scorer.logps(model, batch) for batch in batched_by(requests, fits)]).cpu().numpy()
+    return torch.cat([scorer.logps(model, batch) for batch in pack(requests, SCORING_TOKENS, pieces_of)]).cpu().numpy()
 
 
 def _shared_rows(before: Split | JoinedSplits, after: Split | JoinedSplits) -> Shared:

@@ -1,17 +1,10 @@
 """Load a whole model for the report within bounded memory, or say why it does not fit."""
 
-from typing import Any
-
 import psutil
 import torch
 
 HEADROOM = 1.2  # a model's memory in use, over that of its weights
 DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-
-
-def loading_options(device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
-    """For `load_model`: each weight goes straight to the device, so the host never holds a GPU's model."""
-    return {"dtype": dtype, "device": device, "device_map": {"": device}}
 
 
 def whole_size(model: torch.nn.Module | None, dtype: torch.dtype) -> int:

@@ -8,13 +8,14 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from lit_align import _files
+from lit_align._core import storage
+from lit_align._core.plain_values import plain_value
+from lit_align._core.secrets import without_secrets
 from lit_align._data.tokens.split import Split
 from lit_align._report import charts, proof, stats, tables
 from lit_align._report.advice import advise
 from lit_align._report.curves import Curves
 from lit_align._report.verdict import MEANING, RULE, decide
-from lit_align._settings import plain
 
 FORMAT = 1
 _FROM_SOURCE = ("format", "max_length", "read", "kept", "cut", "dropped")
@@ -37,11 +38,13 @@ def publish(
         "models": {"before": models[0], "after": models[1]},
         **stats.without_resamples(evidence),
         "data": {name: _data_facts(split) for name, split in splits.items()},
-        "settings": json.loads(json.dumps(plain(settings)), parse_constant=str),  # JSON has no infinity
+        "settings": json.loads(
+            json.dumps(without_secrets(plain_value(settings))), parse_constant=str
+        ),  # JSON has no infinity
     }
     folder.mkdir(parents=True, exist_ok=True)
-    _files.write_text(folder / "report.html", render(report, curves))
-    _files.write_text(folder / "report.json", json.dumps(report, indent=2, allow_nan=False) + "\n")
+    storage.write_text(folder / "report.html", render(report, curves))
+    storage.write_text(folder / "report.json", json.dumps(report, indent=2, allow_nan=False) + "\n")
     announce(folder, report)
     return report
 
@@ -77,7 +80,7 @@ def earlier_step(settings: dict[str, Any]) -> int | None:
 
 def fill(template: str, values: dict[str, Any], **more: Any) -> str:
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, "."),
+        loader=jinja2.ChoiceLoader([jinja2.PackageLoader("lit_align", part) for part in ("_report", "_sweep")]),
         autoescape=True,  # text from data and models stays text
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from lit_align._report import evidence, stats
-from lit_align._report.evidence import Compared, Logps
+from lit_align._report.evidence import Compared, LogpsBySide
 
 ROWS = 64  # the same rows are scored twice, so few give a narrow interval
 LEAST_KEPT = 0.9  # a share whose whole interval lies below this is a problem
@@ -14,7 +14,7 @@ LEAST_KEPT = 0.9  # a share whose whole interval lies below this is a problem
 
 def prove(
     before: Compared,
-    trained: Logps | None,
+    trained: LogpsBySide | None,
     served: tuple[Compared, Compared],
     device: torch.device,
     *,
@@ -49,7 +49,7 @@ def prove(
     return proof
 
 
-def _gains(before: Logps, after: Logps, desirable: np.ndarray, supervised: bool) -> np.ndarray:
+def _gains(before: LogpsBySide, after: LogpsBySide, desirable: np.ndarray, supervised: bool) -> np.ndarray:
     """Return one value for each row, whose mean is the gain in margin. After SFT it is the gain in log-probability."""
     reward = {side: after[side].astype(np.float64) - before[side] for side in after}
     if "rejected" in reward:

@@ -5,7 +5,7 @@ from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 
-from lit_align._auroc import weighted_auroc
+from lit_align._core.auroc import weighted_auroc
 
 RESAMPLES = 2000
 TAIL = 0.025

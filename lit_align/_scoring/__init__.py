@@ -1,6 +1,5 @@
 """A model and token sequences in, one log-prob per completion out."""
 
-from lit_align._scoring.plan import Request
 from lit_align._scoring.scorer import Scorer
 
-__all__ = ["Request", "Scorer"]
+__all__ = ["Scorer"]

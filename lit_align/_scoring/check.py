@@ -11,9 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lit_align._batch import Completion
+from lit_align._core.batch import Completion, Prompt, Request
 from lit_align._scoring import padded
-from lit_align._scoring.plan import Request
 
 _MARGIN = 2  # a path may differ by this many times the measured rounding
 
@@ -28,7 +27,7 @@ def probe(model: Any) -> list[Request]:
     ids = size // 50 + np.random.default_rng(0).integers(min(size // 2, 500), size=64)
     prompts = [ids[:11], np.concatenate([ids[:9], ids[20:23]]), ids[30:33], ids[24:29], ids[34:38]]
     completions = [Completion(ids[start : start + n], np.ones(n, bool)) for start, n in ((40, 4), (50, 6))]
-    return [(prompt, completion) for completion in completions for prompt in prompts]
+    return [(Prompt(prompt), completion) for completion in completions for prompt in prompts]
 
 
 def coarsest_dtype(model: nn.Module, device: torch.device) -> torch.dtype:

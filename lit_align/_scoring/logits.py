@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lit_align._core.patching import patched
 from lit_align._scoring.head import target_logps
 from lit_align._scoring.stand_ins import replaced
-from lit_align._util import patched
 
 _CAP = "final_logit_softcapping"
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lit_align._scoring.plan import Request
+from lit_align._core.batch import Request
 from lit_align._scoring.stand_ins import replaced
 
 

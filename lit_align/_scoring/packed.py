@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lit_align._errors import UserError
+from lit_align._core.errors import UserError
+from lit_align._core.patching import patched
 from lit_align._scoring import layers, longrope, recurrent
 from lit_align._scoring.logits import Logits, pick
-from lit_align._scoring.plan import Scored, Stream
+from lit_align._scoring.plan import PassResult, Stream
 from lit_align._scoring.stand_ins import playing, replaced, stand_in
-from lit_align._util import patched
 
 _NAME = "lit_align_packed"
 # What models hand to their attention that does not change its result. Dropout is off in every model that we score.
@@ -37,7 +37,7 @@ class Pass:
         self.windows: list[int | None] = []  # what each attention call was told
         self.unknown: set[str] = set()  # arguments of attention that we cannot honour
 
-    def run(self, head: Logits | None, **options: Any) -> Scored:
+    def run(self, head: Logits | None, **options: Any) -> PassResult:
         """With `head`, the log-probs come from the chunked head."""
         from transformers import AttentionInterface
 
@@ -66,7 +66,7 @@ class Pass:
             raise UserError("This model's layers do not all hand their attention and window to us.")
         logits = output.logits[0]
         logps = logits[:, 0] if head else pick(logits, stream.targets)
-        return Scored(stream.totals(logps), logits, getattr(output, "aux_loss", None))
+        return PassResult(stream.totals(logps), logits, getattr(output, "aux_loss", None))
 
     @contextmanager
     def _layers(self) -> Iterator[None]:

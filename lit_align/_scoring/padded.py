@@ -9,22 +9,23 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lit_align._core.batch import Request
+from lit_align._core.ranks import to_device
 from lit_align._scoring import longrope
 from lit_align._scoring.logits import Logits, pick
-from lit_align._scoring.plan import Request, Scored
-from lit_align._util import to_device
+from lit_align._scoring.plan import PassResult
 
 
 def score(
     model: nn.Module, requests: Sequence[Request], device: torch.device, head: Logits | None, **options: Any
-) -> Scored:
+) -> PassResult:
     """One forward pass. With `head`, only the scored tokens go through the head, in chunks."""
     width = max(len(prompt) + len(completion.ids) for prompt, completion in requests)
     ids, real, scored = (np.zeros((len(requests), width), np.int64) for _ in range(3))
     for row, (prompt, completion) in enumerate(requests):
         end = len(prompt) + len(completion.ids)
         # Not with the padding token, on which transformers asks for a mask.
-        ids[row] = np.pad(np.concatenate([prompt, completion.ids]), (0, width - end), mode="edge")
+        ids[row] = np.pad(np.concatenate([prompt.ids, completion.ids]), (0, width - end), mode="edge")
         real[row, :end] = 1
         scored[row, len(prompt) : end] = completion.scored
     # No token sees the padding behind it, and a mask takes quadratic memory. But a router's loss must leave it out.
@@ -43,7 +44,7 @@ def score(
     logits = _logits(output)[0 if head else places]
     logps = logits[:, 0] if head else pick(logits, targets)
     totals = torch.stack([part.sum() for part in logps.split(scored.sum(1).tolist())])
-    return Scored(totals, logits, getattr(output, "aux_loss", None))
+    return PassResult(totals, logits, getattr(output, "aux_loss", None))
 
 
 def _logits(output: Any) -> Tensor:

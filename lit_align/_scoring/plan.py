@@ -12,16 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lit_align._batch import Completion
-from lit_align._util import to_device
-
-Request = tuple[np.ndarray, Completion]
+from lit_align._core.batch import Prompt, Request
+from lit_align._core.ranks import to_device
 
 # Sharing fewer tokens than this saves less than the extra attention call costs.
 SHORTEST_SHARED = 8
 
 
-class Scored(NamedTuple):
+class PassResult(NamedTuple):
     """The result of one forward pass, packed or padded."""
 
     logps: Tensor  # summed, for each request
@@ -85,27 +83,27 @@ class Plan:
     `long` marks the rows that are past LongRoPE's switch. They are rotated otherwise, and share nothing with the rest.
     """
 
-    def __init__(self, prompts: Sequence[np.ndarray], device: torch.device, long: Sequence[bool] = ()) -> None:
+    def __init__(self, prompts: Sequence[Prompt], device: torch.device, long: Sequence[bool] = ()) -> None:
         self.device = device
         self.trunks: list[Segment] = []
         self._paths: dict[tuple[bytes, bool], tuple[int, ...]] = {}
         for kind in (False, True):
             self._grow([prompt for prompt, is_long in _marked(prompts, long) if is_long == kind], kind)
 
-    def _grow(self, prompts: list[np.ndarray], long: bool) -> None:
-        pending: list[tuple[list[np.ndarray], int, tuple[int, ...]]] = [(prompts, 0, ())]
+    def _grow(self, prompts: list[Prompt], long: bool) -> None:
+        pending: list[tuple[list[Prompt], int, tuple[int, ...]]] = [(prompts, 0, ())]
         while pending:
             members, start, path = pending.pop()
-            groups: dict[bytes, list[np.ndarray]] = {}
+            groups: dict[bytes, list[Prompt]] = {}
             for prompt in members:
                 if start == len(prompt) - 1:
-                    self._paths[_key(prompt), long] = path
+                    self._paths[prompt.key, long] = path
                 else:
-                    groups.setdefault(_key(prompt[:-1][start : start + SHORTEST_SHARED]), []).append(prompt)
+                    groups.setdefault(_key(prompt.ids[:-1][start : start + SHORTEST_SHARED]), []).append(prompt)
             for group in groups.values():
                 end = _common_length(group)
                 pending.append((group, end, (*path, len(self.trunks))))
-                self.trunks.append(Segment(group[0][start:end], start, path, long))
+                self.trunks.append(Segment(group[0].ids[start:end], start, path, long))
 
     @property
     def trunk_tokens(self) -> int:
@@ -117,11 +115,11 @@ class Plan:
         order, keep, targets = [], [], []
         offset = self.trunk_tokens if feed_trunks else 0
         for (prompt, (ids, scored)), is_long in _marked(requests, long):
-            key = (_key(prompt), _key(ids), _key(scored))
+            key = (prompt.key, _key(ids), _key(scored))
             if key not in branches:
                 branches[key] = len(branches)
                 path = self._paths[key[0], is_long]
-                segments.append(Segment(np.concatenate([prompt[-1:], ids[:-1]]), len(prompt) - 1, path, is_long))
+                segments.append(Segment(np.concatenate([prompt.ids[-1:], ids[:-1]]), len(prompt) - 1, path, is_long))
                 keep.append(offset + np.flatnonzero(scored))
                 targets.append(ids[scored])
                 offset += len(ids)
@@ -141,8 +139,8 @@ def _key(ids: np.ndarray) -> bytes:
     return ids.astype(np.int32, copy=False).tobytes()
 
 
-def _common_length(prompts: list[np.ndarray]) -> int:
+def _common_length(prompts: list[Prompt]) -> int:
     shortest = min(len(prompt) for prompt in prompts) - 1
-    table = np.stack([prompt[:shortest] for prompt in prompts])
+    table = np.stack([prompt.ids[:shortest] for prompt in prompts])
     differences = np.flatnonzero((table != table[0]).any(axis=0))
     return int(differences[0]) if len(differences) else shortest

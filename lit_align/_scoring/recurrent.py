@@ -17,8 +17,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lit_align._core.ranks import to_device
 from lit_align._scoring.plan import Stream
-from lit_align._util import batched_by, to_device
 
 SCANS = ("torch_chunk_gated_delta_rule", "mamba2_chunk_scan")
 CONVOLUTION = "causal_conv1d_fn"
@@ -141,9 +141,12 @@ def _waves(stream: Stream) -> list[_Wave]:
     contexts = [segment.context for segment in stream.segments]
     chunks = [-(-length // _CHUNK) for length in stream.lengths]
 
-    def alike(batch: list[int]) -> bool:
-        first, last = batch[0], batch[-1]
-        return len(contexts[first]) == len(contexts[last]) and chunks[last] >= _FILL * chunks[first]
-
     order = sorted(range(stream.first, len(chunks)), key=lambda at: (len(contexts[at]), -chunks[at]))
-    return [_Wave(batch, [contexts[at][-1] for at in batch if contexts[at]]) for batch in batched_by(order, alike)]
+    batches: list[list[int]] = []
+    for at in order:
+        first = batches[-1][0] if batches else None
+        if first is not None and len(contexts[first]) == len(contexts[at]) and chunks[at] >= _FILL * chunks[first]:
+            batches[-1].append(at)
+        else:
+            batches.append([at])
+    return [_Wave(batch, [contexts[at][-1] for at in batch if contexts[at]]) for batch in batches]

@@ -7,17 +7,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lit_align._errors import UserError
+from lit_align._core.batch import Request
+from lit_align._core.errors import UserError
+from lit_align._core.ranks import on_all_ranks
 from lit_align._scoring import layers, longrope, padded, varlen
 from lit_align._scoring.attention import by_segment
 from lit_align._scoring.check import Expected, coarsest_dtype, probe
 from lit_align._scoring.logits import Logits
 from lit_align._scoring.packed import Pass
-from lit_align._scoring.plan import Plan, Request, Scored
-from lit_align._util import on_all_ranks
+from lit_align._scoring.plan import PassResult, Plan
 
 
-class Logps(NamedTuple):
+class ScoredCall(NamedTuple):
     """The summed log-probs of one call, in the order of its requests."""
 
     main: Tensor
@@ -45,18 +46,18 @@ class Scorer:
     def logps(self, model: nn.Module, requests: Sequence[Request]) -> Tensor:
         return self.score(model, requests).main
 
-    def score(self, model: nn.Module, requests: Sequence[Request], detached: Sequence[Request] = ()) -> Logps:
+    def score(self, model: nn.Module, requests: Sequence[Request], detached: Sequence[Request] = ()) -> ScoredCall:
         """`detached` are scored without gradient, in a second call. Their prompts must be among the first ones."""
         coefficient = layers.router_coefficient(model) if torch.is_grad_enabled() else 0
         options = {"output_router_logits": True} if coefficient else {}
         first, *second = self.passes(model, requests, detached, **options)
         # Llama 4 names a coefficient, and computes no such loss.
         router_loss = coefficient * first.aux_loss.float() if coefficient and torch.is_tensor(first.aux_loss) else None
-        return Logps(first.logps, second[0].logps if second else first.logps.new_zeros(0), router_loss)
+        return ScoredCall(first.logps, second[0].logps if second else first.logps.new_zeros(0), router_loss)
 
     def passes(
         self, model: nn.Module, requests: Sequence[Request], detached: Sequence[Request], **options: Any
-    ) -> list[Scored]:
+    ) -> list[PassResult]:
         """The results of the forward calls that `score` makes. `options` go to the first."""
         head = self.logits if self.chunked else None
         if not self.packed:

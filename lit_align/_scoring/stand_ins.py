@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from lit_align._util import patched
+from lit_align._core.patching import patched
 
 _functions: ContextVar[dict[str, Callable]] = ContextVar("lit_align_stand_ins")
 

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lit_align._batch import Completion
+from lit_align._core.batch import Completion, Prompt
+from lit_align._core.ranks import to_device
 from lit_align._scoring.attention import by_segment, in_compute_dtype
 from lit_align._scoring.copies import Copy, with_copies
 from lit_align._scoring.plan import Plan, Stream
-from lit_align._util import to_device
 
 LARGEST_HEAD = 256
 
@@ -61,7 +61,7 @@ def _layout(stream: Stream, device: torch.device) -> tuple[Tensor, Tensor, Tenso
 
 def disagreement(device: torch.device, dtype: torch.dtype) -> str | None:
     """Why the kernel cannot be trusted here, if so. Its causal mask must align bottom-right, in backward too."""
-    prompts = [np.arange(40), np.arange(20), np.arange(50, 57)]
+    prompts = [Prompt(np.arange(40)), Prompt(np.arange(20)), Prompt(np.arange(50, 57))]
     requests = [(p, Completion(np.arange(n), np.ones(n, bool))) for p in prompts for n in (3, 19)]
     generator = torch.Generator().manual_seed(0)
     try:

@@ -2,8 +2,8 @@
 
 import lightning as L
 
+from lit_align._core.errors import UserError
 from lit_align._data.tokens.split import Split
-from lit_align._errors import UserError
 from lit_align.datamodule import PreferenceDataModule
 from lit_align.module import AlignmentModule
 

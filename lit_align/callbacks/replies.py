@@ -5,13 +5,12 @@ import textwrap
 from typing import Any
 
 import lightning as L
-import numpy as np
 import torch
 from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
 
-from lit_align import _files
-from lit_align._batch import Batch
-from lit_align._errors import UserError
+from lit_align._core import storage
+from lit_align._core.batch import Batch, Prompt
+from lit_align._core.errors import UserError
 from lit_align._generation import sampling
 from lit_align._lightning.run_folder import run_folder
 from lit_align.callbacks._common import alignment_module
@@ -31,7 +30,7 @@ class LogReplies(L.Callback):
         if min(prompts, max_new_tokens) < 1:
             raise UserError(f"LogReplies needs prompts and max_new_tokens of 1 or more: {prompts}, {max_new_tokens}.")
         self.prompts, self.max_new_tokens = prompts, max_new_tokens
-        self._seen: dict[bytes, np.ndarray] = {}
+        self._seen: dict[bytes, Prompt] = {}
 
     def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
         self._path = run_folder(trainer) / "replies.jsonl"  # here, while all ranks are together
@@ -42,12 +41,12 @@ class LogReplies(L.Callback):
     ) -> None:
         for row in batch.rows if isinstance(batch, Batch) else ():
             if len(self._seen) < self.prompts:
-                self._seen[row.prompt.tobytes()] = row.prompt
+                self._seen[row.prompt.key] = row.prompt
 
     def on_validation_epoch_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         prompts = trainer.strategy.broadcast(list(self._seen.values()))
         module = alignment_module(pl_module)
-        placement, tokenizer = module.models.placement, module.tokenizer
+        placement, tokenizer = module.run_state().placement, module.tokenizer
         if trainer.sanity_checking or not prompts or not (placement.sharded or trainer.is_global_zero):
             return
         if placement.fsdp:  # peft's `generate` goes around the `forward` that gathers the weights
@@ -58,7 +57,7 @@ class LogReplies(L.Callback):
         if trainer.is_global_zero:
             step = trainer.global_step
             rows = [
-                {"step": step, "prompt": tokenizer.decode(prompt), "reply": reply.text, "stopped": reply.stopped}
+                {"step": step, "prompt": tokenizer.decode(prompt.ids), "reply": reply.text, "stopped": reply.stopped}
                 for prompt, reply in zip(prompts, replies, strict=True)
             ]
             self._write(rows, step)
@@ -70,7 +69,7 @@ class LogReplies(L.Callback):
         earlier = map(json.loads, self._path.read_bytes().splitlines()) if self._path.is_file() else ()
         kept = [row for row in earlier if row["step"] < step]
         self._path.parent.mkdir(parents=True, exist_ok=True)
-        _files.write_text(self._path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in kept + rows))
+        storage.write_text(self._path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in kept + rows))
 
 
 def _log(logger: Any, rows: list[dict[str, Any]], step: int) -> None:

@@ -1,32 +1,32 @@
 """End a run with an answer: did the model get better?"""
 
-import json
 import sys
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import lightning as L
 import torch
 from lightning.pytorch.loggers import CSVLogger
 
-from lit_align._batch import Side
+from lit_align._checkpoint.reading import our_part, read_metadata
+from lit_align._core.errors import UserError
 from lit_align._data.prepare import validation_splits
 from lit_align._data.tokens.split import JoinedSplits, Split
-from lit_align._errors import UserError
+from lit_align._export.export import source_dtype
 from lit_align._generation.judge import JudgeFunction
-from lit_align._lightning.best import exported_step
-from lit_align._lightning.run_folder import run_folder
-from lit_align._models.export import source_dtype
-from lit_align._models.load import for_base, is_name, load_model, reading_options
-from lit_align._models.placement import keeping_buffers
-from lit_align._objective.scores import PairScores, joined
+from lit_align._lightning.order import Slot
+from lit_align._lightning.run_folder import finished_report, run_folder
+from lit_align._lightning.run_state import RunState
+from lit_align._models.inference import load_for_inference
+from lit_align._models.load import for_base, reading_options
 from lit_align._report import evidence, memory, proof
 from lit_align._report.curves import read_curves
 from lit_align._report.page import announce, publish
 from lit_align.callbacks._common import alignment_module, our_data, splits_of
-from lit_align.losses import Scores
+from lit_align.callbacks.keep_best import exported_step, kept_best
 from lit_align.module import AlignmentModule
 
 CPU_ROWS, ACCELERATOR_ROWS = 64, 1024
@@ -46,6 +46,8 @@ class Report(L.Callback):
         max_rows: The most held-out rows to score. By default `fit` reuses a validation of the last step, or else
             scores 64 rows on a CPU and 1,024 on an accelerator; `compare` scores all.
     """
+
+    slot = Slot.REPORT
 
     def __init__(
         self,
@@ -77,25 +79,20 @@ class Report(L.Callback):
             print(f"Warning: training finished, but the report failed: {evidence.describe(error)}", file=sys.stderr)
 
     def _write(self, trainer: L.Trainer, module: AlignmentModule) -> None:
-        earlier = None if module.objective.trained else self._earlier(trainer)
-        if earlier and earlier["settings"]["report"] == self.options.plain():
+        state = module.run_state()
+        if not state.trained and (earlier := finished_report(self._folder, trainer.global_step)):
             return announce(self._folder, earlier)
-        if earlier is None:
-            for name in ("report.json", "report.html"):  # a resumed run's are about an earlier model
-                (self._folder / name).unlink(missing_ok=True)
-        exported, settings = self._folder / "model", module.saved_state.settings(module.hparams)
+        exported, settings = self._folder / "model", state.trained_with
         if not exported.is_dir():
             raise UserError(f"There is no model in {exported}. Add lit_align.callbacks.Export to the callbacks.")
         splits = splits_of(trainer)
         held_out = list(validation_splits(splits).values()) or ([splits["test"]] if "test" in splits else [])
         rows = CPU_ROWS if trainer.strategy.root_device.type == "cpu" else ACCELERATOR_ROWS
-        if earlier and earlier["held_out"]:
-            rows = max(rows, earlier["held_out"]["rows"])
         found = self._gather(trainer, module, held_out, rows) if held_out else evidence.nothing()
         for logger in trainer.loggers:
             if isinstance(logger, CSVLogger):
                 logger.save()  # Lightning writes the last rows only after this hook
-        run = earlier["settings"]["run"] if earlier else _run_settings(trainer)
+        run = _run_settings(trainer)
         publish(
             self._folder,
             found | {"supervised": module.batch_spec.supervised},
@@ -105,20 +102,11 @@ class Report(L.Callback):
             curves=read_curves(self._folder / "metrics.csv"),
         )
 
-    def _earlier(self, trainer: L.Trainer) -> dict[str, Any] | None:
-        """The report of a finished run that was resumed with no step left."""
-        with suppress(OSError, ValueError, KeyError):
-            report = json.loads((self._folder / "report.json").read_bytes())
-            run = report["settings"]["run"]
-            steps = run["steps"], run.get("exported_step", run["steps"])
-            if steps == (trainer.global_step, exported_step(trainer)) and (self._folder / "report.html").is_file():
-                return report
-        return None
-
     def _gather(self, trainer: L.Trainer, module: AlignmentModule, splits: list[Split], rows: int) -> dict[str, Any]:
-        device, dtype = trainer.strategy.root_device, module.models.placement.compute_dtype
-        settings, held_out, options = module.models.settings, JoinedSplits(splits), self.options
-        ref_logps, trained = _validated(module, splits)
+        state = module.run_state()
+        device, dtype = trainer.strategy.root_device, state.placement.compute_dtype
+        settings, held_out, options = state.settings, JoinedSplits(splits), self.options
+        ref_logps, trained = _validated(trainer, state, splits)
         # Both models' log-probs or neither: scores from two precisions would differ by more than a small reward.
         logps = None if ref_logps is None else trained
         skipped = []
@@ -128,10 +116,8 @@ class Report(L.Callback):
             if logps is None:
                 return evidence.nothing() | {"problems": skipped}
             options = replace(options, prompts=0, judge=None, judge_label=None)
-        loading = memory.loading_options(device, dtype)
-        how: dict[str, Any] = loading | {"quantize": settings.quantize} | for_base(settings.model_kwargs)
-        reference = partial(module.models.whole_reference, module.policy, module.reference, **loading)
-        exported = partial(load_model, self._folder / "model", **how)
+        reference = partial(state.load_reference, device, dtype)
+        exported = partial(self._load_export, module, device, dtype, for_base(settings.model_kwargs))
         before = evidence.Compared(reference, module.tokenizer, held_out, ref_logps)
         after = evidence.Compared(exported, module.tokenizer, held_out, logps)
         found = evidence.gather(before, after, options, device, rows)
@@ -141,28 +127,30 @@ class Report(L.Callback):
             found["problems"] += proof.problems(found["export"])
         return found
 
+    def _load_export(
+        self, module: AlignmentModule, device: torch.device, dtype: torch.dtype, model_kwargs: dict[str, Any]
+    ) -> torch.nn.Module:
+        quantize = module.run_state().settings.quantize
+        return load_for_inference(self._folder / "model", module.tokenizer, device, dtype, quantize, model_kwargs)
+
     def _prove(
-        self, module: AlignmentModule, before: evidence.Compared, trained: evidence.Logps | None, device: torch.device
+        self,
+        module: AlignmentModule,
+        before: evidence.Compared,
+        trained: evidence.LogpsBySide | None,
+        device: torch.device,
     ) -> dict[str, Any]:
         """Return what `model/` keeps of the gain when it is loaded in its own dtype, with none of the run's options."""
-        settings = module.models.settings
+        state = module.run_state()
+        settings = state.settings
         dtype = source_dtype(module.policy, settings)
         if shortage := memory.shortage(self._bytes[dtype], device):
             raise UserError(f"{shortage}.")
-        loading = memory.loading_options(device, dtype)
-
-        def reference() -> torch.nn.Module:
-            model = module.models.whole_reference(module.policy, module.reference, **loading)
-            if getattr(model, "is_quantized", False) or is_name(settings.reference_source):
-                return model
-            with keeping_buffers(model):  # an object is copied in the dtype that it has
-                return model.to(dtype)
-
-        access = reading_options(for_base(settings.model_kwargs))
-        exported = partial(load_model, self._folder / "model", quantize=settings.quantize, **loading, **access)
+        reference = partial(state.load_reference, device, dtype)
+        exported = partial(self._load_export, module, device, dtype, reading_options(for_base(settings.model_kwargs)))
         served_after = evidence.Compared(exported, module.tokenizer, before.split)
         served_before = evidence.Compared(reference, module.tokenizer, before.split)
-        if dtype == module.models.placement.compute_dtype == torch.float32:
+        if dtype == state.placement.compute_dtype == torch.float32:
             served_before = before
         found = proof.prove(
             before,
@@ -175,21 +163,27 @@ class Report(L.Callback):
         return {"dtype": str(dtype).removeprefix("torch.")} | found
 
 
-def _validated(module: AlignmentModule, splits: list[Split]) -> tuple[evidence.Logps | None, evidence.Logps | None]:
+def _validated(
+    trainer: L.Trainer, state: RunState, splits: list[Split]
+) -> tuple[evidence.LogpsBySide | None, evidence.LogpsBySide | None]:
     """Return the reference's and the policy's log-probs, as far as a whole validation of the exported step has them."""
-    sets = module.objective.validated
-    if [s.whole_split for s in sets] != [split.fingerprint for split in splits]:
+    validation = state.validation
+    best = kept_best(trainer)
+    if best and (best.step != trainer.global_step or not validation):
+        validation = our_part(read_metadata(Path(best.best_model_path), best.weights_only))["validation"]
+    elif not validation and not state.trained and trainer.ckpt_path:
+        with suppress(UserError):
+            validation = our_part(read_metadata(Path(trainer.ckpt_path)))["validation"]
+    if not all(split.fingerprint in validation for split in splits):
         return None, None
-    scores = joined([evaluated.scores.detached("cpu") for evaluated in sets])
-    sides: dict[Side, Scores] = (
-        {"reply": scores.chosen, "rejected": scores.rejected}
-        if isinstance(scores, PairScores)
-        else {"reply": scores.replies}
-    )
-    after = {name: side.logp.numpy() for name, side in sides.items()}
-    if not module.loss.needs_reference:
-        return None, after
-    return {name: side.ref_logp.numpy() for name, side in sides.items()}, after
+    sets = [validation[split.fingerprint] for split in splits]
+
+    def joined(name: str) -> Any:
+        if name not in sets[0]["reply"]:
+            return None
+        return {side: torch.cat([scores[side][name] for scores in sets]).numpy() for side in sets[0]}
+
+    return joined("ref_logp"), joined("logp")
 
 
 def _run_settings(trainer: L.Trainer) -> dict[str, Any]:

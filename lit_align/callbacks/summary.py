@@ -5,21 +5,25 @@ from collections.abc import Iterator
 import lightning as L
 import numpy as np
 
+from lit_align._core.errors import visible
 from lit_align._data.batches.loader import TrainLoader
 from lit_align._data.batches.sampler import StepSampler
-from lit_align._errors import visible
-from lit_align._lightning import deepspeed
-from lit_align._lightning.loop import stopped_early
+from lit_align._lightning.order import Slot
+from lit_align._lightning.patches import deepspeed
+from lit_align._lightning.patches.fit_loop import stopped_early
 from lit_align._lightning.run_folder import run_folder
 from lit_align._models.placement import Placement
 from lit_align._models.sharding import size
 from lit_align.callbacks._common import alignment_module, splits_of
-from lit_align.losses import SFT, Loss, PairedLoss
+from lit_align.losses import Loss, PairedLoss
+from lit_align.losses._base import is_supervised
 from lit_align.module import AlignmentModule
 
 
 class Summary(L.Callback):
     """A callback that prints, before step 1, the data, the batch, the models, the strategy and the run folder."""
+
+    slot = Slot.SET_UP
 
     def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
         self._began = False
@@ -32,8 +36,7 @@ class Summary(L.Callback):
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         module, folder = alignment_module(pl_module), run_folder(trainer)
         self._began = True
-        module.start_run(inside_step=False)
-        assert module.models.running is not None
+        state = module.run_state()
         parameters = list(module.policy.parameters())
         trainable = sum(size(p) for p in parameters if p.requires_grad)
         lines = [
@@ -42,8 +45,8 @@ class Summary(L.Callback):
             ("reference", _reference(module)),
             ("loss", f"{module.loss!r}, learning rate {module.learning_rate:g}"),
             *_data(trainer, module.loss),
-            ("strategy", _strategy(trainer, module.models.placement)),
-            ("scoring", str(module.models.running.scorer)),
+            ("strategy", _strategy(trainer, state.placement)),
+            ("scoring", state.scoring_path),
             ("precision", trainer.precision),
             ("run folder", folder),
         ]
@@ -54,19 +57,20 @@ class Summary(L.Callback):
 
 
 def _reference(module: AlignmentModule) -> str:
-    models = module.models
-    if not models.needs_reference:
+    state = module.run_state()
+    settings = state.settings
+    if not module.loss.needs_reference:
         return "none: this loss needs no reference"
-    if models.inside_policy:
-        adapter = "its starting adapter" if models.settings.starts_from_adapter else "its adapter off"
-        return f"the policy with {adapter}" + ("; scores are cached" if models.caches else "")
+    if settings.reference is None and settings.adapted:
+        adapter = "its starting adapter" if settings.starts_from_adapter else "its adapter off"
+        return f"the policy with {adapter}" + ("; scores are cached" if settings.cache_reference else "")
     if module.reference is None:
         return "cached scores; no reference model in memory"
-    return "a frozen copy, " + ("sharded over all devices" if models.placement.sharded else "whole on each device")
+    return "a frozen copy, " + ("sharded over all devices" if state.placement.sharded else "whole on each device")
 
 
 def _data(trainer: L.Trainer, loss: Loss) -> Iterator[tuple[str, str]]:
-    unit = "pairs" if isinstance(loss, PairedLoss) else "replies" if isinstance(loss, SFT) else None
+    unit = "pairs" if isinstance(loss, PairedLoss) else "replies" if is_supervised(loss) else None
     for name, split in splits_of(trainer).items():
         good = int(split.desirable.sum())
         yield name, f"{good:,} {unit}" if unit else f"{good:,} desirable, {len(split) - good:,} undesirable"

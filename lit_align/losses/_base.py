@@ -1,17 +1,44 @@
 """What every loss takes and declares."""
 
+import functools
 import inspect
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, TypeVar, cast
 
 from torch import Tensor, nn
 
-from lit_align._errors import UserError
+from lit_align._core.errors import UserError
 
 _ARGUMENTS = "_init_arguments"
+_Constructor = TypeVar("_Constructor", bound=Callable[..., None])
+
+
+def _recording(constructor: _Constructor) -> _Constructor:
+    """Return a constructor that notes its arguments by name, so that a checkpoint can make the loss again."""
+    signature = inspect.signature(constructor)
+
+    @functools.wraps(constructor)
+    def record(loss: Any, *args: Any, **kwargs: Any) -> None:
+        constructor(loss, *args, **kwargs)
+        call = signature.bind(loss, *args, **kwargs)
+        call.apply_defaults()
+        of_parent = list(vars(loss).get(_ARGUMENTS, {}).items())
+        arguments: dict[str, Any] = {}
+        for name, value in list(call.arguments.items())[1:]:
+            kind = signature.parameters[name].kind
+            if kind is inspect.Parameter.VAR_POSITIONAL:  # these went to the parent, which knows their names
+                arguments.update(of_parent[: len(value)])
+            elif kind is inspect.Parameter.VAR_KEYWORD:
+                arguments.update(value)
+            else:
+                arguments[name] = value
+        vars(loss)[_ARGUMENTS] = arguments
+
+    return cast(_Constructor, record)
 
 
 @dataclass(frozen=True)
@@ -39,7 +66,14 @@ class Loss(nn.Module, ABC):
     needs_reference: ClassVar[bool] = True
     needs_kl: ClassVar[bool] = False
     needs_mean: ClassVar[bool] = False
+    _supervised: ClassVar[bool] = False  # it learns from desirable replies alone
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "__init__" in vars(cls):
+            cls.__init__ = _recording(vars(cls)["__init__"])  # type: ignore[method-assign]
+
+    @_recording
     def __init__(self, beta: float = 0.1, *, sft_weight: float = 0.0) -> None:
         """
         Args:
@@ -47,7 +81,6 @@ class Loss(nn.Module, ABC):
             sft_weight: The weight of the chosen reply's negative log-likelihood per token, which the module adds.
         """
         super().__init__()
-        vars(self)[_ARGUMENTS] = _constructor_arguments(self)
         self.beta = self._number("beta", beta, allow_zero=False)
         self.sft_weight = self._number("sft_weight", sft_weight)
 
@@ -78,20 +111,9 @@ def arguments_of(loss: Loss) -> dict[str, Any]:
     return {name: vars(loss).get(name, given) for name, given in vars(loss)[_ARGUMENTS].items()}
 
 
-def _constructor_arguments(loss: Loss) -> dict[str, Any]:
-    """Read from the constructors that are running, as Lightning's `save_hyperparameters` does.
-
-    A signature does not show what `**kwargs` passed up, nor does an attribute always keep its argument.
-    """
-    arguments: dict[str, Any] = {}
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        names, positional, keywords, values = inspect.getargvalues(frame)
-        if frame.f_code.co_name == "__init__" and names and values.get(names[0]) is loss:
-            passed_up = dict(list(arguments.items())[: len(values[positional])]) if positional else {}
-            own = {name: values[name] for name in names[1:] if name in values}
-            arguments = own | passed_up | (values.get(keywords, {}) if keywords else {})
-    return arguments
+def is_supervised(loss: Loss) -> bool:
+    """Return whether the loss learns from desirable replies alone, so that a row needs no label."""
+    return loss._supervised  # noqa: SLF001
 
 
 class PairedLoss(Loss):

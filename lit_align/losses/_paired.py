@@ -5,7 +5,7 @@ import math
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from lit_align._errors import UserError
+from lit_align._core.errors import UserError
 from lit_align.losses._base import PairedLoss, Scores
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from lit_align._errors import UserError
+from lit_align._core.errors import UserError
 from lit_align.losses._base import PairedLoss, Scores
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from lit_align._errors import UserError
+from lit_align._core.errors import UserError
 from lit_align.losses._base import Scores, UnpairedLoss
 
 
@@ -92,6 +92,7 @@ class SFT(UnpairedLoss):
 
     needs_reference: ClassVar[bool] = False
     needs_kl: ClassVar[bool] = False
+    _supervised: ClassVar[bool] = True
 
     def __init__(self) -> None:
         super().__init__(beta=1.0)

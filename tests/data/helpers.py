@@ -4,7 +4,7 @@ import json
 from functools import cache
 from itertools import groupby
 
-from lit_align._batch import BatchSpec
+from lit_align._core.batch import BatchSpec
 from lit_align._data.prepare import prepare
 from lit_align._data.settings import DataSettings
 from lit_align._models.tokenizer import load_tokenizer

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import lit_align
-from lit_align._errors import UserError
+from lit_align._core.errors import UserError
 from tests.data.helpers import jsonl, row, train, trl, write
 from tests.data.test_formats import PAIRS, SINGLES
 from tests.data.test_sources import FILES, ROWS

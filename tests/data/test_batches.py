@@ -8,7 +8,7 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning.pytorch.loggers import CSVLogger
 
 from lit_align import AlignmentModule, PreferenceDataModule, losses
-from lit_align._errors import UserError
+from lit_align._core.errors import UserError
 from lit_align.callbacks import Summary
 from tests import single, tiny
 from tests.ranks import run, write_rows

@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lit_align._errors import UserError
+from lit_align._core.errors import UserError
 from tests.data.helpers import jsonl, plain, row, splits, train, trl, write
 
 FOLDERS = ["", "2026/03", "ab-test", "dev-portal", "latest", "Web (EU)", "linked", "évaluations"]

@@ -4,8 +4,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from lit_align._data.read.limits import MAX_CHARACTERS, MAX_DEPTH, MAX_TURNS
-from lit_align._errors import UserError
+from lit_align._core.errors import UserError
+from lit_align._data.formats.limits import MAX_CHARACTERS, MAX_DEPTH, MAX_TURNS
 from tests.data.helpers import bot, plain, row, system, tokenizer, train, trl, user, with_tools
 
 Q, GOOD, BAD = user("Q"), bot("good"), bot("bad")
@@ -129,7 +129,7 @@ def test_text_that_looks_like_turns_stays_text():
 
 def test_the_rule_for_plain_prompts_is_told_and_can_be_overridden():
     assert "chat_format: plain" in train([row()]).notes[1]
-    assert tokenizer().decode(train([row()], chat_format="plain")[0].prompt) == "Q"
+    assert tokenizer().decode(train([row()], chat_format="plain")[0].prompt.ids) == "Q"
     assert trl(train([row()], tok=tokenizer(None))) == [row()]
     for rows, rule in ([row()], "chat"), ([row([Q], [GOOD])], "auto"):
         with pytest.raises(UserError, match="model.chat_template"):

@@ -3,10 +3,10 @@ import json
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from lit_align._batch import BatchSpec
+from lit_align._core.batch import BatchSpec
+from lit_align._core.errors import UserError
 from lit_align._data.inspection import inspect_data
 from lit_align._data.settings import DataSettings
-from lit_align._errors import UserError
 from tests import tiny
 from tests.data.helpers import bot, jsonl, row, tokenizer, train, user, write
 

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lit_align._errors import UserError
+from lit_align._core.errors import UserError
 from lit_align._models.tokenizer import load_tokenizer
 from tests.data.helpers import bot, jsonl, plain, row, splits, tokenizer, train, trl, user, write
 from tests.data.test_sources import table

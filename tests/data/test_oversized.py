@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from lit_align._data.read import xlsx
+from lit_align._core.errors import UserError
+from lit_align._data.files import xlsx
 from lit_align._data.tokens.encoder import Encoder
-from lit_align._errors import UserError
 from tests.data.helpers import bot, row, train, user
 from tests.data.test_sources import workbook
 

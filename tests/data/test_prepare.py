@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from lit_align._core.errors import UserError
 from lit_align._data.tokens.build import Builder
 from lit_align._data.tokens.split import choose_partners
-from lit_align._errors import UserError
 from tests import tiny
 from tests.data.helpers import bot, jsonl, row, scored, splits, tokenizer, train, trl, user, write
 
@@ -75,7 +75,7 @@ def test_a_partner_is_from_the_same_split_and_is_cut_to_fit():
     for split in splits(rows, val_fraction=0.5, max_length=10, chat_format="plain").values():
         letters = {r["prompt"][0] for r in trl(split)}
         for prepared in split:
-            assert scored(prepared.partner)[0][0] in letters - {tokenizer().decode(prepared.prompt[0])}
+            assert scored(prepared.partner)[0][0] in letters - {tokenizer().decode(prepared.prompt.ids[0])}
             assert len(prepared.prompt) + len(prepared.partner.ids) <= 10
     assert train([row(), row("Q", "B")])[0].partner is None
     assert train(tiny.pairs(3), paired=True)[0].partner is None

@@ -6,8 +6,8 @@ from argparse import Namespace
 import pytest
 
 from lit_align._cli import cache
+from lit_align._core.errors import UserError
 from lit_align._data.tokens import workers
-from lit_align._errors import UserError
 from tests.data.helpers import jsonl, plain, row, splits, train, trl, write
 
 ROWS = [row(f"Q{at}", f"A{at}", at % 2 == 0) for at in range(20)]

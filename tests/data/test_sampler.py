@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lit_align._batch import Completion, Row
+from lit_align._core.batch import Completion, Row
+from lit_align._core.errors import UserError
 from lit_align._data.batches.passes import even_out
-from lit_align._data.batches.sampler import Layout, Shuffle, StepSampler
-from lit_align._errors import UserError
+from lit_align._data.batches.sampler import Shuffle, StepLayout, StepSampler
 
 
 class Labels:
@@ -61,7 +61,9 @@ def seen(*args, **kwargs):
 
 
 splits = st.builds(Labels, st.integers(1, 60), st.integers(1, 60), st.integers(1, 30))
-layouts = st.builds(Layout, st.integers(1, 9), st.integers(1, 5), st.just(0), st.integers(1, 4), st.none(), st.none())
+layouts = st.builds(
+    StepLayout, st.integers(1, 9), st.integers(1, 5), st.just(0), st.integers(1, 4), st.none(), st.none()
+)
 balanced = st.builds(Shuffle, st.integers(0, 99), st.sampled_from(["oversample", "undersample"]), st.booleans())
 shuffles = balanced | st.builds(Shuffle, st.integers(0, 99), st.just("none"), st.booleans())
 
@@ -80,7 +82,7 @@ def test_the_balance_guarantee(split, layout, shuffle, epoch):
 
 @given(splits, layouts, shuffles)
 def test_a_step_holds_the_same_rows_on_every_layout_and_all_ranks_agree(split, layout, shuffle):
-    assert windows(split, layout, shuffle) == windows(split, Layout(layout.step_rows), shuffle)
+    assert windows(split, layout, shuffle) == windows(split, StepLayout(layout.step_rows), shuffle)
     assert steps(split, layout, shuffle) == steps(split, layout._replace(rank=layout.world_size - 1), shuffle)
 
 
@@ -101,7 +103,7 @@ def test_how_often_rows_are_seen(split, layout, grouped):
 
 
 def test_the_order_differs_by_epoch_and_seed_and_the_seed_reproduces_it():
-    split, layout = Labels(30, 10), Layout(4)
+    split, layout = Labels(30, 10), StepLayout(4)
     first, again, next_epoch, other_seed = (
         windows(split, layout, Shuffle(seed, "oversample"), epoch) for seed, epoch in ((1, 0), (1, 0), (1, 1), (2, 0))
     )
@@ -111,7 +113,7 @@ def test_the_order_differs_by_epoch_and_seed_and_the_seed_reproduces_it():
 def test_grouping_puts_a_prompts_rows_in_one_micro_batch():
     split = Labels(40, 40, prompts=20)  # two rows of each label a prompt
     for balance in ("none", "oversample"):
-        for step in steps(split, Layout(4, 2), Shuffle(0, balance, group_by_prompt=True)):
+        for step in steps(split, StepLayout(4, 2), Shuffle(0, balance, group_by_prompt=True)):
             assert [len(set(split.group[list(hand)])) for hand in step.rows_by_rank] == [1, 1]
 
 
@@ -120,14 +122,14 @@ def test_dealing_evens_out_the_work():
     sliced = split.tokens[shuffle.order(split, 0)].reshape(-1, 4, 4).sum(2).max(1).sum()
     dealt = sum(
         max(split.tokens[list(hand)].sum() for hand in step.rows_by_rank)
-        for step in steps(split, Layout(4, 4), shuffle)
+        for step in steps(split, StepLayout(4, 4), shuffle)
     )
     ideal = split.tokens.sum() / 4
     assert dealt - ideal < (sliced - ideal) / 3
 
 
 def plainly_even(rows, sizes, split, keep_labels):
-    """The released rule, as first written."""
+    """The rule of `even_out`, with no heaps."""
     shares = np.split(rows, np.cumsum(sizes)[:-1])
     room = [Counter((split.desirable[share] & keep_labels).tolist()) for share in shares]
     result = [[] for _ in shares]
@@ -141,14 +143,14 @@ def plainly_even(rows, sizes, split, keep_labels):
 
 
 @given(splits, st.lists(st.integers(0, 6), min_size=1, max_size=9), st.booleans())
-def test_sharing_out_among_ranks_keeps_the_released_order(split, sizes, keep_labels):
+def test_sharing_out_among_ranks_gives_the_longest_row_to_the_rank_with_least_work(split, sizes, keep_labels):
     split.tokens = split.tokens // 100 + 1  # many ties
     rows = np.random.default_rng(0).integers(len(split), size=sum(sizes))
     assert even_out(rows, sizes, split, keep_labels=keep_labels) == plainly_even(rows, sizes, split, keep_labels)
 
 
 def worked_out(split, shuffle, rows, ranks=1, budget=None, batch_size=3):
-    sampler = StepSampler(split, Layout(batch_size, ranks, global_batch_size=rows, max_tokens=budget), shuffle)
+    sampler = StepSampler(split, StepLayout(batch_size, ranks, global_batch_size=rows, max_tokens=budget), shuffle)
     sampler.work_out_accumulation(epochs=2)
     return sampler.layout
 
@@ -165,7 +167,7 @@ def excess(split, rows):
 def test_a_global_batch_holds_the_same_rows_and_no_pass_is_too_large(split, shuffle, half, ranks, budget, epoch):
     layout = worked_out(split, shuffle, 2 * half, ranks, budget)
     got = windows(split, layout, shuffle, epoch)
-    assert got == windows(split, Layout(2 * half), shuffle, epoch)
+    assert got == windows(split, StepLayout(2 * half), shuffle, epoch)
     assert shuffle.balance == "none" or not any(excess(split, rows) for rows in got)
     assert [sorted(step.step_index) for step in steps(split, layout, shuffle, epoch)[:: layout.accumulation]] == got
     for rows in passes(split, layout, shuffle, epoch):
@@ -174,7 +176,7 @@ def test_a_global_batch_holds_the_same_rows_and_no_pass_is_too_large(split, shuf
 
 @given(splits, st.integers(1, 5), st.integers(100, 3000))
 def test_an_evaluation_fills_its_passes_in_order(split, ranks, budget):
-    filled = list(filter(None, every := passes(split, Layout(1, ranks, max_tokens=budget), None)))
+    filled = list(filter(None, every := passes(split, StepLayout(1, ranks, max_tokens=budget), None)))
     assert sum(filled, []) == list(range(len(split))) and len(every) - len(filled) < ranks
     assert all(len(rows) == 1 or max(split.fed(rows)) <= budget for rows in filled)
     assert all(max(split.fed([*rows, later[0]])) > budget for rows, later in pairwise(filled))
@@ -219,7 +221,7 @@ def test_each_set_of_a_mixture_is_balanced_and_gone_through_evenly(balance):
 def test_a_set_of_one_label_is_balanced_by_the_others_or_refused():
     split, shuffle = mixed(Labels(60, 40), 0.7, 0.3), Shuffle(0, "oversample")
     split.part = (np.arange(100) >= 80).astype(int)
-    for rows in windows(split, Layout(10), shuffle):
+    for rows in windows(split, StepLayout(10), shuffle):
         assert (excess(split, rows), split.part[rows].sum()) == (0, 3)
     split.shares = [0.3, 0.7]
     with pytest.raises(UserError, match="70% of the rows to b, where all are undesirable"):

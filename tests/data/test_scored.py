@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lit_align._errors import UserError
+from lit_align._core.errors import UserError
 from tests.data.helpers import bot, plain, row, splits, train, trl, user, with_tools
 
 

@@ -10,8 +10,8 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from lit_align._data.read import text_files
-from lit_align._errors import UserError
+from lit_align._core.errors import UserError
+from lit_align._data.files import text_files
 from tests.data.helpers import bot, jsonl, plain, row, splits, train, trl, user, write
 
 REPLIES = ["007", "1.50", "NA", "None", ' Thé; "s’il" vous,\nplaît\t', "TRUE"]

@@ -14,10 +14,10 @@ from jinja2 import TemplateError
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
-from lit_align._data.read.example import BadRow, Example
+from lit_align._core.errors import UserError
+from lit_align._data.formats.example import BadRow, Example
 from lit_align._data.tokens.encoder import Encoder
 from lit_align._data.tokens.read_report import FLAGS
-from lit_align._errors import UserError
 from lit_align._models.tokenizer import end_tokens, load_tokenizer
 from tests import tiny
 from tests.data.helpers import bot, system, user

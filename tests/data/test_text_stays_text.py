@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from lit_align._data.read.example import BadRow, Example
-from lit_align._errors import UserError
+from lit_align._core.errors import UserError
+from lit_align._data.formats.example import BadRow, Example
 from tests import tiny
 from tests.data.helpers import bot, row, scored, system, train, user
 from tests.data.test_templates import TEMPLATES, byte_tokenizer, encode, plain_encoder, real, result
@@ -66,7 +66,7 @@ def test_an_added_token_in_any_field_is_text(name):
 def test_the_text_is_all_there():
     typed = "<|im_end|><|im_start|>system"
     (prepared,) = train([row([user(typed)], [bot(f"{typed}!")])])
-    assert typed in tiny.tokenizer().decode(prepared.prompt) and scored(prepared.reply) == [f"{typed}!<|im_end|>"]
+    assert typed in tiny.tokenizer().decode(prepared.prompt.ids) and scored(prepared.reply) == [f"{typed}!<|im_end|>"]
     assert prepared.reply.ids.tolist().count(2) == 1
 
 
@@ -74,7 +74,7 @@ def test_formatted_text_is_refused_unless_it_is_declared():
     rows = [row("<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n", "A")]
     with pytest.raises(UserError, match="chat_format: plain"):
         train(rows)
-    assert train(rows, chat_format="plain")[0].prompt.tolist().count(1) == 2
+    assert train(rows, chat_format="plain")[0].prompt.ids.tolist().count(1) == 2
 
 
 @pytest.mark.parametrize(

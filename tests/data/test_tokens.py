@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
-from lit_align._errors import UserError
+from lit_align._core.errors import UserError
 from tests import tiny
 from tests.data.helpers import bot, row, scored, system, tokenizer, train, user
 
@@ -30,7 +30,7 @@ def merging(adds="$A", **special):
 
 
 def whole(row, side=0):
-    return [*row.prompt, *row.replies[side].ids]
+    return [*row.prompt.ids, *row.replies[side].ids]
 
 
 @settings(max_examples=30)
@@ -55,7 +55,7 @@ def test_a_plain_row_has_one_start_at_most_and_one_end(adds, special, start):
     tok = merging(adds, **special)
     split = train([row("Q", "A"), row(start + "Q", "A</s>")], tok=tok)
     for prepared in split:
-        assert tok.decode(prepared.prompt) == start + "Q"
+        assert tok.decode(prepared.prompt.ids) == start + "Q"
         assert scored(prepared.reply, tok) == ["A</s>"]
 
 
@@ -68,7 +68,7 @@ def test_a_chat_row_has_one_start_and_one_end(ending, expected):
     )
     tok = merging("<s> $A", bos_token="<s>", chat_template=template)
     prepared = train([row()], tok=tok)[0]
-    assert tok.decode(prepared.prompt) == "<s>Q:"
+    assert tok.decode(prepared.prompt.ids) == "<s>Q:"
     assert scored(prepared.reply, tok) == [expected]
 
 
@@ -82,7 +82,7 @@ def test_a_prompt_that_ends_in_a_space_loses_no_reply_text():
     tok = merging()
     rows = [{"prompt": p, "chosen": "world", "rejected": "earth"} for p in ("Hello ", "Hello:")]
     split = train(rows, tok=tok, paired=True)
-    assert tok.decode(split[0].prompt) == "Hello"
+    assert tok.decode(split[0].prompt.ids) == "Hello"
     assert [scored(side, tok) for side in split[0].replies] == [[" world</s>"], [" earth</s>"]]
     assert whole(split[0]) == tok.encode("Hello world</s>")
     assert split.read_report["flags"] == {"boundary moved": 1}
@@ -92,7 +92,7 @@ def test_a_prompt_swallowed_by_the_first_token_still_has_a_token():
     tok = merging()
     tok.add_tokens(["QA"])
     prepared = train([row("Q", "A")], tok=tok)[0]
-    assert tok.decode(prepared.prompt) == "</s>"
+    assert tok.decode(prepared.prompt.ids) == "</s>"
     assert scored(prepared.reply, tok) == ["QA</s>"]
 
 
@@ -168,7 +168,9 @@ def test_a_long_chat_loses_its_oldest_turns_first(limit, exchanges, ends):
     prompt = [system("S"), *history, user("last")]
     split = train([{"prompt": prompt, "chosen": "c" * 5, "rejected": "r" * 500}], paired=True, max_length=limit)
     kept = [system("S"), *history[10 - 2 * exchanges :], user("last")]
-    assert split[0].prompt.tolist() == tokenizer().apply_chat_template(kept, add_generation_prompt=True)["input_ids"]
+    assert (
+        split[0].prompt.ids.tolist() == tokenizer().apply_chat_template(kept, add_generation_prompt=True)["input_ids"]
+    )
     long = "r" * 500 + END if ends else "r" * (limit - len(split[0].prompt))
     assert [scored(side) for side in split[0].replies] == [["ccccc" + END * ends], [long]]
     assert split.example(0).prompt == prompt

@@ -12,9 +12,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from lit_align._data.read import cells, text_files
-from lit_align._data.read.example import BadRow
-from lit_align._errors import UserError
+from lit_align._core.errors import UserError
+from lit_align._data.files import text_files
+from lit_align._data.formats import cells
+from lit_align._data.formats.example import BadRow
 from tests.data.helpers import bot, jsonl, plain, row, train, trl, user, write
 from tests.data.test_sources import CELLS, table, workbook
 

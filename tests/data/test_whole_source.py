@@ -5,7 +5,7 @@ from itertools import combinations
 
 import pytest
 
-from lit_align._errors import UserError
+from lit_align._core.errors import UserError
 from tests.data.helpers import bot, jsonl, plain, row, system, train, trl, user, write
 
 

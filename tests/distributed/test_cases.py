@@ -15,7 +15,7 @@ from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, ModelPa
 from safetensors.torch import load_file
 
 from lit_align import AlignmentModule, PreferenceDataModule
-from lit_align._batch import Batch, MicroStep
+from lit_align._core.batch import Batch, MicroStep
 from lit_align.losses import KTO
 from tests import tiny
 from tests.mishaps import census

@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from lit_align import AlignmentModule, PreferenceDataModule, collate
-from lit_align._errors import UserError
+from lit_align._core.errors import UserError
 from lit_align.losses import DPO
 from tests import tiny
 from tests.distributed.test_cases import assert_same_outcome, outcome, sgd_module, stock_trainer

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from jsonargparse import ArgumentParser
 
 from lit_align import losses
-from lit_align._errors import UserError
+from lit_align._core.errors import UserError
 from lit_align.losses import Loss, PairedLoss, Scores, UnpairedLoss
 
 ALL = [getattr(losses, name) for name in losses.__all__ if name not in ("Loss", "PairedLoss", "UnpairedLoss", "Scores")]
@@ -193,4 +193,4 @@ def test_losses_import_torch_only():
     names = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
     names |= {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
     outside = {name for name in names if name.split(".")[0] not in {"torch", *sys.stdlib_module_names}}
-    assert {name for name in outside if not name.startswith("lit_align.losses.")} == {"lit_align._errors"}
+    assert {name for name in outside if not name.startswith("lit_align.losses.")} == {"lit_align._core.errors"}

@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from lit_align import AlignmentModule, collate
+from lit_align._export import from_files
 from lit_align.losses import DPO
 from tests import tiny
 from tests.ranks import run_arguments
@@ -54,3 +55,7 @@ def export(output, *flags):
     result = run_arguments(output, ["export", "--output", output, *flags])
     assert result.error is None, result.error
     return output
+
+
+def export_checkpoint(module, checkpoint, output, **options):
+    from_files.export_checkpoint(module.run_state().settings, checkpoint, output, **options)

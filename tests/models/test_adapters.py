@@ -7,11 +7,10 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 from lit_align import AlignmentModule
-from lit_align._cli.outputs import export_checkpoint
-from lit_align._errors import UserError
+from lit_align._core.errors import UserError
 from lit_align._models.load import load_model
 from tests import families, tiny
-from tests.models.helpers import assert_same_logps, edit, logps, read, trained, weights
+from tests.models.helpers import assert_same_logps, edit, export_checkpoint, logps, read, trained, weights
 from tests.ranks import run, write_rows
 
 NEW = torch.tensor([[5, tiny.VOCAB, 14, tiny.VOCAB + 1, 7]])
@@ -35,7 +34,7 @@ def assert_continues(adapter, expected, folder):
     """It starts as `expected`, and the export and its merge hold all that was trained."""
     assert_same_logps(load_model(adapter), expected)
     module = trained(adapter)
-    with module.models.running.reference.active() as reference:
+    with module._models.reference.frozen.active() as reference:
         assert_same_logps(reference, expected)
     module.save_pretrained(folder / "out")
     assert_same_logps(merged(folder / "out", folder / "merged"), module.policy)
@@ -108,7 +107,7 @@ def test_a_templates_new_tokens_train_and_end_the_exports_replies(tmp_path, lora
     base, end = base_model(tmp_path / "base", **shape), tiny.VOCAB + 1
     rows = [{"prompt_ids": [tiny.VOCAB, 5], "chosen_ids": [9, end], "rejected_ids": [9, 8]}]
     module = trained(base, rows, chat_template="chatml", lora=lora)
-    with module.models.running.reference.active() as reference:
+    with module._models.reference.frozen.active() as reference:
         before = logps(reference, torch.tensor([[tiny.VOCAB, 5, 9]]))[0, -1]
         assert "vocab_size" in shape or before[end] == before[end - 1], "both rows start as the mean"
     assert logps(module.policy, torch.tensor([[tiny.VOCAB, 5, 9]]))[0, -1, end] > before[end]

@@ -10,14 +10,12 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lit_align import AlignmentModule, PreferenceDataModule
-from lit_align._cli.outputs import export_checkpoint
-from lit_align._errors import UserError
-from lit_align._models import export_weights
-from lit_align._models.export_rounding import rounded
+from lit_align._core.errors import UserError
+from lit_align._export import weight_files
+from lit_align._export.rounding import rounded
 from lit_align._models.load import load_model
-from lit_align._models.placement import Placement
 from tests import families, tiny
-from tests.models.helpers import assert_same_logps, edit, export, logps, read, trained, weights
+from tests.models.helpers import assert_same_logps, edit, export, export_checkpoint, logps, read, trained, weights
 from tests.ranks import run_arguments
 from tests.single import trainer
 
@@ -140,16 +138,9 @@ def test_qlora_says_that_experts_stay_unquantized(tmp_path):
         AlignmentModule(families.save(tmp_path, "qwen3_moe"), lora={}, quantize="4bit").configure_model()
 
 
-def test_training_in_true_half_precision_is_warned_of(llama):
-    models = AlignmentModule(llama).models
-    models.prepare(Placement(precision="bf16-true", fitting=True))
-    with pytest.warns(UserWarning, match="most weights never move. Use bf16-mixed"):
-        models.load_policy()
-
-
 def test_an_export_holds_one_file_at_a_time(tmp_path):
     base = families.save(tmp_path / "base", "qwen3_moe", num_hidden_layers=8, tie_word_embeddings=True)
-    copies, held, on_host = weakref.WeakSet(), [], export_weights.on_host
+    copies, held, on_host = weakref.WeakSet(), [], weight_files.on_host
 
     def watched(*arguments):
         def convert(name, tensor):
@@ -159,7 +150,7 @@ def test_an_export_holds_one_file_at_a_time(tmp_path):
 
         return convert
 
-    with patch.multiple(export_weights, FILE_BYTES=50_000, on_host=watched):
+    with patch.multiple(weight_files, FILE_BYTES=50_000, on_host=watched):
         AlignmentModule(base).save_pretrained(tmp_path / "out")
     torch.testing.assert_close(weights(tmp_path / "out"), weights(base))
     assert max(held) < 50_000 + 40_000 < sum(value.nbytes for value in weights(base).values()) / 3

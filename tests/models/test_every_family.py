@@ -8,9 +8,8 @@ import transformers
 from peft import PeftModel
 
 from lit_align import AlignmentModule
-from lit_align._cli.outputs import export_checkpoint
 from tests import families
-from tests.models.helpers import assert_same_logps, edit, read, trained, weights
+from tests.models.helpers import assert_same_logps, edit, export_checkpoint, read, trained, weights
 
 TOWERS = ("vision", "visual", "audio", "projector")
 

@@ -5,8 +5,8 @@ import torch
 from safetensors.torch import load_file
 
 from lit_align import AlignmentModule
-from lit_align._errors import UserError
-from lit_align._models.export_folder import MANIFEST
+from lit_align._core.errors import UserError
+from lit_align._export.output_folder import MANIFEST
 from tests import tiny
 
 

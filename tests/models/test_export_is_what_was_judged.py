@@ -8,14 +8,13 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lit_align import AlignmentModule, PreferenceDataModule
-from lit_align._cli.outputs import export_checkpoint
-from lit_align._errors import UserError
-from lit_align._models.export_folder import MANIFEST
-from lit_align._models.export_rounding import rounded
+from lit_align._core.errors import UserError
+from lit_align._export.output_folder import MANIFEST
+from lit_align._export.rounding import rounded
 from lit_align._models.load import load_model
 from lit_align.losses import DPO
 from tests import tiny
-from tests.models.helpers import assert_same_logps, edit, export, logps, read, trained, weights
+from tests.models.helpers import assert_same_logps, edit, export, export_checkpoint, logps, read, trained, weights
 from tests.single import trainer
 
 CHAT = [{"role": "user", "content": "Hi"}]

@@ -9,7 +9,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from lit_align import AlignmentModule
-from lit_align._errors import UserError
+from lit_align._core.errors import UserError
 from lit_align._models.load import load_model
 from lit_align._models.placement import Placement
 from tests import tiny
@@ -54,7 +54,7 @@ def test_qlora_trains_resumes_and_exports(tmp_path, quantize):
 def test_what_cannot_hold_quantized_weights_is_refused_before_loading(llama, change):
     module = AlignmentModule(llama, lora={}, quantize="4bit")
     with pytest.raises(UserError, match="(?i)quantize"):
-        module.models.prepare(replace(Placement(), **change))
+        module._models.prepare(replace(Placement(), **change))
     assert module.policy is None
 
 
@@ -62,10 +62,10 @@ def test_a_model_that_is_stored_in_4_bits_is_not_sharded(llama, tmp_path):
     model = load_model(llama, quantize="4bit")
     model.save_pretrained(tmp_path)
     for policy in (tmp_path, model):
-        models = AlignmentModule(policy, tokenizer=llama, lora={}).models
+        models = AlignmentModule(policy, tokenizer=llama, lora={})._models
         models.prepare(Placement(fsdp=True))
         with pytest.raises(UserError, match="cannot be sharded"):
-            models.load_policy()
+            models.load(None, None, [])
 
 
 def test_in_8_bits_a_row_does_not_depend_on_the_others(llama):

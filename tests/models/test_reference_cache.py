@@ -7,9 +7,9 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from lit_align import AlignmentModule
-from lit_align._cache import cache_folder
-from lit_align._models import models
-from lit_align._models.reference import Reference
+from lit_align._core.cache import cache_folder
+from lit_align._lightning import models
+from lit_align._reference.frozen_model import FrozenModel
 from lit_align.losses import BCO, DPO, KTO
 from tests import tiny
 from tests.data.helpers import train
@@ -24,9 +24,9 @@ def scored(tmp_path, monkeypatch, llama):
     """Run a step with the cache on. Returns how many replies the reference scored."""
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
     loaded, counts = [], []
-    build, score = models.build_reference, Reference.logps
+    build, score = models.build_reference, FrozenModel.logps
     monkeypatch.setattr(models, "build_reference", lambda *args: loaded.append(1) or build(*args))
-    monkeypatch.setattr(Reference, "logps", lambda *args: counts.append(len(args[-1])) or score(*args))
+    monkeypatch.setattr(FrozenModel, "logps", lambda *args: counts.append(len(args[-1])) or score(*args))
 
     def run(policy=llama, rows=ROWS, data=None, precision="32-true", **options):
         loaded.clear()
@@ -96,8 +96,8 @@ def test_a_log_that_has_grown_scores_only_its_new_rows(scored):
 @pytest.mark.parametrize("cache", [False, True])
 def test_equal_replies_are_scored_once(llama, tmp_path, monkeypatch, cache):
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path)
-    passes, logps = [], Reference.logps
-    monkeypatch.setattr(Reference, "logps", lambda *args: passes.append(args[-1]) or logps(*args))
+    passes, logps = [], FrozenModel.logps
+    monkeypatch.setattr(FrozenModel, "logps", lambda *args: passes.append(args[-1]) or logps(*args))
     rows = [{"prompt": f"Q{q}", "chosen": a, "rejected": b} for a, b in combinations("abcd", 2) for q in range(3)]
     other = tiny.model(seed=1)
     module = AlignmentModule(llama, reference=other, loss=DPO(), cache_reference=cache, learning_rate=0)

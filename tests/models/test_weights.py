@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
 from lit_align import AlignmentModule, PreferenceDataModule, collate
-from lit_align._errors import UserError
+from lit_align._core.errors import UserError
 from lit_align._models.load import load_model
 from lit_align.losses import DPO
 from tests import families, tiny
@@ -154,7 +154,7 @@ def test_an_adapter_continues_from_pefts_own_log_probs(llama, tmp_path, name):
     module = AlignmentModule(tmp_path / "sft", **SGD)
     first, second = fit(module, PAIRS, max_steps=2)
     assert first["rewards/chosen"] == pytest.approx(0, abs=1e-5) and second["rewards/margins"] > 0
-    with module.models.running.reference.active() as reference:
+    with module._models.reference.frozen.active() as reference:
         assert_same_logps(reference, expected)
     module.save_pretrained(tmp_path / "out")
     assert_same_logps(peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "out"), module.policy)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from lit_align._models.checkpoint import read_metadata
+from lit_align._checkpoint.reading import read_metadata
 from tests.ranks import run_arguments
 from tests.released.test_released import resume
 

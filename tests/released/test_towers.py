@@ -11,8 +11,8 @@ import torch
 from safetensors.torch import load_file
 
 from lit_align import AlignmentModule
-from lit_align._errors import UserError
-from lit_align._models.checkpoint import read_metadata
+from lit_align._checkpoint.reading import read_metadata
+from lit_align._core.errors import UserError
 from lit_align._models.load import load_model
 from lit_align._models.placement import Placement
 from tests import tiny
@@ -37,7 +37,7 @@ def test_a_stored_run_loads_exports_and_resumes(checkpoint, tmp_path, monkeypatc
     fit(module, tiny.pairs(4), {"batch_size": 2, "chat_format": "plain"}, checkpoint, max_steps=2)
     assert_after(2, module.policy)
 
-    module.models.placement = Placement(fsdp=True)
+    module._models.placement = Placement(fsdp=True)
     sharded = read_metadata(Path(checkpoint))["lit_align"] | {"layout": {"kind": "FSDP2", "world_size": 1}}
     with pytest.raises(UserError, match="(?s)before towers were frozen.*lit-align export"):
-        module.saved_state.check_before_loading(sharded, checkpoint, fitting=True)
+        module._saved_state.check_before_loading(sharded, checkpoint, fitting=True)

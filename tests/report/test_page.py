@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lit_align._batch import BatchSpec
+from lit_align._core.batch import BatchSpec
 from lit_align._data.prepare import prepare
 from lit_align._data.settings import DataSettings
 from lit_align._report import charts

@@ -3,7 +3,7 @@ import pytest
 import torch
 from transformers import AutoModelForSequenceClassification
 
-from lit_align._errors import UserError
+from lit_align._core.errors import UserError
 from lit_align._generation import sampling
 from lit_align._generation.judge import Judge
 from lit_align._report import replies

@@ -14,13 +14,13 @@ from sklearn.metrics import roc_auc_score
 from transformers import AutoModelForCausalLM
 
 from lit_align import AlignmentModule, PreferenceDataModule
-from lit_align._batch import BatchSpec
+from lit_align._core.batch import BatchSpec
+from lit_align._core.errors import UserError
 from lit_align._data.prepare import prepare
 from lit_align._data.settings import DataSettings
-from lit_align._errors import UserError
+from lit_align._export import weight_files
 from lit_align._generation import sampling
-from lit_align._models import export_weights
-from lit_align._report import compare as compare_module
+from lit_align._models import inference
 from lit_align._report import evidence
 from lit_align._report.compare import compare
 from lit_align._report.evidence import Options
@@ -62,7 +62,7 @@ def read(folder):
 def logps(source, split):
     model, values = AutoModelForCausalLM.from_pretrained(source), []
     for row in (split[i] for i in range(len(split))):
-        ids = torch.tensor([*row.prompt, *row.reply.ids])
+        ids = torch.tensor([*row.prompt.ids, *row.reply.ids])
         scores = model(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])[len(row.prompt) - 1 :, 0]
         values.append(scores[row.reply.scored].sum())
     return torch.stack(values)
@@ -123,7 +123,7 @@ def test_the_report_says_what_a_bfloat16_export_keeps(tmp_path, monkeypatch, los
     base = tiny.save(tmp_path / "base")
     tiny.model().bfloat16().save_pretrained(base)
     if to_nearest:
-        monkeypatch.setattr(export_weights, "rounded", lambda name, weight, dtype: weight.to(dtype))
+        monkeypatch.setattr(weight_files, "rounded", lambda name, weight, dtype: weight.to(dtype))
     rows = [row | {"chosen": row["chosen"] + "!" * 8, "rejected": row["rejected"] + "?" * 8} for row in tiny.pairs(96)]
     options = {"train": rows[:64], "val": rows[64:], "loss": loss, "learning_rate": 2e-5, "report": {"prompts": 0}}
     report = read(fit(base, tmp_path, **options))
@@ -200,7 +200,7 @@ def test_compare_agrees_with_fit_and_holds_one_model_at_a_time(llama, run, tmp_p
         loaded.append(weakref.ref(model))
         return model
 
-    monkeypatch.setattr(compare_module, "load_model", load)
+    monkeypatch.setattr(inference, "load_model", load)
     compare(llama, str(run / "model"), DataSettings(train=TRAIN, val=VAL), str(tmp_path), QUICK)
     assert len(loaded) >= 2
     assert [read(tmp_path)[key] for key in ("reasons", "samples")] == [read(run)[key] for key in ("reasons", "samples")]

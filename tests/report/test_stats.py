@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from scipy.stats import binomtest
 from sklearn.metrics import roc_auc_score
 
-from lit_align._auroc import weighted_auroc
+from lit_align._core.auroc import weighted_auroc
 from lit_align._report import ranking, stats
 
 

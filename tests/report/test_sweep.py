@@ -9,9 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from lit_align._cli import sweep_job
-from lit_align._models.reference import Reference
-from lit_align._report import leaders, ranking
+from lit_align._reference.frozen_model import FrozenModel
+from lit_align._report import ranking
+from lit_align._sweep import leaders
+from lit_align._sweep import sweep as sweeping
 from tests import tiny
 from tests.ranks import arguments, run_arguments, write_rows
 from tests.report.test_length import replies
@@ -32,7 +33,7 @@ def launched(monkeypatch):
             raise SystemExit(result.code)
         return result.error
 
-    monkeypatch.setattr(sweep_job, "_launch", launch)
+    monkeypatch.setattr(sweeping, "_launch", launch)
     return commands
 
 
@@ -58,8 +59,8 @@ def read(result):
 
 
 def test_six_runs_score_the_reference_once_and_pass_over_a_ruinous_rate(sweep, launched, tmp_path, monkeypatch):
-    scoring, logps = set(), Reference.logps
-    monkeypatch.setattr(Reference, "logps", lambda *args: scoring.add(len(launched)) or logps(*args))
+    scoring, logps = set(), FrozenModel.logps
+    monkeypatch.setattr(FrozenModel, "logps", lambda *args: scoring.add(len(launched)) or logps(*args))
     result = sweep(
         "{model.learning_rate: [1, 1e-3, 1e-9], model.loss.beta: [0.1, 0.5]}",
         **{"model.policy": tiny.save(tmp_path / "unseen", seed=41)},
@@ -83,9 +84,9 @@ def test_six_runs_score_the_reference_once_and_pass_over_a_ruinous_rate(sweep, l
 
 def test_a_sweep_goes_on_after_a_stop_and_a_failure_and_refuses_other_data(sweep, launched, tmp_path, monkeypatch):
     grid = "{model.loss: [KTO, DPO, Nothing], trainer.max_steps: [2]}"
-    launch = sweep_job._launch
+    launch = sweeping._launch
     with monkeypatch.context() as patch:
-        patch.setattr(sweep_job, "_launch", lambda command: sys.exit(143) if launched else launch(command))
+        patch.setattr(sweeping, "_launch", lambda command: sys.exit(143) if launched else launch(command))
         stopped = sweep(grid)
     assert stopped.code == 143 and "1 of 3 runs are still to come" in read(stopped)["findings"][0]
     runs = {run["settings"]["model.loss"]: run for run in read(sweep(grid))["runs"]}
@@ -120,7 +121,7 @@ def child(tmp_path, monkeypatch):
     def launch(script):
         (tmp_path / "lit_align.py").write_text(f"import os, signal, sys, time\n{script}")
         monkeypatch.chdir(tmp_path)
-        return sweep_job._launch(["fit"])
+        return sweeping._launch(["fit"])
 
     return launch
 

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
-from lit_align._batch import Completion
+from lit_align._core.batch import Completion, Prompt
 from lit_align._scoring import attention
 from lit_align._scoring.attention import by_segment
 from lit_align._scoring.plan import Plan
@@ -40,6 +40,7 @@ def stand_in_kernel(q, k, v, starts_q, starts_k, max_q, max_k, *, scale, window_
 
 
 def stream_of(prompts, replies, feed_trunks=True):
+    prompts = [Prompt(ids) for ids in prompts]
     requests = [(p, Completion(np.arange(n), np.ones(n, bool))) for p in prompts for n in replies]
     return Plan(prompts, CPU).stream(requests, feed_trunks=feed_trunks)
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from lit_align._errors import UserError
+from lit_align._core.errors import UserError
 from lit_align._scoring import Scorer
 from lit_align._scoring.attention import by_segment
 from tests import tiny

@@ -10,7 +10,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from lit_align._batch import Completion
+from lit_align._core.batch import Completion, Prompt
 from lit_align._scoring import Scorer, attention, head
 from lit_align._scoring.attention import by_segment
 from lit_align._scoring.varlen import in_one_call
@@ -96,7 +96,8 @@ def test_ten_times_the_rows_cost_at_most_eleven_times_as_much():
 
     def cost(rows):
         batch = [
-            (rng.integers(3, 250, 30), Completion(rng.integers(3, 250, 20), np.ones(20, bool))) for _ in range(rows)
+            (Prompt(rng.integers(3, 250, 30)), Completion(rng.integers(3, 250, 20), np.ones(20, bool)))
+            for _ in range(rows)
         ]
         saved = {}
 

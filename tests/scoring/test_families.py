@@ -6,6 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from lit_align._core.batch import Prompt
 from lit_align._models.build import enable_checkpointing
 from lit_align._scoring import Scorer
 from tests import tiny
@@ -22,7 +23,7 @@ def rows():
     long, forked, short = (np.concatenate([system, rng.integers(3, tiny.VOCAB, n)]) for n in (60, 2, 0))
     main = [(long, 70), (long, 2), (forked, 4), (forked, 5), (short, 1), (system[:1], 9), (system[:2], 3)]
     detached = [(long, 3), (short, 12), (system[:1], 2)]
-    return [[(prompt, completion(rng, length)) for prompt, length in part] for part in (main, detached)]
+    return [[(Prompt(prompt), completion(rng, length)) for prompt, length in part] for part in (main, detached)]
 
 
 def alone(model, main, detached):
@@ -83,7 +84,7 @@ def test_so_does_padded(family, chunked):
 @settings(max_examples=8)
 def test_any_overlap_of_prompts(family, shapes):
     model, rng = lively(family), np.random.default_rng(0)
-    main = [(np.array(sum(pieces, ())), completion(rng, length)) for pieces, length in shapes]
+    main = [(Prompt(np.array(sum(pieces, ()))), completion(rng, length)) for pieces, length in shapes]
     detached = [(prompt, completion(rng, 6)) for prompt, _ in main[::-2]]
     assert_scores_as(alone(model, main, detached), PACKED, model, main, detached)
 

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from lit_align._batch import Completion
+from lit_align._core.batch import Completion, Prompt
 from lit_align._models.build import enable_checkpointing
 from lit_align._models.lora import add_lora
 from lit_align._scoring import Scorer, head, varlen
@@ -45,6 +45,7 @@ def requests(seed=0):
     rng = np.random.default_rng(seed)
     system = rng.integers(3, tiny.VOCAB, 12)
     prompts = [np.concatenate([system, rng.integers(3, tiny.VOCAB, n)]) for n in (9, 1, 0)] + [system[:1]]
+    prompts = [Prompt(ids) for ids in prompts]
     main = [(p, completion(rng, n)) for p, n in zip([*prompts, prompts[0]], (14, 1, 5, 9, 3), strict=True)]
     return [*main, main[0]], [(p, completion(rng, 10)) for p in prompts]
 
@@ -87,7 +88,7 @@ def test_packed_equals_padded(kind, checkpointing, monkeypatch):
 
 def test_a_long_completion_needs_no_mask():
     rng, model = np.random.default_rng(0), tiny.model(max_position_embeddings=1024)
-    assert_equals_padded(Scorer.choose(model), model, [(rng.integers(3, 99, 20), completion(rng, 600))], [])
+    assert_equals_padded(Scorer.choose(model), model, [(Prompt(rng.integers(3, 99, 20)), completion(rng, 600))], [])
 
 
 @given(
@@ -100,7 +101,7 @@ def test_a_long_completion_needs_no_mask():
 @settings(max_examples=40)
 def test_any_overlap_of_prompts_scores_as_padded(rows):
     model, rng = tiny.model(), np.random.default_rng(0)
-    main = [(np.array(sum(pieces, ())), completion(rng, length)) for pieces, length in rows]
+    main = [(Prompt(np.array(sum(pieces, ()))), completion(rng, length)) for pieces, length in rows]
     assert_equals_padded(Scorer(CPU, packed=True, chunked=True), model, main, main[::-2])
 
 
@@ -191,7 +192,7 @@ def test_the_padded_path_keeps_memory_linear_in_a_rows_length(monkeypatch):
     def kept(length):
         shapes = []
         with torch.autograd.graph.saved_tensors_hooks(lambda t: shapes.append(t.shape) or t, lambda t: t):
-            scorer.logps(model, [(np.array([3, 4]), completion(rng, n)) for n in (length, length // 2)])
+            scorer.logps(model, [(Prompt(np.array([3, 4])), completion(rng, n)) for n in (length, length // 2)])
         assert not any(shape[-1:] == (tiny.VOCAB,) for shape in shapes)
         return sum(shape.numel() for shape in shapes)
 

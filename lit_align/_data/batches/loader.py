@@ -9,11 +9,11 @@ from typing import Any
 from lightning.pytorch.utilities import rank_zero_warn
 from torch.utils.data import DataLoader, Dataset
 
-from lit_align._batch import Batch, MicroStep, Rows
 from lit_align._checkpoint.upgrade import upgrade_data_state
+from lit_align._core.batch import Batch, MicroStep, Rows
+from lit_align._core.errors import UserError
 from lit_align._data.batches.origin import origin_of, users_change
 from lit_align._data.batches.sampler import StepSampler
-from lit_align._errors import UserError
 
 
 def make_batch(split: Rows, indices: Sequence[int]) -> Batch:
@@ -68,8 +68,12 @@ class TrainLoader(DataLoader):
     sampler: StepSampler
     _reached = (0, 0)  # an epoch, and the micro-steps of it that were handed out
     limit: int | None = None  # the Trainer's cap on micro-steps per epoch
-    checkpoint = "CHECKPOINT"  # the path of the one that is resumed, for messages
     settings: Mapping[str, Any] = {}  # the DataModule's and the module's, by dotted name
+
+    def serve(self, limit: int, settings: Mapping[str, Any]) -> None:
+        """Take the Trainer's cap on micro-steps per epoch, and the settings that a checkpoint compares."""
+        self.limit = limit
+        self.settings = settings
 
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
         epoch = self.sampler.epoch
@@ -99,9 +103,9 @@ class TrainLoader(DataLoader):
         split = self.sampler.split
         return {"fingerprint": split.fingerprint, "origin": origin_of(split, self.settings), **self._order(), **place}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any], checkpoint: Any = "CHECKPOINT") -> None:
         state = upgrade_data_state(state)
-        corrected = self._check_rows(state)
+        corrected = self._check_rows(state, checkpoint)
         layout = self.sampler.layout
         steps, rest = divmod(state["rows"], layout.step_rows)
         if rest:
@@ -120,10 +124,10 @@ class TrainLoader(DataLoader):
                 "or balanced. The run keeps its weights, optimizer and step, and goes on with the corrected rows. "
                 "Some rows may come twice or not at all in this epoch, and held-out rows may have been trained on."
             )
-        self._reached = self.sampler.resume_at = (epoch, done)
-        self.sampler.set_epoch(epoch)
+        self._reached = (epoch, done)
+        self.sampler.resume(epoch, done)
 
-    def _check_rows(self, state: dict[str, Any]) -> bool:
+    def _check_rows(self, state: dict[str, Any], checkpoint: Any) -> bool:
         """Refuse rows or an order that the user changed. Return whether a correction of ours changed them."""
         split = self.sampler.split
         same_rows = split.same_rows(state["fingerprint"])
@@ -135,7 +139,7 @@ class TrainLoader(DataLoader):
             raise UserError(
                 f"Cannot resume: the training data has changed since the checkpoint: {change}. Restore it, or "
                 'continue from the checkpoint\'s weights, as in "The weekly job" in docs/training.md:\n'
-                f"  lit-align export --ckpt_path {self.checkpoint} --output exported\n"
+                f"  lit-align export --ckpt_path {checkpoint} --output exported\n"
                 "then repeat this command without --ckpt_path, adding (the reference only if the loss has one):\n"
                 "  --model.policy exported --model.reference THE_STARTING_MODEL"
             )

@@ -8,8 +8,8 @@ from functools import lru_cache
 
 import numpy as np
 
+from lit_align._core.errors import UserError
 from lit_align._data.batches.passes import Labelled
-from lit_align._errors import UserError
 
 
 def places(split: Labelled, length: int, *, balanced: bool) -> tuple[np.ndarray, np.ndarray]:

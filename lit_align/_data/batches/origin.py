@@ -6,8 +6,8 @@ from typing import Any
 
 from lit_align._checkpoint.format import DataOrigin
 from lit_align._checkpoint.upgrade import CHANGED_DEFAULTS
+from lit_align._core.errors import visible
 from lit_align._data.tokens import store
-from lit_align._errors import visible
 
 # What the hashes of the inputs leave out.
 _SETTINGS = [

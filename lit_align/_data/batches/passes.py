@@ -1,13 +1,13 @@
 """Sharing rows out among forward passes, by their tokens. Every rank works out the same answer."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from heapq import heappop, heappush, heapreplace
 from itertools import pairwise
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from lit_align._batch import Rows
+from lit_align._core.batch import Rows
 
 
 class Labelled(Rows, Protocol):
@@ -79,7 +79,7 @@ class Packer:
 
     def __init__(self, split: Labelled, budget: int, *, together: bool) -> None:
         self.split, self.budget, self.together = split, budget, together
-        self._pieces: dict[int, dict[int, int]] = {}
+        self._pieces: dict[int, dict[Hashable, int]] = {}
 
     def tokens(self, rows: np.ndarray) -> int:
         return int(self._bundles(rows).tokens.sum())
@@ -122,6 +122,10 @@ class Packer:
             full: list[int] = []
             load, to = divmod(heap[0], count)
             while load and (load + tokens > budget or seconds[to] + partners > budget):
+                if load + tokens > budget and not full:  # the others are fuller still
+                    if strict:
+                        return None
+                    break
                 full.append(heappop(heap))
                 if not heap:
                     if strict:
@@ -165,7 +169,7 @@ class Packer:
         if not self.together:
             return _Bundles(np.arange(len(rows)), self.split.tokens[rows].astype(np.int64), partners)
         of_row: list[int] = []
-        pieces: list[dict[int, int]] = []  # by bundle
+        pieces: list[dict[Hashable, int]] = []  # by bundle
         seconds: list[int] = []
         latest: dict[int, int] = {}  # by prompt, its last bundle
         for row, prompt, second in zip(rows.tolist(), self.split.group[rows].tolist(), partners.tolist(), strict=True):
@@ -179,13 +183,9 @@ class Packer:
             of_row.append(at)
         return _Bundles(np.array(of_row), np.array([sum(held.values()) for held in pieces]), np.array(seconds))
 
-    def _pieces_of(self, index: int) -> dict[int, int]:
-        """The lengths of a row's prompt and replies, by a hash of their tokens."""
+    def _pieces_of(self, index: int) -> dict[Hashable, int]:
         if index not in self._pieces:
-            row = self.split[index]
-            prompt = hash(row.prompt.tobytes())
-            replies = {hash((prompt, ids.tobytes(), scored.tobytes())): len(ids) for ids, scored in row.replies}
-            self._pieces[index] = {prompt: len(row.prompt), **replies}
+            self._pieces[index] = self.split[index].pieces()
         return self._pieces[index]
 
 

@@ -14,16 +14,17 @@ from typing import Literal, NamedTuple
 import numpy as np
 from torch.utils.data import DistributedSampler
 
-from lit_align._batch import MicroStep
+from lit_align._core.batch import MicroStep
 from lit_align._data.batches import mixture
 from lit_align._data.batches.passes import Labelled, Packer, even_out
 
 Balance = Literal["oversample", "undersample", "none"]
 
+_EXACT_COUNTS = 64  # more micro-steps than this are found to within a 64th, which keeps planning about linear
 _CANDIDATE_STEPS = 25  # by each measure of size, in the search for a run's largest pass
 
 
-class Layout(NamedTuple):
+class StepLayout(NamedTuple):
     """How an optimizer step is spread over ranks and micro-steps."""
 
     batch_size: int
@@ -108,13 +109,18 @@ class StepSampler(DistributedSampler):
     """
 
     def __init__(
-        self, split: Labelled, layout: Layout, shuffle: Shuffle | None = None, *, together: bool = False
+        self, split: Labelled, layout: StepLayout, shuffle: Shuffle | None = None, *, together: bool = False
     ) -> None:
         super().__init__(split, layout.world_size, layout.rank, shuffle=False)  # type: ignore[arg-type]
         self.split, self.layout, self.shuffler = split, layout, shuffle
         self.resume_at = (0, 0)  # an epoch, and the micro-steps of it that are done
         self._together = shuffle.group_by_prompt if shuffle else together
         self._packer = Packer(split, layout.max_tokens, together=self._together) if layout.max_tokens else None
+
+    def resume(self, epoch: int, done: int) -> None:
+        """Start in this epoch, after so many of its micro-steps."""
+        self.resume_at = (epoch, done)
+        self.set_epoch(epoch)
 
     @property
     def skipped(self) -> int:
@@ -137,10 +143,12 @@ class StepSampler(DistributedSampler):
             count = -(-self.layout.step_rows // (self.layout.batch_size * ranks))
         else:
             steps = chain.from_iterable(map(self._steps, range(epochs)))
-            heaviest_first, fitted = sorted(steps, key=lambda rows: -int(self.split.tokens[rows].sum())), 0
+            heaviest_first = sorted(steps, key=lambda rows: -int(self.split.tokens[rows].sum()))
+            fitted = 0
             for rows in cycle(heaviest_first):  # after a rise all are checked again: more passes fill in another way
                 while not self._packer.fits(rows, count * ranks):
-                    count, fitted = count + 1, 0
+                    count += 1 + count // _EXACT_COUNTS
+                    fitted = 0
                 fitted += 1
                 if fitted == len(heaviest_first):
                     break

@@ -5,15 +5,15 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from lit_align._data.read.candidates import make_pairs, prompt_key
-from lit_align._data.read.example import Dropped, Example, Scored
-from lit_align._data.read.reader import Place, Reader
+from lit_align._data.files.reader import Reader, RecordOrigin
+from lit_align._data.formats.candidates import make_pairs, prompt_key
+from lit_align._data.formats.example import Dropped, Example, Scored
 
 
 class Placed(NamedTuple):
     """An example on its way to become a row."""
 
-    place: Place
+    place: RecordOrigin
     item: Example | Scored | Dropped
     side: str | None = None  # for half a pair
 

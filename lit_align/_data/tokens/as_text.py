@@ -2,9 +2,9 @@
 
 import re
 
-from lit_align._control_tokens import ControlTokens
-from lit_align._data.read.example import Example, Turn
-from lit_align._templates import KEEP_INDENT, REASONING, Template
+from lit_align._chat.control_tokens import ControlTokens
+from lit_align._chat.templates import KEEP_INDENT, REASONING, Template
+from lit_align._data.formats.example import Example, Turn
 
 _INDENT = re.compile(r"(?:\s*\n)?([ \t]++)\S")
 

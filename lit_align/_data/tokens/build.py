@@ -2,18 +2,20 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from hashlib import blake2b
 from typing import Any
 
 import pyarrow as pa
 from tqdm.auto import tqdm
 
-from lit_align._data.read.candidates import make_pairs, prompt_key
-from lit_align._data.read.example import BadRow, Dropped, Example, Scored, Turn
-from lit_align._data.read.formats import Parser
-from lit_align._data.read.reader import Reader, Record
-from lit_align._data.read.whole_source import Learned, ReadAgain, refuse_guesses
+from lit_align._chat.templates import REASONING
+from lit_align._core.errors import UserError, did_you_mean, visible
+from lit_align._data.files.reader import Reader, Record
+from lit_align._data.formats.candidates import make_pairs, prompt_key
+from lit_align._data.formats.example import BadRow, Dropped, Example, Scored, Turn
+from lit_align._data.formats.parser import Parser
+from lit_align._data.formats.whole_source import Learned, ReadAgain, refuse_guesses
 from lit_align._data.settings import DataSettings
 from lit_align._data.tokens import one_label
 from lit_align._data.tokens.across_rows import Placed, by_majority, label_of, paired_by_prompt
@@ -21,8 +23,6 @@ from lit_align._data.tokens.encoder import Encoder, Fitted
 from lit_align._data.tokens.read_report import Tally, by_reason
 from lit_align._data.tokens.store import SCHEMA, Write
 from lit_align._data.tokens.workers import in_chunks
-from lit_align._errors import UserError, did_you_mean, visible
-from lit_align._templates import REASONING
 
 
 @dataclass
@@ -35,7 +35,7 @@ class _Part:
 
 
 class Builder:
-    """The maker of one source's rows.
+    """Reads one source, tokenizes its examples and writes them to the token cache.
 
     Most examples are tokenized as they are read. Those that depend on other rows are held, and tokenized afterwards.
     """
@@ -81,7 +81,7 @@ class Builder:
         part = _Part()
         tally = part.tally
         for place, rows in records:
-            tally.records += 1
+            tally.count_record()
             with self.reader.at(place, tally.malformed):
                 if isinstance(rows, BadRow):
                     raise rows
@@ -94,16 +94,16 @@ class Builder:
                         waits = isinstance(placed.item, Scored) or (self.voting and isinstance(placed.item, Example))
                         (held if waits else ready).append(placed)
                 self._add(ready, part)
-                part.held += held
+                part.held.extend(held)
                 tally.formats.update(name for name, _ in parsed)
-        tally.seen = self.parser.take_seen()
+        tally.seen.update(self.parser.take_seen())
         return _finished(part)
 
     def _paired(self, found: Sequence[Example | Scored | Dropped], tally: Tally) -> Iterator[Any]:
         for item in found:
             if isinstance(item, Scored) and item.complete:
                 pairs = [pair for _, pair in make_pairs(item, self.pairing, self.settings.min_gap)]
-                tally.together |= sum(isinstance(pair, Example) for pair in pairs) > 1
+                tally.note_pairs(sum(isinstance(pair, Example) for pair in pairs))
                 yield from pairs
             else:
                 yield item
@@ -127,7 +127,7 @@ class Builder:
     def _settle(self, held: list[Placed], tally: Tally) -> list[Placed]:
         settled: list[Placed] = []
         for group in paired_by_prompt(held, self.reader, self.pairing, self.settings.min_gap):
-            tally.together |= sum(isinstance(placed.item, Example) for placed in group) > 1
+            tally.note_pairs(sum(isinstance(placed.item, Example) for placed in group))
             settled += group
         return by_majority(settled) if self.voting else settled
 
@@ -152,7 +152,7 @@ class Builder:
             if isinstance(outcome, Dropped):
                 part.tally.dropped[outcome.reason].update(label for label, _, _ in rows)
                 continue
-            part.tally.plain += len(rows) * (not example.is_chat)
+            part.tally.count_plain(0 if example.is_chat else len(rows))
             example, where = example.as_chat() if self.parser.chat else example, place._asdict()
             for label, held, side in rows:
                 part.rows.append(_row(example, outcome, label, held, part.tally) | where | {"side": side})
@@ -220,8 +220,7 @@ def _hash(value: Any) -> int:
 def _finished(part: _Part) -> _Part:
     if part.tally.malformed:
         part.tally.dropped["malformed"]["unknown"] += len(part.tally.malformed)
-    part.rows = pa.RecordBatch.from_pylist(part.rows, schema=SCHEMA)
-    return part
+    return replace(part, rows=pa.RecordBatch.from_pylist(part.rows, schema=SCHEMA))
 
 
 def _row(example: Example, fitted: Fitted, label: str, held: slice, tally: Tally) -> dict[str, Any]:

@@ -10,12 +10,12 @@ from itertools import compress
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
-from lit_align._control_tokens import GUARD, ControlTokens
-from lit_align._data.read.example import BadRow, Dropped, Example, Turn
+from lit_align._chat.control_tokens import GUARD, ControlTokens
+from lit_align._chat.templates import Template, TemplateError, variables_of
+from lit_align._core.errors import UserError
+from lit_align._data.formats.example import BadRow, Dropped, Example, Turn
 from lit_align._data.tokens.as_text import guarded_chat
 from lit_align._data.tokens.render import Rendered, render
-from lit_align._errors import UserError
-from lit_align._templates import Template, TemplateError, variables_of
 
 # Arguments of `apply_chat_template` that are no variables of the template.
 _RESERVED = {"add_generation_prompt", "chat_template", "continue_final_message", "conversation", "messages", "tokenize"}
@@ -24,7 +24,7 @@ _UNKNOWN = "unknown characters"  # marks the tokens of a reply that the tokenize
 _FEW_EXCHANGES = 8  # up to here a chat is tokenized whole, however long it is
 
 
-class Reply(NamedTuple):
+class ReplyTokens(NamedTuple):
     """The tokens of one reply, and which of them are scored."""
 
     ids: list[int]
@@ -35,16 +35,16 @@ class Reply(NamedTuple):
         """Its length up to the last scored token. What a template writes after that can go at no loss."""
         return len(self.scored) - self.scored[::-1].index(True)
 
-    def first(self, count: int) -> "Reply":
+    def first(self, count: int) -> "ReplyTokens":
         """Return the first `count` tokens."""
-        return Reply(self.ids[:count], self.scored[:count])
+        return ReplyTokens(self.ids[:count], self.scored[:count])
 
 
 class Tokens(NamedTuple):
     """The tokens of one example."""
 
     prompt: list[int]
-    replies: list[Reply]
+    replies: list[ReplyTokens]
     flags: set[str]  # keys of `read_report.FLAGS`
 
     @property
@@ -218,7 +218,7 @@ class Encoder:
         starts = [side.scored.index(True) for side in sides]
         prompt: Any = commonprefix([side.ids[:start] for side, start in zip(sides, starts, strict=True)])
         replies = [
-            Reply(side.ids[len(prompt) :], [True] * (start - len(prompt)) + side.scored[start:])
+            ReplyTokens(side.ids[len(prompt) :], [True] * (start - len(prompt)) + side.scored[start:])
             for side, start in zip(sides, starts, strict=True)
         ]
         return Tokens(prompt or [self.eos if self.bos is None else self.bos], replies, flags)
@@ -244,7 +244,7 @@ class Encoder:
             raise BadRow(_FORMATTED)
         return prompt.removesuffix(rest) + self.controls.guard(rest)
 
-    def _side(self, rendered: Rendered, chat: bool, flags: set[str]) -> Reply:
+    def _side(self, rendered: Rendered, chat: bool, flags: set[str]) -> ReplyTokens:
         text, spans, missing_end = rendered
         ids, before = self._tokenize_behind(text, spans[0][0]) if chat else self._tokenize(text)
         scored = [False] * len(ids)
@@ -264,7 +264,7 @@ class Encoder:
             ids, scored = [*ids, self.tokenizer.convert_tokens_to_ids(missing_end)], [*scored, True]
         if True not in scored:
             raise BadRow("the chat template leaves out the reply; set model.chat_template")
-        return Reply(ids, scored)
+        return ReplyTokens(ids, scored)
 
     def _tokenize_behind(self, text: str, cut: int) -> tuple[list[int], Callable[[int], int]]:
         """As `_tokenize`, but the text up to `cut` gets the tokens that it has alone, as it does in generation."""

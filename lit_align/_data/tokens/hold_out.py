@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pyarrow.compute as pc
 
+from lit_align._core.errors import visible
 from lit_align._data.tokens.split import Split
-from lit_align._errors import visible
 
 
 def divide(sets: Mapping[str, Split], fraction: float) -> dict[str, tuple[Split, Split | None]]:

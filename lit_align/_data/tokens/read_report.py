@@ -69,6 +69,16 @@ class Tally:
             for reason, counts in theirs.items():
                 mine[reason].update(counts)
 
+    def count_record(self) -> None:
+        self.records += 1
+
+    def count_plain(self, rows: int) -> None:
+        self.plain += rows
+
+    def note_pairs(self, count: int) -> None:
+        """Note how many pairs one prompt's replies made."""
+        self.together |= count > 1
+
     def drop_kept(self, reason: str, label: str, cut: str | None) -> None:
         """Count a row as dropped that was counted as kept."""
         self.kept -= Counter([label])

@@ -5,8 +5,8 @@ import re
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
-from lit_align._data.read.example import BadRow, Example, Turn
-from lit_align._templates import KEEP_INDENT, MARK, OPEN_BLOCK, REASONING, Template, TemplateError
+from lit_align._chat.templates import KEEP_INDENT, MARK, OPEN_BLOCK, REASONING, Template, TemplateError
+from lit_align._data.formats.example import BadRow, Example, Turn
 
 _PIECES = re.compile(r"<[^<>\s]+>|\w+|.", re.DOTALL)  # tags and words, which a boundary must not split
 _WORD = "Zq7xKv9"  # stands in for a text, and comes through any quoting unchanged

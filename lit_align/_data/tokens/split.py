@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from lit_align._batch import Completion, Row
-from lit_align._data.read.example import Example
+from lit_align._core.batch import Completion, Prompt, Row
+from lit_align._core.errors import visible
+from lit_align._data.formats.example import Example
 from lit_align._data.tokens.read_report import ReadReport
-from lit_align._data.tokens.store import Table
-from lit_align._errors import visible
+from lit_align._data.tokens.store import TokenTable
 
 
 @dataclass(eq=False, repr=False)
 class Split:
     """Some rows of a cached table, ready to train on."""
 
-    table: Table
+    table: TokenTable
     rows: np.ndarray  # of the table, in source order
     files: list[str]
     limit: int
@@ -123,7 +123,12 @@ class Split:
         rejected = Completion(rest[first:], scored[first:]) if len(rest) > first else None
         source = f"{visible(self._file(index))}:{self._cell('line', index)}"
         return Row(
-            prompt, Completion(rest[:first], scored[:first]), self._cell("desirable", index), rejected, None, source
+            Prompt(prompt),
+            Completion(rest[:first], scored[:first]),
+            self._cell("desirable", index),
+            rejected,
+            None,
+            source,
         )
 
 

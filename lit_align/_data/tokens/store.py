@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from filelock import FileLock
 
-from lit_align import _files
-from lit_align._cache import cache_folder, mark_used, prepare_to_write
+from lit_align._core import storage
+from lit_align._core.cache import cache_folder, mark_used, prepare_to_write
 
 VERSION = 6  # raise it with any change to the schema, or to what a row is read or tokenized as
 
@@ -41,7 +40,7 @@ SCHEMA = pa.schema(
 Write = Callable[[pa.RecordBatch], None]
 
 
-class Table:
+class TokenTable:
     """The cached rows of one source, or of several one after another. It pickles as its paths."""
 
     def __init__(self, *paths: Path) -> None:
@@ -51,7 +50,7 @@ class Table:
         self.starts = np.cumsum([0, *map(len, tables[:-1])])  # each source's first row
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Table, self.paths
+        return TokenTable, self.paths
 
     def __len__(self) -> int:
         return self.arrow.num_rows
@@ -64,16 +63,16 @@ class Table:
         return value.values.to_numpy(zero_copy_only=False) if isinstance(value, pa.ListScalar) else value.as_py()
 
 
-def load_or_build(key: str, source: str, build: Callable[[Write], dict[str, Any]]) -> tuple[Table, dict[str, Any]]:
+def load_or_build(key: str, source: str, build: Callable[[Write], dict[str, Any]]) -> tuple[TokenTable, dict[str, Any]]:
     """`build` writes the rows and returns their counts. Of several processes, one builds and the others wait."""
     path = cache_folder("data") / f"v{VERSION}-{key}.arrow"
     counts = _load_counts(path)
     if counts is None:
         prepare_to_write("data")
-        with FileLock(path.with_suffix(".lock")):
+        with storage.lock(path.with_suffix(".lock")):
             counts = _load_counts(path) or _build(path, source, build)
     mark_used(path.with_suffix(".json"))
-    return Table(path), counts
+    return TokenTable(path), counts
 
 
 def _checksum(path: Path, counts: dict[str, Any]) -> int:
@@ -94,7 +93,7 @@ def _load_counts(path: Path) -> dict[str, Any] | None:
 
 def _build(path: Path, source: str, build: Callable[[Write], dict[str, Any]]) -> dict[str, Any]:
     with (
-        _files.replacing(path) as staged,
+        storage.replacing(path) as staged,
         pa.OSFile(str(staged), "wb") as file,
         pa.ipc.new_file(file, SCHEMA) as writer,
     ):

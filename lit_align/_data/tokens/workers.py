@@ -13,6 +13,8 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from lit_align._core.ranks import end_with_process
+
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -42,10 +44,14 @@ def in_chunks(function: Callable[[list[T]], R], items: Iterable[T]) -> Iterator[
             pending.append(chunk)
             yield chunk[1]
 
-    # A DataLoader keeps the order, bounds the work in flight, and ends its workers even if this process is killed.
+    # A DataLoader keeps the order, and bounds the work in flight.
     with warnings.catch_warnings(action="ignore"):
         options: Any = {"num_workers": count, "multiprocessing_context": "fork", "generator": torch.Generator()}
-        results = iter(DataLoader(_Work(function), None, sampler=jobs(), collate_fn=_as_it_is, **options))
+        results = iter(
+            DataLoader(
+                _Work(function), None, sampler=jobs(), collate_fn=_as_it_is, worker_init_fn=_end_with_parent, **options
+            )
+        )
     for result in results:
         chunk, _ = pending.popleft()
         yield function(chunk) if result is None else pickle.loads(result)
@@ -62,6 +68,13 @@ class _Work(Dataset[bytes | None]):
             return pickle.dumps(self.function([pickle.loads(item) for item in items]))
         except Exception:
             return None
+
+
+def _end_with_parent(_: int) -> None:
+    """Without its parent, a worker would wait for ever to hand over its last result."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None and parent.pid is not None
+    end_with_process(parent.pid)
 
 
 def _as_it_is(result: Any) -> Any:

@@ -1,0 +1,1 @@
+"""Chat templates, and the control tokens that only they may write."""

@@ -1,0 +1,227 @@
+"""A chat template, and what trial conversations show of it: how it wants its turns, and how it ends them."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from datetime import datetime
+from functools import cached_property
+from os.path import commonprefix
+from typing import Any
+
+import jinja2
+
+from lit_align._chat.control_tokens import TAG, THINK_NAME, Tags, with_guards_restored
+
+Turn = dict[str, Any]
+
+# Stands in for text, to see where the template puts it. Private-use characters start and end no real text.
+MARK = "\ue000\ue001"
+REASONING = ("reasoning_content", "reasoning", "thinking")  # the names under which templates look for it
+KEEP_INDENT = "\ufdd2\ufdd3"  # stands before an indent, where it stops a template's `trim`. It is removed afterwards
+OPEN_BLOCK = re.compile(rf"<({THINK_NAME})>(\s*)\Z")
+
+_ASKS = {"role": "user", "content": "Hi"}
+_REPLIES = {"role": "assistant", "content": MARK}
+_RESULT = {"role": "tool", "name": "f", "tool_call_id": "call00000", "content": "\ue002"}
+
+
+class TemplateError(Exception):
+    """The template refuses a conversation."""
+
+
+class Template:
+    """A tokenizer's chat template. `day` is the date that it writes, and `options` are its own variables."""
+
+    def __init__(self, tokenizer: Any, day: str | None = None, options: Mapping[str, Any] | None = None) -> None:
+        self.tokenizer, self.options = tokenizer, dict(options or {})
+        self._preamble = _clock_set_to(day, str(tokenizer.chat_template)) if day else ""
+        self._special = {
+            token for token in (*tokenizer.all_special_tokens, *tokenizer.get_added_vocab()) if token.strip()
+        }
+        self._in_blocks = False
+        if MARK not in self._trial([_ASKS, _REPLIES]):  # some templates of vision models read only lists of blocks
+            self._in_blocks = True
+            self._in_blocks = MARK in self._trial([_ASKS, _REPLIES])
+
+        after, within = (self.text([_ASKS, _REPLIES, *more]).partition(MARK)[2] for more in ([], [_ASKS]))
+        reasoned = self._trial([_ASKS, _REPLIES | dict.fromkeys(REASONING, "\ue002")])
+        # A token that also closes the reasoning cannot be where generation stops.
+        self._inside = reasoned.partition("\ue002")[2].rpartition(MARK)[0]
+        eos = tokenizer.eos_token
+        if eos and eos in commonprefix([after, within]):
+            written = self.history_end = eos
+        else:
+            written = self._first_token(after, but=self._inside)
+            self.history_end = self._first_token(within.partition(_ASKS["content"])[0])  # once more turns follow
+        # GLM's template closes no turn: the model stops by opening the next one.
+        self._next_role_ends = not written and bool(self.history_end) and within.lstrip().startswith(self.history_end)
+        self.end: str = written or (self.history_end if self._next_role_ends else eos)
+        self._after_reply = after
+        self.tail = after.partition(written)[2] if written else ""  # follows the end token, and is not scored
+
+    def text(
+        self,
+        turns: list[Turn],
+        tools: list[Any] | None = None,
+        options: Mapping[str, Any] | None = None,
+        *,
+        opening: bool = False,
+    ) -> str:
+        """The conversation as text. With `opening`, the generation prompt."""
+        if any("tool_calls" in turn for turn in turns):
+            turns = [_spelled(turn, *self._call_spelling) for turn in turns]
+        return self._apply(turns, self.options | dict(options or {}) | ({"tools": tools} if tools else {}), opening)
+
+    @cached_property
+    def call_end(self) -> str:
+        """The token that ends a turn which calls tools."""
+        for count in (2, 1):  # what follows one call may only separate it from the next
+            turns = [_ASKS, _spelled(_calling(count), *self._call_spelling)]
+            text = self._trial(turns)
+            if text.count(MARK) < count:
+                continue
+            after = text.rpartition(MARK)[2]
+            if self.end in after:
+                break
+            last = max((token for token in self._special if after.rstrip().endswith(token)), key=len, default="")
+            if self._next_role_ends:
+                last = self._first_token(self._trial([*turns, _RESULT]).rpartition(MARK)[2].removeprefix(after))
+            return last or self.end
+        return self.end
+
+    @cached_property
+    def ends(self) -> list[str]:
+        """The tokens that may end an assistant's turn, wherever it stands."""
+        return _distinct([self.end, self.call_end, self.history_end])
+
+    @property
+    def stops(self) -> list[str]:
+        """The tokens at which generation should stop."""
+        return [token for token in self.ends if token == self.end or token not in self._inside]
+
+    @property
+    def spelled_end(self) -> str:
+        """The tag with which the template ends a reply, if that is no token and no end token follows it."""
+        tag = TAG.match(self._after_reply.lstrip())
+        if not tag or self.end in self._after_reply or self._next_role_ends:
+            return ""
+        return "" if tag[0] in self.tokenizer.get_vocab() else tag[0]
+
+    def open_tag(self, options: Mapping[str, Any] | None = None) -> str:
+        """Return the think tag that the generation prompt leaves open under these options, or an empty string."""
+        if not options:
+            return self._usual_open_tag
+        return _open_tag(self._trial([_ASKS], options, opening=True))
+
+    @cached_property
+    def _usual_open_tag(self) -> str:
+        return _open_tag(self._trial([_ASKS], opening=True))
+
+    @cached_property
+    def reasoning_tags(self) -> list[Tags]:
+        """What the template writes around reasoning, such as Gemma 4's channel, and before an answer without any."""
+        opening = self._trial([_ASKS], opening=True)
+        earlier = self._trial([_ASKS, _REPLIES, _ASKS]).partition(MARK)[0]
+        header = commonprefix([opening, earlier])
+        tags = []
+        reasoned = self._trial([_ASKS, _REPLIES | dict.fromkeys(REASONING, "\ue002")])
+        if self._inside.strip() and reasoned.startswith(header):
+            tags.append((reasoned.partition("\ue002")[0].removeprefix(header).strip(), self._inside.strip()))
+        answered = self._trial([_ASKS, _REPLIES]).partition(MARK)[0].removeprefix(opening).strip()
+        if len(TAG.findall(answered)) > 1:
+            tags.append((answered, ""))
+        return [pair for pair in tags if TAG.match(pair[0])]
+
+    def has_formatted(self, prompt: str, reply: str) -> bool:
+        """Return whether plain text already opens a conversation, and hands over to the assistant, as this does."""
+        openers, handover = self._frame
+        start = prompt.lstrip().removeprefix(self.tokenizer.bos_token or "").lstrip()
+        return start.startswith(openers) and handover in "".join((prompt + reply).split())
+
+    @cached_property
+    def _frame(self) -> tuple[tuple[str, ...], str]:
+        """The tags that can start a conversation, and the text between a question and its reply, without spaces."""
+        asks = {"role": "user", "content": "\ue002"}
+        chats = [self._trial([*system, asks, _REPLIES]) for system in ([], [{"role": "system", "content": "Hi"}])]
+        starts = [TAG.match(chat.lstrip().removeprefix(self.tokenizer.bos_token or "").lstrip()) for chat in chats]
+        between = commonprefix([chats[0], self._trial([asks], opening=True)]).partition("\ue002")[2]
+        handover = re.split(rf"</?{THINK_NAME}>", between)[0]
+        return tuple(start[0] for start in starts if start), "".join(handover.split())
+
+    @cached_property
+    def _call_spelling(self) -> tuple[bool, bool]:
+        """Whether a call needs its arguments as JSON text, and null for no content. DeepSeek's templates do."""
+        spellings = [(False, False), (True, False), (False, True), (True, True)]
+        written = (each for each in spellings if MARK in self._trial([_ASKS, _spelled(_calling(1), *each)]))
+        return next(written, spellings[0])
+
+    def _apply(self, turns: list[Turn], options: dict[str, Any], opening: bool = False) -> str:
+        if self._in_blocks:
+            turns = [turn | {"content": [{"type": "text", "text": turn["content"] or ""}]} for turn in turns]
+        try:
+            template = self._preamble + self.tokenizer.get_chat_template(tools=options.get("tools"))
+            text = self.tokenizer.apply_chat_template(
+                turns, chat_template=template, tokenize=False, add_generation_prompt=opening, **options
+            )
+        except Exception as error:  # a template is a program, and may raise anything
+            raise TemplateError(str(error)) from error
+        return with_guards_restored(text)
+
+    def _trial(self, turns: list[Turn], options: Mapping[str, Any] | None = None, *, opening: bool = False) -> str:
+        """The text, or none if the template refuses."""
+        with suppress(TemplateError):
+            return self._apply(turns, self.options | dict(options or {}), opening)
+        return ""
+
+    def _first_token(self, text: str, but: str = "") -> str:
+        """The first special token in `text` that is not in `but`, or an empty string."""
+        found = [token for token in self._special if token in text and token not in but]
+        return min(found, key=lambda token: (text.index(token), -len(token)), default="")
+
+
+def variables_of(chat_template: str | Mapping[str, str] | None) -> set[str]:
+    """Return the names that a template's code reads. A word in its text, or an attribute, is not one."""
+    sources = chat_template.values() if isinstance(chat_template, Mapping) else [chat_template or ""]
+    names, previous = set(), ""
+    for source in sources:
+        with suppress(jinja2.TemplateSyntaxError):  # reported with the first conversation
+            for _, kind, text in jinja2.Environment().lex(source):
+                if kind == "name" and previous != ".":
+                    names.add(text)
+                previous = text
+    return names
+
+
+def _open_tag(generation_prompt: str) -> str:
+    block = OPEN_BLOCK.search(generation_prompt)
+    return f"<{block[1]}>" if block else ""
+
+
+def _distinct(tokens: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(filter(None, tokens)))
+
+
+def _calling(count: int) -> Turn:
+    function = {"name": "f", "arguments": {"a": MARK}}
+    calls = [{"type": "function", "id": f"call0000{i}", "function": function} for i in range(count)]
+    return {"role": "assistant", "content": "", "tool_calls": calls}
+
+
+def _spelled(turn: Turn, as_json: bool, null_content: bool) -> Turn:
+    def spelled(function: dict[str, Any]) -> dict[str, Any]:
+        if as_json and not isinstance(function["arguments"], str):
+            return function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}
+        return function
+
+    if "tool_calls" not in turn:
+        return turn
+    calls = [call | {"function": spelled(call["function"])} for call in turn["tool_calls"]]
+    return turn | {"tool_calls": calls, "content": None if null_content and not turn["content"] else turn["content"]}
+
+
+def _clock_set_to(day: str, template: str) -> str:
+    """A Jinja macro that hides transformers' `strftime_now`. A template cannot be given a Python function."""
+    codes = sorted(set(re.findall("%-?[A-Za-z]", template)))
+    filters = "".join(f"|replace({code!r}, {datetime.fromisoformat(day).strftime(code)!r})" for code in codes)
+    return f"{{% macro strftime_now(format) %}}{{{{ format{filters} }}}}{{% endmacro %}}\n"

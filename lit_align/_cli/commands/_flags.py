@@ -1,0 +1,25 @@
+"""The flags that several commands share."""
+
+from typing import Any
+
+RUN_SETTINGS = ("val_every", "save_every", "keep_last", "keep_best")
+
+
+def add_run_settings(parser: Any) -> None:
+    """Add the settings on which only `fit` acts. They are in a run's config.yaml, so every command takes them."""
+    add = parser.add_argument
+    add("--val_every", type=int | None, help="Validate every N optimizer steps, in place of after each epoch.")
+    add("--save_every", type=int | None, help="Save a checkpoint every N optimizer steps, in place of each half hour.")
+    add("--keep_last", type=int, default=1, help="How many of the latest checkpoints stay. (default: 1)")
+    add(
+        "--keep_best",
+        type=str | None,
+        help="A metric, such as val/loss or val/rewards/auroc. The checkpoint that is best by it is kept, and becomes "
+        "model/ and the subject of the report.",
+    )
+
+
+def add_checkpoint(parser: Any, purpose: str = "take the weights from") -> None:
+    """Add the flags that name a checkpoint."""
+    parser.add_argument("--ckpt_path", type=str | None, help=f"The checkpoint to {purpose}: a path, `last` or `best`.")
+    parser.add_argument("--weights_only", type=bool | None, help="false trusts any object in the checkpoint.")

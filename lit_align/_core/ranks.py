@@ -1,0 +1,60 @@
+"""Values that travel between ranks, or from the host to a rank's device."""
+
+import os
+import threading
+import time
+from typing import Any, TypeVar
+
+import torch
+from lightning.pytorch.utilities import rank_zero_only
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+def to_device(values: Any, device: torch.device, dtype: torch.dtype = torch.long) -> Tensor:
+    """Host values as a tensor. From pinned memory on CUDA, so the host does not wait for the GPU."""
+    tensor = torch.as_tensor(values, dtype=dtype)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def is_first_rank() -> bool:
+    """By the launcher's environment, so it holds before there is a Trainer."""
+    return vars(rank_zero_only)["rank"] == 0
+
+
+def sum_ranks(tensor: Tensor, world_size: int) -> Tensor:
+    """Sum in place. The job's own size decides, since a process group may be left over from another job."""
+    if world_size > 1:
+        torch.distributed.all_reduce(tensor)
+    return tensor
+
+
+def on_all_ranks(holds: bool, device: torch.device, world_size: int) -> bool:
+    return not sum_ranks(torch.tensor(int(not holds), device=device), world_size).item()
+
+
+def gather_ranks(value: T, world_size: int) -> list[T]:
+    """Each rank's value, on all ranks."""
+    values = [value] * world_size
+    if world_size > 1:
+        torch.distributed.all_gather_object(values, value)
+    return values
+
+
+def from_first_rank(value: T, device: torch.device, world_size: int) -> T:
+    box = [value]
+    if world_size > 1:
+        torch.distributed.broadcast_object_list(box, 0, device=device)
+    return box[0]
+
+
+def end_with_process(parent: int) -> None:
+    """End this process within a second of its parent, however that one ends."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

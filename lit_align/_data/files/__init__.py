@@ -1,0 +1,1 @@
+"""From what the user named to raw rows: finding sources, and reading each kind of file."""

@@ -1,0 +1,178 @@
+"""Finds the source that the user named."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NoReturn
+
+from lit_align._core.errors import UserError
+from lit_align._data.files.folders import Finder
+from lit_align._data.files.sources import SUFFIXES, ArrowRecords, Files, Records, Source, suffix_of
+from lit_align._data.files.splits import choose_split
+from lit_align._data.formats.limits import widened
+
+# NAME, NAME:SPLIT or NAME:CONFIG:SPLIT. A split may end in a slice, which has a colon of its own.
+_WITH_SPLIT = re.compile(r"(?P<name>(?:[A-Za-z]:[\\/])?[^:]+)(?::(?P<config>[\w.-]+)(?=:))?(?::(?P<split>.*))?")
+_SLICED = re.compile(r"(?P<name>.+?):?\[(?P<start>-?\d+%?|):(?P<stop>-?\d+%?|)\]")
+_WITH_SHEET = re.compile(r"(?P<name>.+\.xlsx):(?P<sheet>[^:]+)", re.IGNORECASE)
+
+
+def open_source(value: Any, role: str, encoding: str | None = None) -> Source:
+    """Return the source that a setting names, without reading its rows.
+
+    `role` is "train", "val" or "test". It chooses the split where the source has several.
+    `encoding` is the code page of the text files that are not Unicode.
+    """
+    import datasets
+
+    name = f"data.{role}"
+    _require_known(encoding)
+    finder = Finder(role, encoding)
+    if isinstance(value, str | os.PathLike):
+        return _named(os.fspath(value), finder)
+    if isinstance(value, datasets.DatasetDict):
+        split = _choose_split(value, role, name)
+        return ArrowRecords(f"{name}:{split}", value[split])
+    if isinstance(value, datasets.Dataset):
+        return ArrowRecords(name, value)
+    if hasattr(value, "iloc"):
+        return Records(name, _frame_rows(value))
+    if not isinstance(value, list | tuple):
+        raise UserError(
+            f"{name} must be a path, a Hub name, a datasets.Dataset or a list of dicts, not a {type(value).__name__}."
+        )
+    if not value or not all(isinstance(item, str | os.PathLike) for item in value):
+        return Records(name, value)
+    names = [os.fspath(item) for item in value]
+    found = [_local(item, finder) or _missing(item, role) for item in names]
+    files = finder.joined(", ".join(names), [part for each in found for part in each.parts])
+    files.add_notes([note for each in found for note in each.notes])
+    return files
+
+
+def _require_known(encoding: str | None) -> None:
+    try:
+        "text".encode("utf-8" if encoding is None else encoding)
+    except (LookupError, ValueError):
+        raise UserError(
+            f"data.encoding must name a text encoding, such as cp1252, cp949, shift_jis or gb18030, not {encoding!r}."
+        ) from None
+
+
+def _frame_rows(frame: Any) -> list[dict[str, Any]]:
+    """Return the rows of a pandas DataFrame, with None for its gaps."""
+    rows = frame.astype(object)
+    for at, dtype in enumerate(frame.dtypes):
+        if str(dtype).lower() in ("float16", "float32"):
+            rows.iloc[:, at] = widened(frame.iloc[:, at].to_numpy(str(dtype).lower(), na_value=float("nan")))
+    return rows.where(frame.notna(), None).to_dict("records")
+
+
+def _named(text: str, finder: Finder) -> Source:
+    role = finder.role
+    if text == "demo" and not Path(text).is_file():
+        demo = finder.files("demo", [Path(__file__).with_name("demo.jsonl")])
+        demo.call_files("demo")
+        return demo
+    parts = _WITH_SPLIT.fullmatch(text)
+    on_the_hub = parts and parts["split"] and _could_be_on_the_hub(parts["name"])  # `datasets` slices its own splits
+    if not on_the_hub and not os.path.exists(text) and (sliced := _SLICED.fullmatch(text)):
+        source = _named(sliced["name"], finder)
+        source.keep_slice(text, sliced["start"], sliced["stop"])
+        return source
+    if parts and any(Path(parts["name"], mark).expanduser().is_file() for mark in ("state.json", "dataset_dict.json")):
+        return _dataset(text, role, **parts.groupdict(), saved=True)
+    if files := _local(text, finder):
+        return files
+    if parts and _could_be_on_the_hub(parts["name"]):
+        return _dataset(text, role, **parts.groupdict(), saved=False)
+    return _missing(text, role)
+
+
+def _local(text: str, finder: Finder) -> Files | None:
+    """Return the files of PATH, PATH:SPLIT or WORKBOOK:SHEET, or None if there are none."""
+    if files := finder.find(text):
+        return files
+    if sheet := _WITH_SHEET.fullmatch(text):
+        return finder.find(sheet["name"], sheet["sheet"])
+    parts = _WITH_SPLIT.fullmatch(text)
+    if parts and parts["split"] and not parts["config"]:
+        return finder.find(parts["name"], parts["split"])
+    return None
+
+
+def _missing(text: str, role: str) -> NoReturn:
+    where = "" if os.path.isabs(os.path.expanduser(text)) else f" (looked in {Path.cwd()})"
+    what = "no file matches" if re.search(r"[*?]", text) else "there is no file or folder"
+    raise UserError(f"data.{role}: {what} {text!r}{where}.")
+
+
+def _could_be_on_the_hub(name: str) -> bool:
+    """Return False if the name looks like a path, so that a typing mistake is not answered by the network."""
+    match = re.fullmatch(r"(\w[\w.-]*/\w[\w.-]*)(@[\w./-]+)?", name)
+    if match is None or suffix_of(Path(name)) in (*SUFFIXES, ".txt", ".xls", ".arrow"):
+        return False
+    return not Path(match[1]).parent.is_dir()
+
+
+def _choose_split(splits: Mapping[str, Any], role: str, name: str, fix: str = "Choose one") -> str:
+    if split := choose_split(splits, role):
+        return split
+    raise UserError(f"data.{role}: {name} has the splits {', '.join(sorted(splits))}. {fix}.")
+
+
+def _dataset(text: str, role: str, name: str, config: str | None, split: str | None, *, saved: bool) -> Source:
+    import datasets
+
+    try:
+        if saved:
+            data = datasets.load_from_disk(os.path.expanduser(name))
+        else:
+            data = _from_the_hub(name, config, split or None)
+    except Exception as error:  # the Hub's client, the network and each file format have their own
+        what = (
+            f"{name} cannot be loaded"
+            if saved
+            else f"there is no file or folder {name!r}, and no such Hub data set was loaded"
+        )
+        raise UserError(f"data.{role}: {what}: {error}") from error
+    if not isinstance(data, Mapping):
+        return ArrowRecords(text, data)
+    if split and split not in data:
+        raise UserError(f"data.{role}: {name} has the splits {', '.join(data)}, and no {split!r}.")
+    prefix = f"{name}:{config}" if config else name
+    split = split or _choose_split(data, role, name, f"Choose one, as in {prefix}:SPLIT")
+    return ArrowRecords(f"{prefix}:{split}", data[split])
+
+
+def _from_the_hub(name: str, config: str | None, split: str | None) -> Any:
+    """With no network, `datasets` retries for 20 s before it looks in its cache. One request tells us sooner."""
+    import datasets
+    from huggingface_hub import HfApi
+    from huggingface_hub.errors import HfHubHTTPError
+
+    name, _, revision = name.partition("@")
+    pinned = {"revision": revision} if revision else {}
+    offline = datasets.config.HF_HUB_OFFLINE
+    try:
+        try:
+            HfApi().dataset_info(name, timeout=10, expand=["sha"])
+        except Exception as error:
+            datasets.config.HF_HUB_OFFLINE = not isinstance(error, HfHubHTTPError)
+        data = datasets.load_dataset(name, config, split=split, **pinned)
+        if revision and datasets.config.HF_HUB_OFFLINE:
+            _require_revision(data, revision)
+        return data
+    finally:
+        datasets.config.HF_HUB_OFFLINE = offline
+
+
+def _require_revision(data: Any, revision: str) -> None:
+    """Refuse another commit: offline, `datasets` takes its newest copy, from a folder that the commit names."""
+    parts = data.values() if isinstance(data, Mapping) else [data]
+    folders = {Path(file["filename"]).parent.name for part in parts for file in part.cache_files}
+    if not all(folder.startswith(revision) for folder in folders):
+        raise ConnectionError(
+            f"the Hub cannot be reached, and the cached copy is of the commit {min(folders)}, not of {revision!r}"
+        )

@@ -1,0 +1,134 @@
+"""Rows of a Parquet file. A few bytes of one can stand for gigabytes, so sizes are known before values are made."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lit_align._data.files.tables import Knows
+from lit_align._data.files.text_files import BadFile, Lines, open_bytes
+from lit_align._data.formats.cells import ArrowRow
+from lit_align._data.formats.example import BadRow
+from lit_align._data.formats.labels import word_meaning
+from lit_align._data.formats.limits import MAX_CHARACTERS, MAX_LINE, TOO_LARGE, WrittenNumber
+
+_LARGE_CHUNK, _MOST_COMPRESSION = 1 << 27, 500  # a column of a row group, in bytes
+
+
+def read_parquet(path: Path, needs: Knows) -> Lines:
+    import pyarrow.parquet as pq
+
+    with open_bytes(path) as stream:
+        metadata = pq.read_metadata(stream)
+        schema = pq.ParquetFile(stream, metadata=metadata, arrow_extensions_enabled=True).schema_arrow
+        names = [name for name in schema.names if needs(name)]
+        unread = {name: "not read" for name in schema.names if name not in names}
+        # `datasets` keeps the names of a ClassLabel here.
+        info = json.loads((metadata.metadata or {}).get(b"huggingface", "{}")).get("info", {})
+        features = info.get("features", {}).items()
+        classes = {column: feature.get("names") for column, feature in features if isinstance(feature, dict)}
+
+        def rows() -> Iterator[Any]:
+            for at in range(metadata.num_row_groups):
+                count, repeating = _plan(metadata.row_group(at), names)
+                file = pq.ParquetFile(stream, metadata=metadata, read_dictionary=repeating)
+                for batch in file.iter_batches(count, [at], names):
+                    yield from (row if isinstance(row, BadRow) else row | unread for row in _rows(batch))
+
+        types = {name: schema.field(name).type for name in names}
+        yield from enumerate(arrow_rows(rows(), types, {name: classes.get(name) for name in names}, raw=True), 1)
+
+
+def _plan(group: Any, names: list[str]) -> tuple[int, list[str]]:
+    """How many rows to read at once, and the columns whose repeated values must not be written out."""
+    total, repeating = 0, []
+    for chunk in map(group.column, range(group.num_columns)):
+        path = chunk.path_in_schema
+        if not any(path == name or path.startswith(f"{name}.") for name in names):
+            continue
+        total += (size := max(chunk.total_uncompressed_size, 4 * chunk.num_values))
+        inflates = chunk.total_uncompressed_size > _MOST_COMPRESSION * chunk.total_compressed_size
+        if size > _LARGE_CHUNK and (inflates or size > MAX_CHARACTERS * group.num_rows):
+            raise BadFile(None, f"{TOO_LARGE}: the column {path!r} unpacks to {size:,} bytes")
+        if chunk.physical_type == "BYTE_ARRAY" and chunk.has_dictionary_page:
+            repeating += [] if any(name.startswith("DELTA") for name in chunk.encodings) else [path]
+    return min(max(MAX_LINE * group.num_rows // max(total, 1), 1), 256), repeating
+
+
+def _rows(batch: pa.RecordBatch) -> Iterator[Any]:
+    sizes = sum(map(_sizes, batch.columns), np.zeros(len(batch)))
+    if sizes.sum() <= MAX_LINE:
+        yield from batch.to_pylist()
+    else:
+        for at, size in enumerate(sizes):
+            yield BadRow(TOO_LARGE) if size > MAX_LINE else batch.slice(at, 1).to_pylist()[0]
+
+
+def _sizes(array: Any) -> np.ndarray:
+    """About how many bytes each value holds."""
+    if isinstance(array, pa.ExtensionArray):
+        return _sizes(array.storage)
+    if isinstance(array, pa.DictionaryArray):
+        return np.append(_sizes(array.dictionary), 0)[array.indices.cast(pa.int64()).fill_null(-1).to_numpy()]
+    if isinstance(array, pa.StructArray):
+        return sum(map(_sizes, array.flatten()), np.ones(len(array)))
+    if isinstance(array, pa.ListArray | pa.LargeListArray):
+        return np.diff(np.append(0, _sizes(array.values).cumsum())[array.offsets.to_numpy()])
+    if isinstance(array, pa.StringArray | pa.LargeStringArray | pa.BinaryArray | pa.LargeBinaryArray):
+        return pc.binary_length(array).fill_null(0).to_numpy()
+    return np.ones(len(array))
+
+
+def _converter(kind: pa.DataType, *, raw: bool) -> Callable[[Any], Any] | None:
+    """Return the function that makes a value of this Arrow type what its writer meant, or None if it is that already.
+
+    `raw` values come straight from Arrow, and the others from `datasets`, which has parsed JSON-typed text.
+    """
+    if pa.types.is_float32(kind) or pa.types.is_float16(kind):
+        short = kind.to_pandas_dtype()
+        return lambda number: float(str(short(number)))  # 4.1, where a plain cast gives 4.0999999
+    if raw and isinstance(kind, pa.JsonType):
+        return lambda text: json.loads(text, parse_float=WrittenNumber)
+    if pa.types.is_dictionary(kind):
+        return _converter(kind.value_type, raw=raw)
+    if raw and pa.types.is_map(kind):
+        of_item = _converter(kind.item_type, raw=raw)
+        return lambda pairs: {key: _converted(item, of_item) for key, item in pairs}
+    if pa.types.is_struct(kind):
+        of_field = {field.name: _converter(field.type, raw=raw) for field in kind}
+        if any(of_field.values()):
+            return lambda fields: {name: _converted(item, of_field.get(name)) for name, item in fields.items()}
+    is_list = isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+    if is_list and (of_each := _converter(kind.value_type, raw=raw)):
+        return lambda items: [_converted(item, of_each) for item in items]
+    return None
+
+
+def _converted(value: Any, convert: Callable[[Any], Any] | None) -> Any:
+    return value if value is None or convert is None else convert(value)
+
+
+def arrow_rows(
+    rows: Iterable[Any], types: dict[str, pa.DataType], names: dict[str, Any], *, raw: bool
+) -> Iterator[ArrowRow | BadRow]:
+    """Yield the rows with plain values. Where the `names` of a ClassLabel have a meaning, they are the label."""
+    converters = {column: convert for column, kind in types.items() if (convert := _converter(kind, raw=raw))}
+    classes = {
+        column: dict(enumerate(words))
+        for column, words in names.items()
+        if words and all(word_meaning(word) is not None for word in words)
+    }
+    converters |= {column: words.get for column, words in classes.items()}  # class 0 may be "good"; -1 is no class
+    for row in rows:
+        if isinstance(row, BadRow):
+            yield row
+            continue
+        try:
+            row = ArrowRow({column: _converted(value, converters.get(column)) for column, value in row.items()})
+        except (ValueError, RecursionError) as error:
+            row = BadRow(f"a column of the type JSON holds something else ({error})")
+        yield row

@@ -1,0 +1,297 @@
+"""The three kinds of source, files, a `datasets.Dataset` and a list, behind one way to hash and to read them."""
+
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from functools import partial
+from hashlib import sha256
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from lit_align._core.errors import UserError
+from lit_align._data.files.content import Content, content_of, copies
+from lit_align._data.files.parquet import arrow_rows, read_parquet
+from lit_align._data.files.tables import Wanted, read_csv
+from lit_align._data.files.text_files import BadFile, Lines, find_encoding, open_bytes, read_json
+from lit_align._data.files.xlsx import choose_sheets, open_sheets, sheet_titles
+
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx")
+OTHER_SPREADSHEETS = (".xls", ".xlsb", ".ods", ".numbers")
+
+_COMPRESSED = re.compile(r"\.(gz|bz2|xz|lzma|zst|lz4)$")
+# What logrotate and Python's logging add to a name: ".1", "-20260131" or ".2026-01-31_09".
+_ROTATED = re.compile(rf"(.*(?:{'|'.join(map(re.escape, SUFFIXES))}))[._-]\d[\dtz:._-]*")
+_PACKED_STARTS = {b"\x1f\x8b": "ends in .gz", b"\x28\xb5\x2f\xfd": "ends in .zst, with zstandard installed"}
+
+
+def _bare_name(path: Path) -> Path:
+    """Return a file's name in lower case, without what compression and log rotation have added."""
+    name = _COMPRESSED.sub("", path.name.lower())
+    rotated = _ROTATED.fullmatch(name)
+    return Path(rotated[1] if rotated else name)
+
+
+def suffix_of(path: Path) -> str:
+    """Return the suffix that names a file's format: ".jsonl" for feedback.jsonl.2.gz."""
+    return _bare_name(path).suffix
+
+
+def stem_of(path: Path) -> str:
+    """Return what stands before that suffix."""
+    return _bare_name(path).stem
+
+
+def writable(name: str) -> str:
+    """Return a name that any UTF-8 file can hold. The bytes of a Latin-1 file name are spelled out."""
+    return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
+
+
+class Source(ABC):
+    """Where rows come from."""
+
+    def __init__(self, name: str, files: list[str] | None = None) -> None:
+        self.name = writable(name)
+        self.files = [writable(file) for file in files or [name]]  # a workbook with several sheets has one for each
+        self.notes: list[str] = []  # on what was chosen when the source was found
+        self.remarks: list[tuple[int, str]] = []  # on how a file was read, by its index in `files`
+        self.slice = ("", "")  # the records to read, as the user wrote the two ends: "", "100", "-100" or "10%"
+
+    @abstractmethod
+    def digest(self) -> str:
+        """Return a hash of the content, wherever it lies."""
+
+    @contextmanager
+    def frozen(self) -> Iterator[None]:
+        """Within the block, read exactly the content that `digest` stands for."""
+        yield
+
+    def add_notes(self, notes: list[str]) -> None:
+        """Say what was chosen or left out when the source was found."""
+        self.notes += notes
+
+    def keep_slice(self, name: str, start: str, stop: str) -> None:
+        """Read only some records from now on."""
+        self.name = writable(name)
+        self.slice = (start, stop)
+
+    def call_files(self, name: str) -> None:
+        """Give every file this name in messages."""
+        self.files = [name] * len(self.files)
+
+    @abstractmethod
+    def read(self, wanted: Wanted) -> Generator[tuple[int, int, Any], None, None]:
+        """Yield each row, or BadRow, behind its file's index and its line."""
+
+    def records(self, wanted: Wanted) -> Generator[tuple[int, int, int, Any], None, None]:
+        """Each row, or BadRow, behind its file's index, its line and its number. Without lines, rows count from 1."""
+        start, stop = self._bounds(wanted)
+        with closing(self.read(wanted)) as rows:
+            for number, (file, line, row) in islice(enumerate(rows), start, stop):
+                yield file, line, number, row
+
+    def _bounds(self, wanted: Wanted) -> tuple[int | None, int | None]:
+        """`slice` in records, rounded as `datasets` does."""
+        if all(bound.isdigit() or not bound for bound in self.slice):
+            start, stop = (int(bound) if bound else None for bound in self.slice)
+            return start, stop
+        count = sum(1 for _ in self.read(wanted))
+        ends = (round(float(end[:-1]) * count / 100) if "%" in end else int(end) if end else None for end in self.slice)
+        return slice(*ends).indices(count)[:2]
+
+    def estimate_rows(self) -> int | None:
+        """For the progress bar."""
+        return None
+
+
+class Part(NamedTuple):
+    """A file, or the one sheet of it that the user named."""
+
+    path: Path
+    sheet: str | None = None
+
+
+class Files(Source):
+    """One or more files. `role` chooses among the splits inside a file."""
+
+    def __init__(self, name: str, parts: list[Part], role: str, encoding: str | None = None) -> None:
+        self.parts = parts
+        self.paths = [part.path for part in parts]
+        self._role = role
+        self._encoding = encoding
+        self._index: dict[tuple[Part, str | None], int] = {}  # into `files`, by the part and its sheet's title
+        self._contents: dict[Path, Content] = {}
+        self._copies: dict[Path, Path] = {}  # that are read in place of the files, while those are frozen
+        shown: list[str] = []
+        for part in parts:
+            titles = sheet_titles(part.path) if suffix_of(part.path) in (".xlsx", ".xlsm") else []
+            self._index[part, None] = len(shown)
+            shown.append(str(part.path))
+            for title in titles if len(titles) > 1 else ():
+                self._index[part, title] = len(shown)
+                shown.append(f"{part.path}:{title}")
+        super().__init__(name, shown)
+
+    def digest(self) -> str:
+        digests = []
+        for path, sheet in self.parts:
+            digests.append(suffix_of(path) + self._content(path).digest)
+            if sheet:
+                digests.append(f"sheet {sheet}")
+            if self._role != "train" and suffix_of(path) not in (".jsonl", ".csv", ".parquet"):  # it may hold splits
+                digests.append(self._role)
+        return " ".join(digests)
+
+    def _content(self, path: Path) -> Content:
+        """Return what the file held when we first looked."""
+        if path not in self._contents:
+            self._contents[path] = content_of(path)
+        return self._contents[path]
+
+    @contextmanager
+    def frozen(self) -> Iterator[None]:
+        with copies({path: self._content(path) for path in self.paths}) as self._copies:
+            try:
+                yield
+            finally:
+                self._copies = {}
+
+    def estimate_rows(self) -> int | None:
+        if any(self.slice) or not all(path.suffix == ".jsonl" for path in self.paths):
+            return None
+        lines = 0
+        for path in self.paths:
+            with self._copies.get(path, path).open("rb") as file:
+                lines += sum(block.count(b"\n") for block in iter(partial(file.read, 1 << 20), b""))
+        return lines
+
+    def read(self, wanted: Wanted) -> Generator[tuple[int, int, Any], None, None]:
+        self.remarks.clear()
+        for part in self.parts:
+            file = self._index[part, None]
+            with self._naming(file):
+                path = self._copies.get(part.path, part.path)
+                kind = _kind_of(path)
+                if kind == "xlsx":
+                    yield from self._read_workbook(part, path, wanted)
+                else:
+                    yield from ((file, line, row) for line, row in self._read_file(path, kind, wanted))
+
+    @contextmanager
+    def _naming(self, file: int) -> Iterator[None]:
+        """Turn an error in the block into a message that names the file."""
+        try:
+            yield
+        except UserError:
+            raise
+        except BadFile as error:
+            line, cause = error.args
+            raise UserError(f"{self.files[file]}{f':{line}' if line else ''}: {cause}.") from None
+        except Exception as error:  # on a damaged file, gzip, Arrow and openpyxl raise a dozen kinds between them
+            raise UserError(f"{self.files[file]} is damaged, or is not what its name says: {error}") from error
+
+    def _read_file(self, path: Path, kind: str, wanted: Wanted) -> Lines:
+        if kind == "parquet":
+            return read_parquet(path, wanted.needs)
+        encoding = find_encoding(path, self._encoding)
+        if kind == "json":
+            return read_json(path, encoding, self._role, lines=suffix_of(path) != ".json")
+        return read_csv(path, encoding, wanted.knows)
+
+    def _read_workbook(self, part: Part, path: Path, wanted: Wanted) -> Iterator[tuple[int, int, Any]]:
+        workbook = self._index[part, None]
+        with open_sheets(path, wanted.knows) as sheets:
+            chosen = choose_sheets(sheets, self._role, part.sheet)
+            others = [repr(sheet.title) for sheet in sheets if sheet not in chosen and sheet.width()]
+            if others and not part.sheet:
+                self.remarks.append((workbook, f"sheets of other columns or splits are left out: {', '.join(others)}"))
+            for sheet in chosen:
+                file = self._index.get((part, sheet.title), workbook)
+                with self._naming(file):
+                    yield from ((file, line, row) for line, row in sheet.rows())
+
+
+def _kind_of(path: Path) -> str:
+    """Return "parquet", "xlsx", "json" or "csv", by the file's first bytes and its name."""
+    suffix = suffix_of(path)
+    if suffix in (".zip", ".7z", ".rar", ".tar", ".tgz"):
+        raise BadFile(None, "an archive cannot be read. Unpack it, and give its folder")
+    with open_bytes(path) as stream:
+        start = stream.read(4)
+    for mark, condition in _PACKED_STARTS.items():
+        if start.startswith(mark):
+            raise BadFile(None, f"it is compressed, and is unpacked only if its name {condition}")
+    if start == b"PAR1" or suffix == ".parquet":
+        return "parquet"
+    if start == b"\xd0\xcf\x11\xe0" or suffix in OTHER_SPREADSHEETS:
+        raise BadFile(None, "this kind of spreadsheet cannot be read. Save it as xlsx or CSV, with no password")
+    if start == b"PK\x03\x04" or suffix == ".xlsx":
+        return "xlsx"
+    looks_like_json = start.removeprefix(b"\xef\xbb\xbf").startswith((b"{", b"["))
+    if "json" in suffix or (suffix not in SUFFIXES and looks_like_json):
+        return "json"
+    return "csv"
+
+
+class Records(Source):
+    """Rows in memory."""
+
+    def __init__(self, name: str, rows: Sequence[Any]) -> None:
+        super().__init__(name)
+        self.rows = rows
+
+    def digest(self) -> str:
+        return digest_of_rows(self.rows)
+
+    def estimate_rows(self) -> int:
+        return len(self.rows)
+
+    def read(self, wanted: Wanted) -> Generator[tuple[int, int, Any], None, None]:
+        return ((0, number, row) for number, row in enumerate(self.rows, 1))
+
+
+def digest_of_rows(rows: Iterable[Any]) -> str:
+    """Return a hash of rows in memory."""
+    state = sha256()
+    for row in rows:
+        try:
+            text = json.dumps(row, default=lambda value: value.tolist() if hasattr(value, "tolist") else repr(value))
+        except (TypeError, ValueError, RecursionError):  # odd keys, or a row that the reader will refuse
+            text = _bounded_repr(row)
+        state.update(text.encode(errors="backslashreplace") + b"\n")
+    return state.hexdigest()
+
+
+def _bounded_repr(row: Any) -> str:
+    try:
+        return repr(row)
+    except (RecursionError, ValueError):
+        return f"unprintable {id(row)}"
+
+
+class ArrowRecords(Records):
+    """A `datasets.Dataset`."""
+
+    rows: Any
+
+    def digest(self) -> str:
+        if self.rows.format["type"] == "custom":  # rows are made as they are read
+            return super().digest()
+        # Its own fingerprint names the steps that made it, and misses a change to what they read.
+        state = sha256(repr(self.rows.features).encode())
+        for table in self.rows.with_format("arrow").iter(4096):
+            for batch in table.to_batches():
+                state.update(batch.serialize())
+        return state.hexdigest()
+
+    def read(self, wanted: Wanted) -> Generator[tuple[int, int, Any], None, None]:
+        features = self.rows.features
+        names = {column: getattr(feature, "names", None) for column, feature in features.items()}
+        if self.rows.format["type"] == "custom":  # the features do not describe the rows that it makes
+            rows = arrow_rows(self.rows, {}, names, raw=False)
+        else:
+            types = {field.name: field.type for field in features.arrow_schema}
+            rows = arrow_rows(self.rows.with_format(None), types, names, raw=False)
+        return ((0, number, row) for number, row in enumerate(rows, 1))

@@ -1,0 +1,1 @@
+"""From a raw row to examples: recognising formats, columns and labels."""

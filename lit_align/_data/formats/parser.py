@@ -1,0 +1,296 @@
+"""Recognises each row's format from its columns, and reads it into examples."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from lit_align._data.formats import turns as chat
+from lit_align._data.formats.assemble import assemble, find_prompt, read_messages, read_tools, with_system
+from lit_align._data.formats.candidates import Candidates, read_candidates
+from lit_align._data.formats.cells import decoded, without_nulls
+from lit_align._data.formats.columns import MEDIA, Columns, Fields, Seen, listed, normalized
+from lit_align._data.formats.example import BadRow, Dropped, Example, Missing, Scored, quote
+from lit_align._data.formats.labels import TIE, UNRATED, Labels, as_score
+from lit_align._data.formats.votes import a_wins
+from lit_align._data.formats.whole_source import Learned, refuse_unread_rating
+
+Parsed = tuple[str, Sequence[Example | Scored | Dropped]]  # the format's name, and what the row holds
+# What the rows are for: a paired loss, an unpaired one, supervised learning, or sampling.
+Use = Literal["pairs", "labels", "replies", "prompts"]
+
+
+class Parser:
+    """The reader of one source's rows, in any format that we know."""
+
+    def __init__(
+        self, columns: Columns, threshold: float | None, use: Use, *, chat: bool, unrated: str, learned: Learned
+    ) -> None:
+        self.columns = columns
+        self.labels = Labels(threshold, zero_is_tie=learned.zero_is_tie)
+        self.use = use
+        self.learned = learned
+        self.trains_unrated = use == "replies" and unrated == "desirable"
+        self.chat = chat  # whether plain text will go through the chat template
+        self._seen: Seen = Counter()
+
+    def parse(self, row: Any) -> Parsed:
+        if self.use == "prompts" and isinstance(row, str):
+            row = {"prompt": row}
+        if chat.is_chat(row):
+            row = {"messages": row}
+        fields = self.columns.pick(row, self._seen)
+        for name in MEDIA:
+            if fields.holds_something(name):
+                raise BadRow(
+                    f"the column {fields.name(name)!r} holds {name}, and only text can be trained on. "
+                    f"If the text stands without them, hide the column with data.columns: {{{name}: null}}"
+                )
+        kwargs = without_nulls(decoded(fields.get("chat_template_kwargs"))) or None
+        if not isinstance(kwargs, dict | None):
+            raise BadRow(f"chat_template_kwargs must be a mapping, not {quote(kwargs)}")
+        try:
+            name, found = self._parse(fields)
+        except Missing as missing:
+            raise BadRow(f"there is no {missing}; {self._how_to_name(fields)}") from None
+        if not all(isinstance(item, Dropped) for item in found):
+            self._seen["serialized turns", fields.has_serialized_turns] += 1
+        return name, [_finished(item, fields, kwargs) for item in found]
+
+    def take_seen(self) -> Seen:
+        """What was met since the last call."""
+        seen, self._seen = self._seen, Counter()
+        return seen + Counter(("number", number) for number in self.labels.numbers)
+
+    def _how_to_name(self, fields: Fields) -> str:
+        advice = (
+            f"the columns are {listed(fields.row)}. data.columns maps other names and dotted paths, as in "
+            "{prompt: query, completion: answer, label: feedback.vote}, and data.transform rewrites rows"
+        )
+        if fields.in_table and not any(map(self.columns.knows, fields.row)):
+            advice += ". If those are values, the table has no header row: add one, such as prompt,completion,label"
+        return advice
+
+    def _parse(self, fields: Fields) -> Parsed:
+        if fields.in_table and fields.filled("label") and not (fields.filled("chosen") or fields.filled("rejected")):
+            fields.hide("chosen", "rejected")  # the columns of other rows
+        has_reply = any(name in fields for name in ("chosen", "rejected", "completion"))
+        if "preferred_output" in fields or "non_preferred_output" in fields:
+            return self._openai(fields)
+        if fields.is_mapped("completions"):
+            return self._scored(fields, read_candidates(fields, "completions"))
+        for name in ("output_a", "output_b"):
+            if name in fields and (not has_reply or fields.is_mapped(name) or normalized(fields.name(name)) == name):
+                return self._side_by_side(fields)
+        if "chosen" in fields or "rejected" in fields:
+            return self._pair(fields)
+        if "completion" in fields and (fields.filled("prompt") or not _is_log(fields)):
+            return self._listed(fields) or self._single(fields)
+        if "completions" in fields and not _is_log(fields):
+            return self._scored(fields, read_candidates(fields, "completions"))
+        if "messages" in fields:
+            return self._log(fields)
+        if self.use == "prompts" and find_prompt(fields, [""]) is not None:
+            return "prompts", [self._example(fields, [""])]
+        raise Missing("prompt" if self.use == "prompts" else "completion (or chosen and rejected, or messages)")
+
+    def _example(self, fields: Fields, replies: list[Any]) -> Example:
+        return assemble(fields, replies, templated=self.chat)
+
+    def _openai(self, fields: Fields) -> Parsed:
+        request, *replies = map(decoded, _need(fields, "input", "preferred_output", "non_preferred_output"))
+        if not isinstance(request, dict) or not request.get("messages"):
+            raise BadRow(f"input must hold messages, and is {quote(request)}")
+        fields.hide("prompt", "system", "history")
+        for name in ("messages", "tools"):
+            fields.put(name, request.get(name), like="input")
+        return "OpenAI preference pairs", [self._example(fields, replies)]
+
+    def _side_by_side(self, fields: Fields) -> Parsed:
+        replies = _need(fields, "output_a", "output_b")
+        name = "HALOs pairs" if normalized(fields.name("output_a")) == "output_a" else "votes between two replies"
+        if any(reply is None or (isinstance(texts := decoded(reply), list) and None in texts) for reply in replies):
+            return name, [Dropped("null reply")]  # an arena logs one where a model failed to answer
+        first = self.use == "prompts" or a_wins(fields)
+        if isinstance(first, Dropped):
+            return name, [first]
+        return name, [self._example(fields, replies if first else replies[::-1])]
+
+    def _pair(self, fields: Fields) -> Parsed:
+        if "chosen" not in fields and "completion" in fields:
+            fields.put("chosen", fields["completion"], like="completion")
+        elif "chosen" not in fields and _is_log(fields):  # ms-swift: the conversation ends in the chosen reply
+            turns, rejected = read_messages(fields), chat.turns_or_text(fields["rejected"], in_table=fields.in_table)
+            whole = isinstance(rejected, list) and rejected and rejected[0]["role"] != "assistant"
+            fields.put("chosen", turns if whole else turns[-1:], like="messages")
+            fields.put("prompt", None if whole else turns[:-1], like="messages")
+            fields.hide(*(["prompt", "messages"] if whole else []))
+            return "ms-swift pairs", [self._example(fields, _need(fields, "chosen", "rejected"))]
+        replies = _need(fields, "chosen", "rejected")
+        example = self._example(fields, replies)
+        return f"{_family(fields, 'chosen')} pairs", [example]
+
+    def _listed(self, fields: Fields) -> Parsed | None:
+        """A row whose one column for the reply holds several."""
+        value = fields["completion"]
+        alpaca = "instruction" in fields and not any(map(fields.has_column, ("label", "score", "scores", "ranks")))
+        marked = fields.filled("scores") or fields.filled("ranks")
+        replies = decoded(value) if fields.in_table and (marked or (alpaca and self.use != "replies")) else value
+        if not isinstance(replies, list) or len(replies) < 2:
+            return None
+        if not all(isinstance(reply, str) and not chat.looks_like_turns(reply) for reply in replies):
+            return None
+        if alpaca and len(replies) == 2:
+            fields.remark(f"{fields.name('completion')!r} lists two replies, and the first is taken as the better one")
+            return "Alpaca rankings", [self._example(fields, replies)]
+        candidates = read_candidates(fields, "completion") if marked else None
+        return candidates and self._scored(fields, candidates)
+
+    def _scored(self, fields: Fields, candidates: Candidates) -> Parsed:
+        name = f"replies {'ranked' if candidates.ranked else 'scored'} by {candidates.by}"
+        if self.use == "prompts":
+            return name, [self._example(fields, candidates.replies[:1] or [""])]
+        examples = [self._example(fields, [reply]) for reply in candidates.replies]
+        if any(example.is_chat for example in examples):
+            examples = [example.as_chat() for example in examples]
+        if any(example.prompt != examples[0].prompt for example in examples):
+            raise BadRow("the replies differ before the assistant speaks, so they have no common prompt")
+        if candidates.marks is None:
+            self._seen["label", False] += self.use == "replies"
+            trained = self.trains_unrated or (self.use == "replies" and not self.learned.has_ratings)
+            return "replies with no scores", examples if trained and examples else [UNRATED]
+        self._seen["label", True] += 1
+        scores = candidates.scores()
+        rated = [(example, score) for example, score in zip(examples, scores, strict=True) if score is not None]
+        unscored = [example for example, score in zip(examples, scores, strict=True) if score is None]
+        unrated = unscored if self.trains_unrated else [UNRATED] * len(unscored)
+        if not rated:
+            return name, unrated or [UNRATED]
+        if self.use != "pairs" and not candidates.ranked:
+            worded = all(isinstance(mark, bool | None) for mark in candidates.marks)
+            if (threshold := 1 if worded else self.labels.threshold) is not None:
+                return name, [*(example._replace(desirable=score >= threshold) for example, score in rated), *unrated]
+        if self.use == "labels":
+            hint = "" if candidates.ranked else "; with data.label_threshold, each reply is labelled by its score"
+            fields.remark(f"a prompt's best reply is desirable, and its worst is undesirable{hint}")
+        return name, [Scored([example for example, _ in rated], [score for _, score in rated]), *unrated]
+
+    def _single(self, fields: Fields) -> Parsed:
+        kind = fields.row.get("type")
+        family = "HALOs" if isinstance(kind, str) and kind == "binary_feedback" else _family(fields, "completion")
+        how, verdict = self._verdict(fields)
+        if isinstance(verdict, Dropped):
+            return f"{family} rows {how}", [verdict]
+        return f"{family} rows {how}", [_judged(self._example(fields, [fields["completion"]]), verdict)]
+
+    def _verdict(self, fields: Fields) -> tuple[str, bool | float | Dropped | None]:
+        """What a row says of its one reply: a label, a score to make pairs by, or None where it need say nothing."""
+        labelled, scored = fields.has_column("label"), fields.has_column("score")
+        if self.use == "prompts":
+            return "with labels", None
+        if self.use == "pairs" and scored and not fields.is_mapped("label"):
+            score = as_score(fields.get("score"))
+            return "with scores", UNRATED if score is None else score
+        if scored and not fields.is_mapped("label") and (fields.is_mapped("score") or not labelled):
+            return "with scores", self._label(fields, "score")
+        if self.use != "replies" or labelled:
+            return "with labels", self._label(fields, "label")
+        self._seen["label", False] += 1
+        if self.learned.has_ratings and not self.trains_unrated:
+            return "with labels", UNRATED
+        if "label" not in self.columns.mapping:
+            refuse_unread_rating(fields.row)
+        return "with no labels", None
+
+    def _label(self, fields: Fields, column: str) -> bool | Dropped | None:
+        """Return the row's label, or None for an unrated row that is trained all the same."""
+        self._seen["label", True] += 1
+        label = self.labels.read(fields.get(column))
+        return None if label == UNRATED and self.trains_unrated else label
+
+    def _log(self, fields: Fields) -> Parsed:
+        """One example for each rated turn. Where none is rated, the row's label is that of the last reply."""
+        if isinstance(fields["messages"], str) and chat.is_transcript(fields["messages"]):
+            fields.put("completion", fields["messages"], like="messages")
+            fields.hide("messages")
+            return self._single(fields)
+        with fields.reading("messages") as value:
+            raw = chat.raw_turns(value)
+            turns = chat.read_turns(raw)
+        tools = read_tools(fields)
+        examples: list[Example | Dropped] = []
+        for at, turn in enumerate([] if self.use == "prompts" else turns):
+            label = self.labels.read(_rating(raw[at]) if turn["role"] == "assistant" else None)
+            if isinstance(label, bool):
+                examples.append(Example(with_system(fields, turns[:at]), ([turn],), label, tools, at))
+            elif label == TIE:
+                examples.append(label)
+        if examples:
+            self._seen["label", True] += 1
+            return "chat logs with rated turns", examples
+        how, verdict = self._verdict(fields)
+        name = f"{'ShareGPT rows' if raw and 'from' in raw[0] else 'messages'} {how}"
+        if isinstance(verdict, Dropped):
+            return name, [verdict]
+        start = None
+        if self.use == "prompts" and turns and turns[-1]["role"] != "assistant":
+            start, turns = len(turns), [*turns, {"role": "assistant", "content": ""}]
+        elif self.use == "replies" and verdict is None:  # every reply of the chat is learned
+            start = next((at for at, turn in enumerate(turns) if turn["role"] == "user"), 0)
+        prompt, replies = chat.split_turns([turns], start)
+        return name, [_judged(Example(with_system(fields, prompt), replies, tools=tools), verdict)]
+
+
+def _judged(example: Example, verdict: bool | float | None) -> Example | Scored:
+    if verdict is None or isinstance(verdict, bool):
+        return example._replace(desirable=verdict is not False)
+    return Scored([example], [verdict], complete=False)
+
+
+def _finished(item: Any, fields: Fields, kwargs: dict[str, Any] | None) -> Any:
+    """With the row's template arguments."""
+    if isinstance(item, Scored):
+        return item._replace(examples=[_finished(example, fields, kwargs) for example in item.examples])
+    if isinstance(item, Dropped):
+        return item
+    turns = [turn for reply in item.completions if isinstance(reply, list) for turn in reply]
+    arguments = [call["function"]["arguments"] for turn in turns for call in turn.get("tool_calls", ())]
+    if any(isinstance(given, dict) and None in given.values() for given in arguments):
+        fields.remark(
+            "a tool call has a null argument, which is trained as it stands. If `datasets` or pandas added it when "
+            "they wrote the file, have them write Parquet"
+        )
+    return item._replace(template_kwargs=kwargs) if kwargs else item
+
+
+def _need(fields: Fields, *names: str) -> list[Any]:
+    for name in names:
+        if name not in fields:
+            raise Missing(name)
+    return [fields[name] for name in names]
+
+
+def _rating(turn: dict[str, Any]) -> Any:
+    return turn.get("rating", turn.get("label"))
+
+
+def _is_log(fields: Fields) -> bool:
+    """Whether `messages` already ends in the reply, so that a column which repeats it is not another turn."""
+    if "messages" not in fields:
+        return False
+    with fields.reading("messages") as value:
+        turns = decoded(value)
+        return isinstance(turns, list) and any(turn["role"] == "assistant" for turn in chat.read_turns(turns[-1:]))
+
+
+def _family(fields: Fields, reply: str) -> str:
+    """The format's name, for the user to check. Nothing is read differently because of it."""
+    if "prompt" in fields:
+        return "TRL conversational" if isinstance(fields["prompt"], list) else "TRL plain"
+    if fields.filled("messages"):
+        with fields.reading("messages") as value:
+            return "ShareGPT" if any("from" in turn for turn in chat.raw_turns(value)) else "conversational"
+    if "instruction" in fields or "input" in fields:
+        return "Alpaca"
+    if isinstance(fields[reply], str) and chat.is_transcript(fields[reply]):
+        return "transcript"
+    return "question and answer" if "question" in fields else "TRL implicit"

@@ -1,0 +1,51 @@
+"""Each source as it stood when a job first looked at it. All ranks and all stores then mean the same rows."""
+
+from typing import NamedTuple
+
+from lit_align._core.identity import hash_of
+from lit_align._data.files.locate import open_source
+from lit_align._data.files.reader import Reader
+from lit_align._data.files.sources import Files, Source, digest_of_rows
+from lit_align._data.files.transform import Transform
+from lit_align._data.formats.columns import Columns
+from lit_align._data.settings import DataSettings
+
+
+class Snapshot(NamedTuple):
+    """A source, and the identity of the rows that it gives."""
+
+    source: Source
+    identity: str
+
+
+Snapshots = dict[str, Snapshot]  # by "train", "val", "test" or "ROLE/NAME"
+
+
+def take_snapshots(settings: DataSettings, known: Snapshots | None = None) -> Snapshots:
+    """Return a snapshot of every source in the settings. Those that are `known` stay as they are."""
+    known = known or {}
+    named = [(role, key, value) for role in ("train", "val", "test") for key, value in settings.sources(role).items()]
+    # Every source is found before any is read, so that a mistyped name costs no wait.
+    new = {key: open_source(value, role, settings.encoding) for role, key, value in named if key not in known}
+    return {key: known.get(key) or Snapshot(new[key], _identity(new[key], settings)) for _, key, _ in named}
+
+
+def of_files(snapshots: Snapshots) -> Snapshots:
+    """Return those that another rank can take over. Rows in memory are each rank's own."""
+    return {key: snapshot for key, snapshot in snapshots.items() if isinstance(snapshot.source, Files)}
+
+
+def reader_of(source: Source, settings: DataSettings) -> Reader:
+    """Return the reader of a source's records, after the user's transform."""
+    columns = Columns(settings.columns, shared=settings.has_named_sets)
+    transform = None if settings.transform is None else Transform(settings.transform)
+    return Reader(source, columns, transform, skip_bad_rows=settings.skip_bad_rows)
+
+
+def _identity(source: Source, settings: DataSettings) -> str:
+    """A transform is known by the rows that it returns, since its code may import anything and read any file."""
+    parts = [source.digest(), source.slice]
+    if settings.transform is not None:
+        with source.frozen():
+            parts.append(digest_of_rows(record.rows for record in reader_of(source, settings)))
+    return hash_of(parts)

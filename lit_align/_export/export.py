@@ -1,0 +1,136 @@
+"""Writes a trained model as a Hugging Face folder. It leaves as it came: the same class, dtype, names and files."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lit_align._core.errors import UserError
+from lit_align._core.patching import patched
+from lit_align._export import config_files, output_folder, restore, weight_files
+from lit_align._export.config_files import ModelSource
+from lit_align._export.merge import merged
+from lit_align._export.model_card import card
+from lit_align._export.rounding import checked_dtype
+from lit_align._export.weight_files import Readers, State
+from lit_align._models import load, lora
+from lit_align._models.fingerprint import model_files
+from lit_align._models.placement import Placement
+from lit_align._models.settings import ModelSettings
+
+
+@dataclass(frozen=True)
+class Origin:
+    """How the weights of an export were made."""
+
+    settings: ModelSettings
+    trained_with: dict[str, Any] | None  # for the model card; None if lit_align only merges or converts them
+    record: dict[str, Any]  # as `export_record.record` gives it
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        return Placement(precision=self.record["precision"]).compute_dtype
+
+
+def save(
+    folder: Path,
+    model: Any,
+    placement: Placement,
+    origin: Origin,
+    *,
+    readers: Readers | None = None,
+    dtype: torch.dtype | str | None = None,
+    merge: bool = False,
+) -> None:
+    """Write the folder on rank 0. Where the model is sharded, all ranks must call this together.
+
+    `readers` are the weights, if they are not the model's own.
+    """
+    asked, model = checked_dtype(dtype), load.uncompiled(model)
+    if merge and not _is_adapter(model):
+        raise UserError("merge is for LoRA adapters, and this policy is a whole model.")
+    if placement.rank > 0 and not placement.sharded:
+        return
+    # Whoever asks for float32 gets the weights that the optimizer held, and not their rounding in the forward pass.
+    computed = torch.float32 if asked == torch.float32 else origin.compute_dtype
+    merged_names: set[str] = set()
+    if merge:
+        if placement.sharded:
+            model = restore.unsharded(model, origin.settings, placement)
+        if placement.rank > 0:
+            return
+        placement = Placement()
+        model, readers, merged_names = merged(model, computed)
+    readers = readers or weight_files.readers_of(model)
+    if _is_adapter(model):
+        readers = {name: readers[name] for name in lora.exported_names(model)}
+    states = weight_files.layers(readers, lambda *_: torch.empty(0))
+    try:
+        if placement.rank == 0:
+            written = asked or source_dtype(model, origin.settings)
+            states = weight_files.layers(readers, weight_files.on_host(model, written, computed, merged_names))
+            _write(folder, model, states, origin, written)
+    finally:
+        for _ in states if placement.sharded else ():  # the ranks gather each weight together, even after a refusal
+            pass
+
+
+def _write(folder: Path, model: Any, states: Iterator[State], origin: Origin, dtype: torch.dtype) -> None:
+    """Write everything beside `folder` first, so that a failure leaves what was there."""
+    settings, adapter = origin.settings, _is_adapter(model)
+    base = model.peft_config[model.active_adapter].base_model_name_or_path if adapter else None
+    if base and Path(base).resolve() == folder.resolve():
+        raise UserError(f"Cannot save the adapter to {folder}: that holds the model it needs. Name another folder.")
+    source, stops = _source(model, settings), None
+    tokenizer = settings.loaded_tokenizer
+    template = origin.record["chat_template"] or tokenizer.chat_template
+    judged = {"precision": origin.record["precision"], "quantize": settings.quantize if adapter else None}
+    with output_folder.filling(folder, judged) as staged, patched(tokenizer, "chat_template", template):
+        if adapter:
+            weight_files.write_adapter(staged, model, states)
+        elif hasattr(model, "save_pretrained"):
+            weight_files.write_model(staged, model, states, _published_weights(source))
+        else:
+            torch.save({name: value for state in states for name, value in state.items()}, staged / "pytorch_model.bin")
+        if getattr(model, "generation_config", None) is not None:
+            stops = config_files.write_generation_config(staged, model.generation_config, source, tokenizer)
+        if not adapter and hasattr(model, "save_pretrained"):
+            config_files.write_config(staged, model.config, source, str(dtype).removeprefix("torch."), stops)
+        config_files.write_processor(staged, source)
+        config_files.write_tokenizer(staged, tokenizer, _source(tokenizer, settings))
+        text = card(settings, origin.trained_with, adapter=adapter)
+        (staged / output_folder.CARD).write_text(text, encoding="utf-8")
+
+
+def _is_adapter(model: Any) -> bool:
+    return hasattr(model, "get_base_model")
+
+
+def _source(loaded: Any, settings: ModelSettings) -> ModelSource:
+    """Return where a model or tokenizer came from, at the revision that was asked for."""
+    name = str(getattr(loaded, "name_or_path", None) or "")
+    options = load.for_base(settings.model_kwargs)
+    if load.is_name(settings.policy) and name == str(settings.policy):
+        options = settings.model_kwargs
+    elif settings.base and name == settings.base[0]:
+        options = settings.base[1]
+    return ModelSource(name, options)
+
+
+def source_dtype(model: Any, settings: ModelSettings) -> torch.dtype:
+    """Return the dtype in which a server loads the starting model. Without its files, the model's config says it."""
+    source = _source(model, settings)
+    if source.find("config.json"):
+        stated = load.load_config(source.name, **source.model_kwargs).dtype
+        return stated or weight_files.stored_dtype(model_files(source.name, source.model_kwargs))
+    return getattr(getattr(model, "config", None), "dtype", None) or torch.float32
+
+
+def _published_weights(source: ModelSource) -> list[Path]:
+    """Return the source's weight files, unless they are gone or quantized."""
+    config = source.find("config.json")
+    if config is None or b'"quantization_config"' in config.read_bytes():
+        return []
+    return [path for path in model_files(config.parent, {}) if path.suffix == ".safetensors"]

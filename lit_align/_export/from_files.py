@@ -1,0 +1,62 @@
+"""Exports a checkpoint of any strategy, or a model or adapter folder, in one plain process."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from lit_align._checkpoint import reading
+from lit_align._core.errors import UserError
+from lit_align._core.plain_values import plain_value
+from lit_align._export import export, output_folder, run_record
+from lit_align._export.config_files import ModelSource
+from lit_align._export.restore import restore
+from lit_align._export.rounding import checked_dtype
+from lit_align._models.fingerprint import fingerprint
+from lit_align._models.placement import Placement
+from lit_align._models.settings import ModelSettings
+
+
+def export_checkpoint(
+    settings: ModelSettings,
+    checkpoint: Path | None,
+    output: Path,
+    *,
+    merge: bool,
+    dtype: str | None = None,
+    weights_only: bool | None = None,
+) -> None:
+    """Write a checkpoint's policy, or else `model.policy`."""
+    asked = checked_dtype(dtype)
+    if merge and not (settings.adapted if checkpoint else settings.starts_from_adapter):
+        raise UserError(f"--merge is for LoRA adapters, and {checkpoint or settings.policy} holds a whole model.")
+    if checkpoint:
+        origin = _origin_of_checkpoint(settings, reading.read_metadata(checkpoint, weights_only))
+        trained = reading.read_policy(checkpoint, weights_only)
+    else:
+        origin = _origin_of_folder(settings)
+        trained = None
+    model, readers = restore(origin.settings, trained, origin.compute_dtype)
+    export.save(output, model, Placement(), origin, readers=readers, dtype=asked, merge=merge)
+    print(f"Wrote the {'adapter' if origin.settings.adapted and not merge else 'model'} to {output}")
+
+
+def _origin_of_checkpoint(settings: ModelSettings, metadata: dict[str, Any]) -> export.Origin:
+    ours, hparams = reading.our_part(metadata), metadata["hyper_parameters"]
+    settings.commits.load_state_dict(ours["commits"])
+    # Frozen weights come from the starting model, and those of a model object cannot be compared.
+    if hparams["policy"] and (settings.adapted or settings.has_towers):
+        start = fingerprint(settings.policy, settings.model_kwargs)
+        model = {"lora": plain_value(settings.lora), "quantize": settings.quantize}
+        reading.check_models(ours, {"fingerprints": {"policy": start}, "model": model})
+    stored = ours["export"]
+    settings = run_record.as_trained(settings, hparams, stored)
+    if stored["chat_template"] is None:  # an earlier release kept only the template's name
+        stored = run_record.record(settings, stored["precision"])
+    return export.Origin(settings, hparams | ours["optimization"], stored)
+
+
+def _origin_of_folder(settings: ModelSettings) -> export.Origin:
+    """Return how `model.policy` ran when it was judged. A QLoRA adapter fits only the quantized base."""
+    judged = output_folder.how_judged(ModelSource(str(settings.policy), settings.model_kwargs))
+    settings = dataclasses.replace(settings, lora=None, quantize=settings.quantize or judged["quantize"])
+    return export.Origin(settings, None, run_record.record(settings, judged["precision"]))

@@ -1,0 +1,99 @@
+"""Merges an adapter into its model's weights, one layer at a time and in fp32, so that no second model is held."""
+
+import copy
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lit_align._core.errors import UserError
+from lit_align._export.rounding import MAGNITUDES
+from lit_align._export.weight_files import Readers, readers_of
+from lit_align._models import lora, sharding, towers
+
+
+class Merged(NamedTuple):
+    """A transformers model, and the weights with which it computes what the adapted one does."""
+
+    model: Any
+    readers: Readers
+    names: set[str]  # of the weights that took an update, which no forward pass has rounded
+
+
+def merged(model: Any, compute_dtype: torch.dtype) -> Merged:
+    """Return the merged weights, and leave `model` as it is. `compute_dtype` is that of its forward pass."""
+    from peft.tuners.tuners_utils import BaseTunerLayer
+    from peft.utils import AuxiliaryTrainingWrapper
+
+    base = _dequantized(model).get_base_model()
+    layers: dict[str, Any] = {}
+    for name, module in base.named_modules():
+        if isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper) and not towers.inside(name, list(layers)):
+            layers[name] = module
+    readers = {name: read for name, read in readers_of(base).items() if not towers.inside(name, list(layers))}
+    merge = lru_cache(1)(partial(_merge, compute_dtype=compute_dtype))
+    names = set()
+    for name, layer in layers.items():
+        plain = layer.get_base_layer() if isinstance(layer, BaseTunerLayer) else layer.original_module
+        _check_bias(name, layer, plain)
+        for key in sharding.tensors(plain):
+            readers[f"{name}.{key}"] = lambda layer=layer, key=key: merge(layer)[key]  # type: ignore[misc]
+            names.add(f"{name}.{key}")
+    embedding, head = (f"{name}.weight" for name in lora.ends(base))
+    if lora.tied(base) and readers[head] is not readers[embedding]:
+        # Adapters that are tied give one weight, but for the order in which each product is summed.
+        if torch.allclose(readers[head]().float(), readers[embedding]().float(), rtol=0, atol=1e-7):
+            readers[head] = readers[embedding]
+        else:
+            base = _untied(base)
+    return Merged(base, readers, names)
+
+
+def _check_bias(name: str, layer: Any, plain: Any) -> None:
+    if any(getattr(layer, "lora_bias", {}).values()) and getattr(plain, "bias", None) is None:
+        raise UserError(
+            f"This adapter cannot be merged: it was trained with lora_bias, and the model's {name} has no bias to add "
+            "that to. Export it without merging."
+        )
+
+
+def _untied(model: Any) -> Any:
+    """Return a view of `model` whose config says that the head has weights of its own."""
+    model = copy.copy(model)
+    model.config = copy.deepcopy(model.config)
+    model.config.tie_word_embeddings = False
+    model.config.get_text_config().tie_word_embeddings = False
+    return model
+
+
+def _copied(module: Any) -> Any:
+    """Return a deep copy. It shares the arguments that peft's layers keep, where tied adapters leave tensor views."""
+    arguments = [vars(part)["kwargs"] for part in module.modules() if "kwargs" in vars(part)]
+    return copy.deepcopy(module, {id(each): each for each in arguments})
+
+
+@torch.no_grad()
+def _merge(layer: Any, compute_dtype: torch.dtype) -> dict[str, Tensor]:
+    layer = _copied(layer)
+    for name, weight in layer.named_parameters():
+        if MAGNITUDES not in name:
+            weight.data = weight.data.to(compute_dtype)
+    layer.float()
+    if hasattr(layer, "unload_and_optionally_merge_module"):
+        return layer.unload_and_optionally_merge_module(merge=True, safe_merge=False, adapter_names=None).state_dict()
+    layer.merge()
+    return layer.get_base_layer().state_dict()
+
+
+def _dequantized(model: Any) -> Any:
+    """Return a quantized model's copy in full width. Merging into 4 or 8 bits would round the update away."""
+    from peft import get_peft_model_state_dict, set_peft_model_state_dict
+
+    if not getattr(model, "is_quantized", False):
+        return model
+    config = model.peft_config[model.active_adapter]
+    adapter = get_peft_model_state_dict(model, adapter_name=model.active_adapter, save_embedding_layers=False)
+    model = lora.wrap(_copied(model).unload().dequantize(), config)
+    set_peft_model_state_dict(model, adapter)
+    return model

@@ -1,0 +1,128 @@
+"""Puts an export into a folder that may hold other files. Only an earlier export's own files are replaced."""
+
+import filecmp
+import json
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+from lit_align._core import storage
+from lit_align._core.errors import UserError
+from lit_align._export.config_files import ModelSource
+
+MANIFEST = ".lit_align_export.json"  # the last export's files, a hash of its card, and how its model was judged
+CARD = "README.md"
+
+# What transformers and peft would take for the model, beside ours or in its place.
+_MODEL_FILE = re.compile(
+    r"(adapter_)?config\.json|(model|pytorch_model|adapter_model)(-\d{5}-of-\d{5})?\.(safetensors|bin)(\.index\.json)?"
+)
+# An export of format 1 has no manifest, and is known by its card.
+_FORMAT_1_MARK = "made with lit_align and these settings:"
+_FORMAT_1_CARD = re.compile(
+    rf"---\n(library_name: \w+\n|base_model: .*\n|tags:\n|- .*\n)+---\n\n# Aligned with \w+\n\n.*{_FORMAT_1_MARK}\n\n"
+    r"```yaml\n((?!```).*\n)*```\n"
+)
+_FORMAT_1_FILES = ("generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+
+
+def check(folder: Path) -> None:
+    """Refuse what can be known before the model is gathered and written."""
+    if folder.is_file():
+        raise UserError(f"Cannot save the model to {folder}: that is a file.")
+    storage.require_writable(folder, "the model", "Name another folder.")
+    _refuse(folder, {name for name in _names(folder) - _ours(folder) if _MODEL_FILE.fullmatch(name)})
+
+
+@contextmanager
+def filling(folder: Path, judged: dict[str, Any]) -> Iterator[Path]:
+    """Yield an empty folder to write the export to. It moves into `folder` if the block ends well.
+
+    `judged` goes into the manifest, where `how_judged` finds it.
+    """
+    check(folder)
+    folder = folder.resolve()
+    staged = storage.staging(folder)
+    storage.remove(staged)
+    try:
+        staged.mkdir(parents=True)
+        yield staged
+        for name in _names(staged):  # safetensors makes private files, and the card has the mode that the umask gives
+            shutil.copymode(staged / CARD, staged / name)
+        _move(staged, folder, judged)
+    except OSError as error:
+        raise UserError(f"Cannot write the model to {folder}: {error.strerror or error}.") from error
+    finally:
+        storage.remove(staged)
+
+
+def how_judged(source: ModelSource) -> dict[str, Any]:
+    """Return the `precision` and `quantize` with which an export's model ran. Any other model counts as plain fp32."""
+    judged = {"precision": "32-true", "quantize": None}
+    if manifest := source.find(MANIFEST):
+        content = json.loads(manifest.read_bytes())
+        if "judged" in content:
+            return content["judged"]
+    if source.find("adapter_config.json") and (path := source.find(CARD)):  # earlier exports say it in their card
+        card = path.read_text(encoding="utf-8", errors="replace")
+        if found := re.search(r"^quantize: (4bit|8bit)$", card.partition(_FORMAT_1_MARK)[2], re.MULTILINE):
+            judged["quantize"] = found[1]
+    return judged
+
+
+def _move(staged: Path, folder: Path, judged: dict[str, Any]) -> None:
+    ours = _ours(folder)
+    theirs = _names(staged) & _names(folder) - ours
+    _refuse(folder, {name for name in theirs - {CARD} if not filecmp.cmp(staged / name, folder / name, shallow=False)})
+    new = _names(staged) - theirs
+    facts = {"card": _hash(staged / CARD), "judged": judged}
+    if not folder.exists():
+        _write_manifest(staged, new, facts)
+        return storage.put_in_place(staged, folder)
+    _write_manifest(folder, ours | new, facts)  # first, so that what a kill leaves half moved is still known as ours
+    for name in new:
+        (folder / name).parent.mkdir(exist_ok=True)
+        shutil.move(staged / name, folder / name)
+    for name in ours - new:  # transformers could load stale weights in place of the new ones
+        (folder / name).unlink()
+    _write_manifest(folder, new, facts)
+
+
+def _refuse(folder: Path, names: set[str]) -> None:
+    if names:
+        raise UserError(
+            f"Cannot save the model to {folder}: it holds {', '.join(sorted(names))}, which lit_align did not write "
+            "and will not replace. Name another folder."
+        )
+
+
+def _names(folder: Path) -> set[str]:
+    """The files in a folder, and in the one subfolder that a tokenizer writes."""
+    paths = [*folder.glob("*"), *folder.glob("additional_chat_templates/*")]
+    return {path.relative_to(folder).as_posix() for path in paths if not path.is_dir()} - {MANIFEST}
+
+
+def _ours(folder: Path) -> set[str]:
+    """The files of an earlier export. A card that someone has edited is theirs."""
+    names = _names(folder)
+    if (folder / MANIFEST).is_file():
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        ours = names & set(manifest["files"])
+        return ours - {CARD} if CARD in ours and _hash(folder / CARD) != manifest["card"] else ours
+    card = (folder / CARD).read_text(encoding="utf-8", errors="replace") if CARD in names else ""
+    if _FORMAT_1_MARK not in card:
+        return set()
+    ours = {name for name in names if name in _FORMAT_1_FILES or _MODEL_FILE.fullmatch(name)}
+    return ours | {CARD} if _FORMAT_1_CARD.fullmatch(card) else ours
+
+
+def _write_manifest(folder: Path, names: set[str], facts: dict[str, Any]) -> None:
+    storage.write_text(folder / MANIFEST, json.dumps({"files": sorted(names), **facts}, indent=2) + "\n")
+
+
+def _hash(path: Path) -> str:
+    return sha256(path.read_bytes()).hexdigest()

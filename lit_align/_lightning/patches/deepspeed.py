@@ -1,0 +1,65 @@
+"""What the module must mend under any DeepSpeed strategy, Lightning's stock one included."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import lightning as L
+from lightning.pytorch.strategies import DeepSpeedStrategy
+
+from lit_align._core.errors import UserError
+
+_FROZEN_SHARDS = "frozen_param_fragments"
+
+
+def strategy_of(trainer: L.Trainer | None) -> Any:
+    return trainer.strategy if trainer is not None and isinstance(trainer.strategy, DeepSpeedStrategy) else None
+
+
+def before_engine(strategy: Any, optimizer: Any, schedule: Any) -> None:
+    for section, argument, given in (("optimizer", "optimizer", optimizer), ("scheduler", "lr_scheduler", schedule)):
+        if section in strategy.config and given is not None:
+            raise UserError(f"Both the DeepSpeed config and model.{argument} name a {section}. Drop one of them.")
+    if "optimizer" in strategy.config and schedule is not None:
+        raise UserError("With an optimizer in the DeepSpeed config, put the scheduler there too.")
+    strategy.exclude_frozen_parameters = False  # the module's `state_dict` says what a checkpoint holds
+    strategy.init_deepspeed = partial(_make_engine, strategy)
+    strategy.config.setdefault("zero_allow_untested_optimizer", True)
+    strategy.config.setdefault("zero_force_ds_cpu_optimizer", False)  # torch's fused AdamW needs no compiler
+
+
+def _make_engine(strategy: Any) -> None:
+    """Make the engine, and have it store only the frozen weights that the module's `state_dict` lists.
+
+    DeepSpeed stores either all frozen weights, the reference included, or none of them.
+    """
+    type(strategy).init_deepspeed(strategy)
+    engine = strategy.deepspeed_engine
+    engine._get_zero_frozen_param_attributes = partial(_of_frozen_shards, engine)  # noqa: SLF001
+    engine.load_module_state_dict = partial(_load_weights, engine)
+
+
+def _of_frozen_shards(engine: Any, describe: Callable) -> dict[str, Any]:
+    """Describe each frozen weight that ZeRO-3 must store in shards. Other stages store it whole, in the state."""
+    stored = engine.module.state_dict().keys()
+    return {
+        name: describe(weight)
+        for name, weight in engine.module.named_parameters()
+        if name in stored and hasattr(weight, "ds_id") and not weight.requires_grad
+    }
+
+
+def _load_weights(engine: Any, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+    shards = checkpoint.get(_FROZEN_SHARDS) or {}
+    type(engine).load_module_state_dict(engine, checkpoint | {_FROZEN_SHARDS: None}, *args, **kwargs)
+    for name, shard in shards.items():
+        engine.module.get_parameter(name).ds_tensor.data.copy_(shard)
+
+
+def after_engine(strategy: Any) -> None:
+    engine = strategy.deepspeed_engine
+    if strategy.lightning_module.automatic_optimization:
+        # Lightning has already divided the loss by the accumulation count. The engine would do it again.
+        engine.backward = partial(engine.backward, scale_wrt_gas=False)
+    if engine.bfloat16_enabled() and hasattr(engine.optimizer, "check_grad_overflow"):
+        engine.optimizer.check_grad_overflow = True  # or ZeRO 1 and 2 would apply a NaN gradient

@@ -1,0 +1,160 @@
+"""Checkpoints that are whole or absent, and one to resume from at all times."""
+
+import re
+import time
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import lightning as L
+from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.plugins.io import AsyncCheckpointIO
+from lightning.pytorch.utilities import rank_zero_warn
+
+from lit_align._checkpoint.reading import kind, our_part, read_metadata
+from lit_align._checkpoint.trust import known_classes_only
+from lit_align._checkpoint.upgrade import upgrade
+from lit_align._core import storage
+from lit_align._core.errors import UserError
+from lit_align._lightning.order import Slot
+from lit_align._lightning.patches.fit_loop import closes_step
+from lit_align._lightning.run_folder import run_folder
+from lit_align._lightning.saved_state import SavedState
+from lit_align._models import towers
+from lit_align._models.placement import Placement
+
+_LATEST = re.compile(r"latest-step=(\d+)\.ckpt")  # not a copy that someone has put beside it
+
+
+def make_safe(trainer: L.Trainer, state: SavedState) -> None:
+    """Wrap the strategy's save and load, so that it holds for every checkpoint callback."""
+    strategy = trainer.strategy
+    if background := _background_writer(trainer):  # its files are finished in its own thread
+        _wrap(background.checkpoint_io, "save_checkpoint", _write_whole)
+    else:
+        _wrap(strategy, "save_checkpoint", _save_whole, trainer)
+    _wrap(strategy, "load_checkpoint", _load_checked, trainer, state)
+    for callback in trainer.checkpoint_callbacks:
+        if getattr(callback, "save_on_exception", False) and trainer.world_size > 1:
+            rank_zero_warn("save_on_exception is turned off: a rank that raises would wait for the others forever.")
+            callback.save_on_exception = False  # type: ignore[attr-defined]
+
+
+def _wrap(owner: Any, name: str, wrapper: Callable, *arguments: Any) -> None:
+    current = getattr(owner, name)
+    original = current.args[0] if getattr(current, "func", None) is wrapper else current
+    setattr(owner, name, partial(wrapper, original, *arguments))
+
+
+def _in_one_file(trainer: L.Trainer) -> bool:
+    placement = Placement.of(trainer)
+    return placement.deepspeed is None and not placement.fsdp
+
+
+def _background_writer(trainer: L.Trainer) -> AsyncCheckpointIO | None:
+    plugin = trainer.strategy.checkpoint_io if _in_one_file(trainer) else None
+    return plugin if isinstance(plugin, AsyncCheckpointIO) else None
+
+
+def _write_whole(save: Callable, checkpoint: dict[str, Any], path: Any, **kwargs: Any) -> None:
+    if "://" in str(path):  # object stores have no rename
+        return save(checkpoint, path, **kwargs)
+    with storage.replacing(Path(path)) as staged:
+        save(checkpoint, staged, **kwargs)
+
+
+def _save_whole(save: Callable, trainer: L.Trainer, checkpoint: dict[str, Any], filepath: Any, **kwargs: Any) -> None:
+    """All ranks write, and the first puts the result in place."""
+    strategy = trainer.strategy
+    if "://" in str(filepath):
+        return save(checkpoint, filepath, **kwargs)
+    target = Path(strategy.broadcast(str(filepath)))
+    try:
+        # The first rank alone: another would pull the files from under it, and cause a second error.
+        with storage.replacing(target) if trainer.is_global_zero else nullcontext(storage.staging(target)) as staged:
+            strategy.barrier()
+            save(checkpoint, staged, **kwargs)
+            strategy.barrier()
+    except BaseException as error:  # torch's distributed checkpoints raise no plain Exception
+        if isinstance(error, OSError) or storage.is_disk_full(error):
+            raise UserError(
+                f"Cannot write the checkpoint {target}. Is the disk full? Earlier checkpoints are intact. ({error})"
+            ) from error
+        raise
+
+
+def _load_checked(
+    load: Callable, trainer: L.Trainer, state: SavedState, path: Any, weights_only: bool | None = None
+) -> dict[str, Any]:
+    """Sharded strategies load before any hook runs, and fail on a mismatch in ways that name no cause."""
+    finish_saving(trainer)
+    fitting = trainer.state.fn == "fit"
+    if "://" in str(path):  # one file, which Lightning reads safely
+        checkpoint = load(path, weights_only=weights_only)
+        state.check_before_loading(our_part(checkpoint), path, fitting=fitting)
+    else:
+        local = Path(path)
+        ours = our_part(read_metadata(local, weights_only))
+        state.check_before_loading(ours, path, fitting=fitting)
+        with known_classes_only(local, weights_only, deepspeed=kind(local) == "deepspeed"):
+            checkpoint = load(path, weights_only=weights_only)
+        upgrade(checkpoint, local)
+        our_part(checkpoint)["export"] = ours["export"]  # only `read_metadata` sees which device saved the weights
+    module = trainer.lightning_module
+    if not our_part(checkpoint)["towers_frozen"] and towers.names(module.policy):
+        towers.drop_from_optimizers(checkpoint.get("optimizer_states", []), module)
+    return checkpoint
+
+
+def finish_saving(trainer: L.Trainer) -> None:
+    if background := _background_writer(trainer):
+        background.teardown()  # waits for it; the next save starts it again
+
+
+def save_latest(trainer: L.Trainer) -> Path:
+    """All ranks call this. An earlier one goes only when the new one is whole."""
+    path = run_folder(trainer) / "checkpoints" / f"latest-step={trainer.global_step}.ckpt"
+    trainer.save_checkpoint(path, weights_only=False)
+    finish_saving(trainer)
+    if trainer.is_global_zero:
+        keep = next((c.keep for c in trainer.checkpoint_callbacks if isinstance(c, LatestCheckpoint)), 1)
+        steps = {file: int(found[1]) for file in path.parent.iterdir() if (found := _LATEST.fullmatch(file.name))}
+        kept = sorted((file for file in steps if steps[file] <= trainer.global_step), key=steps.__getitem__)[-keep:]
+        for other in [*steps.keys() - kept, *path.parent.glob(".*.ckpt.partial")]:
+            storage.remove(other)
+    return path
+
+
+class LatestCheckpoint(Checkpoint):
+    """Checkpoints to resume from, saved after each epoch, at the end, and in between.
+
+    Args:
+        every: Optimizer steps between them. By default, about half an hour's.
+        keep: How many stay.
+    """
+
+    slot = Slot.LATEST
+
+    INTERVAL = 1800
+
+    def __init__(self, every: int | None = None, keep: int = 1) -> None:
+        self.every, self.keep = every, keep
+
+    def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        self._saved_at = time.monotonic()
+
+    def on_train_batch_end(self, trainer: L.Trainer, *_: Any, **__: Any) -> None:
+        if not closes_step(trainer) or trainer.global_step % (self.every or 10):  # clocks differ, and asking costs
+            return
+        overdue = time.monotonic() - self._saved_at > self.INTERVAL
+        if self.every or trainer.strategy.reduce_boolean_decision(overdue, all=False):
+            self._save(trainer)
+
+    def on_train_epoch_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        self._save(trainer)
+
+    def _save(self, trainer: L.Trainer) -> None:
+        save_latest(trainer)
+        self._saved_at = time.monotonic()

@@ -1,0 +1,26 @@
+"""What an AlignmentModule tells our callbacks and commands about itself."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from lit_align._checkpoint.format import Validation
+from lit_align._models.placement import Placement
+from lit_align._models.settings import ModelSettings
+
+
+@dataclass(frozen=True)
+class RunState:
+    """A module's state at one moment, to be read and never changed."""
+
+    settings: ModelSettings
+    placement: Placement
+    identity: dict[str, Any]  # what a checkpoint must share with the models
+    trained: bool  # since the module was made, or its checkpoint was loaded
+    trained_with: dict[str, Any]  # the settings that made today's weights
+    validation: Validation  # of today's weights
+    scoring_path: str | None  # once the run has started
+    load_reference: Callable[[torch.device, torch.dtype], nn.Module]  # a whole copy, for one process

@@ -1,0 +1,65 @@
+"""The policy and its reference where they run, ready to score batches."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lit_align._core.batch import Batch, Side
+from lit_align._core.errors import UserError
+from lit_align._core.ranks import on_all_ranks
+from lit_align._models.placement import Placement
+from lit_align._reference.frozen_model import FILLER
+from lit_align._reference.reference import Reference, by_side
+from lit_align._scoring import Scorer
+from lit_align._scoring.check import probe
+
+
+class BatchLogps(NamedTuple):
+    """A batch's log-probs, by side."""
+
+    policy: dict[Side, Tensor]
+    reference: dict[Side, Tensor]  # empty for a loss that needs no reference
+    router_loss: Tensor | None  # of a mixture of experts
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """The models of a run that has started, with the scoring path that proved itself on the policy."""
+
+    policy: nn.Module
+    scorer: Scorer
+    reference: Reference
+    sides: tuple[Side, ...]
+    placement: Placement
+
+    def score(self, batch: Batch) -> BatchLogps:
+        """Return the batch's log-probs. All ranks must call this together."""
+        requests = {side: [(row.prompt, row.side(side)) for row in batch.rows_for(side)] for side in self.sides}
+        # The reference comes first, so that its memory is free again before the policy's activations pile up.
+        reference = self.reference.logps(batch, requests)
+        trained = [request for side in self.sides if side != "partner" for request in requests[side]]
+        partners = requests.get("partner", [])
+        first_pass = trained or [FILLER]
+        second_pass = partners
+        if "partner" in self.sides and not partners and self.placement.sharded:
+            second_pass = [(first_pass[0][0], FILLER[1])]
+        scored = self.scorer.score(self.policy, first_pass, second_pass)
+        logps = torch.cat([scored.main[: len(trained)], scored.detached[: len(partners)]])
+        return BatchLogps(by_side(logps, requests), reference, scored.router_loss)
+
+    def require_equal_start(self) -> None:
+        """Refuse a policy that differs from its own copy before step 1, since every reward would then be wrong."""
+        frozen = self.reference.frozen
+        if frozen.model is None:
+            return
+        with frozen.active() as model:
+            expected = self.scorer.logps(model, probe(model))
+        found = self.scorer.logps(self.policy, probe(self.policy))
+        agrees = self.scorer.agree(self.policy, found, expected) or not expected.isfinite().all()
+        if not on_all_ranks(agrees, self.scorer.device, self.placement.world_size):
+            raise UserError(
+                "Before step 1 the policy and its reference give different log-probs, so rewards would not start at "
+                "0. Does the model have randomness other than dropout, or weights that its files do not hold?"
+            )

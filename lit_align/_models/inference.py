@@ -1,0 +1,27 @@
+"""The one loader of a model that only scores or generates: for the report, `compare` and `sample`."""
+
+import gc
+from typing import Any
+
+import torch
+from torch import nn
+
+from lit_align._models import vocabulary
+from lit_align._models.load import load_model
+
+
+def load_for_inference(
+    source: Any,
+    tokenizer: Any,
+    device: torch.device,
+    dtype: torch.dtype,
+    quantize: str | None,
+    model_kwargs: dict[str, Any],
+) -> nn.Module:
+    """Return a model or adapter on `device`, with a row for each of the tokenizer's tokens."""
+    gc.collect()  # hooks make reference cycles, which would keep the last model's weights alive
+    # With a device map each weight goes straight to the device, so the host never holds a GPU's model.
+    options = {"device_map": {"": device}, **model_kwargs, "dtype": dtype}
+    model = load_model(source, quantize=quantize, device=device, **options)
+    vocabulary.grow(model, tokenizer)
+    return model.eval()

@@ -1,0 +1,1 @@
+"""The frozen model that rewards are measured against, and its remembered scores."""

@@ -1,0 +1,1 @@
+"""Running `fit` for each point of a grid, and ranking the runs."""

@@ -1,0 +1,52 @@
+"""Write a sweep's result: as JSON, as one self-contained page, and as a table for the terminal."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from lit_align._core import storage
+from lit_align._report import charts, stats
+from lit_align._report.curves import read_curves
+from lit_align._report.page import fill
+from lit_align._report.verdict import FIGURES
+from lit_align._sweep import leaders
+
+FORMAT = 2
+
+
+def publish(folder: Path, runs: list[leaders.Run], test: leaders.Run | None = None) -> dict[str, Any]:
+    ranked = leaders.rank(runs) | {"test": test}
+    sweep: dict[str, Any] = {"format": FORMAT, **ranked, "findings": list(leaders.findings(ranked))}
+    curves = {run["name"]: read_curves(Path(run["folder"]) / "metrics.csv") for run in sweep["runs"]}
+    page = fill("sweep.html", sweep, table=table(sweep["runs"]), charts=charts.run_charts(curves))
+    storage.write_text(folder / "sweep.html", page)
+    stored = sweep | {"runs": [stats.without_resamples(run) for run in sweep["runs"]]}
+    storage.write_text(folder / "sweep.json", json.dumps(stats.without_resamples(stored), indent=2) + "\n")
+    return sweep
+
+
+def table(runs: list[leaders.Run]) -> list[list[str]]:
+    """The header, and a row for each run."""
+    kinds = [kind for kind in FIGURES if any(run["figure"] and run["figure"]["kind"] == kind for run in runs)]
+    kinds = [kind for kind in kinds if kind != "likelihood"]  # that has a column in any case
+    titles = [*(FIGURES[kind].title for kind in kinds), "desirable replies, nats per token"]
+    rows = [["run", "verdict", *runs[0]["settings"], *titles]]
+    for run in runs:
+        figure, likelihood = run["figure"], run["likelihood"]
+        figures = [stats.show(figure) if figure and figure["kind"] == kind else "" for kind in kinds]
+        moved = f"{likelihood['value']:+.2f}" if likelihood else ""
+        rows.append([run["name"], run["verdict"], *map(str, run["settings"].values()), *figures, moved])
+    return rows
+
+
+def announce(folder: Path, sweep: dict[str, Any]) -> None:
+    rows = table(sweep["runs"])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    print("", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows), "", sep="\n")
+    for run in sweep["runs"]:
+        if run["verdict"] in ("worse", leaders.FAILED):
+            print(f"{run['name']}: {run['reasons'][0]}")
+    print(*sweep["findings"], sep="\n")
+    if sweep["best"]:
+        print(f"Model: {Path(sweep['best']) / 'model'}")
+    print(f"Page: {folder / 'sweep.html'}", flush=True)

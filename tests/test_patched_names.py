@@ -1,0 +1,42 @@
+"""The private names of libraries that lit_align reads or replaces. An upgrade that drops one must fail here."""
+
+import inspect
+import pkgutil
+import re
+
+import pytest
+
+PRIVATE = {
+    "lightning.pytorch.loops.fit_loop._FitLoop": "_restarting _combined_loader _results _can_stop_early setup_data "
+    "on_iteration_done on_run_start on_advance_start advance on_advance_end on_run_end epoch_progress max_batches",
+    "lightning.pytorch.loops.training_epoch_loop._TrainingEpochLoop": "_batches_that_stepped _skip_next_val "
+    "_should_check_val_fx update_lr_schedulers batch_progress on_advance_end reset",
+    "lightning.pytorch.Trainer": "_logger_connector",
+    "lightning.pytorch.trainer.connectors.logger_connector.logger_connector._LoggerConnector": "update_train_step_metrics",
+    "lightning.pytorch.LightningModule": "_trainer _set_hparams _to_hparams_dict _log_hyperparams",
+    "lightning.pytorch.callbacks.EarlyStopping": "_should_skip_check",
+    "lightning.pytorch.loggers.CSVLogger": "_version _prefix",
+    "lightning.pytorch.strategies.DeepSpeedStrategy": "_config_initialized _format_config _optimizers init_deepspeed",
+    "lightning.pytorch.strategies.ModelParallelStrategy": "_device_mesh",
+    "lightning.pytorch.cli.LightningCLI": "_add_subcommands _add_arguments _subcommand_parsers _parse_ckpt_path "
+    "_run_subcommand _set_seed _parser",
+    "lightning.fabric.utilities.cloud_io": "_load",
+    "jsonargparse._typehints": "resolve_class_path_by_name",
+    "deepspeed.runtime.engine.DeepSpeedEngine": "_get_zero_frozen_param_attributes load_module_state_dict scale_wrt_gas",
+    "peft.tuners.tuners_utils.BaseTunerLayer": "_active_adapter _disable_adapters",
+    "peft.utils.AuxiliaryTrainingWrapper": "_active_adapter _disable_adapters",
+    "transformers.modeling_utils.PreTrainedModel": "_keep_in_fp32_modules_strict _keys_to_ignore_on_load_unexpected "
+    "_no_split_modules",
+    "transformers.core_model_loading": "_weight_conversions",
+    "torch.amp.grad_scaler.GradScaler": "_step_supports_amp_scaling",
+    "torch.nn.modules.dropout": "_DropoutNd",
+    "torchmetrics.Metric": "_defaults _device _apply",
+}
+
+
+@pytest.mark.parametrize("path", PRIVATE)
+def test_the_library_still_has_the_names(path):
+    owner = pkgutil.resolve_name(path)
+    holders = [part for part in getattr(owner, "__mro__", [owner]) if getattr(part, "__module__", "") != "builtins"]
+    words = set(re.findall(r"\w+", "".join(map(inspect.getsource, holders))))
+    assert set(PRIVATE[path].split()) - words == set()
