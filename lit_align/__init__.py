@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from lit_align.datamodule import PreferenceDataModule
     from lit_align.module import AlignmentModule
 else:  # torch is imported at the first use of a name, so that `lit-align --help` can do without it
-    _HOMES = {"AlignmentModule": "module", "PreferenceDataModule": "datamodule", "collate": "_collate"}
+    _HOMES = {"AlignmentModule": "module", "PreferenceDataModule": "datamodule", "collate": "_data.batches.collate"}
     _MODULES = ("callbacks", "datamodule", "losses", "metrics", "module", "strategies")
 
     def __getattr__(name: str) -> object:

@@ -62,10 +62,11 @@ def test_no_object_assigns_to_the_fields_of_another():
     for _, node in nodes:
         if isinstance(node, ast.ClassDef):
             fields |= {item.target.id for item in node.body if isinstance(item, ast.AnnAssign)}
+    # `ctx` is autograd's scratch object, and `cell` is what a `__new__` makes.
     foreign = [
         f"{file.name}:{node.lineno} {ast.unparse(node)}"
         for file, node in stores
-        if ast.unparse(node.value) != "self" and node.attr in fields - LIBRARIES_OWN
+        if ast.unparse(node.value) not in ("self", "ctx", "cell") and node.attr in fields - LIBRARIES_OWN
     ]
     assert foreign == []
 

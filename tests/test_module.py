@@ -176,8 +176,8 @@ def test_load_from_checkpoint(llama, tmp_path, options):
     saved["state_dict"].popitem()
     with pytest.raises(RuntimeError, match="Missing key"):
         loaded.load_state_dict(saved["state_dict"])
-    saved["lit_align"]["format_version"] = 2
-    with pytest.raises(UserError, match="format 2"):
+    saved["lit_align"]["format_version"] = 3
+    with pytest.raises(UserError, match="format 3"):
         loaded.on_load_checkpoint(saved)
 
 

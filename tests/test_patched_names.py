@@ -12,7 +12,7 @@ PRIVATE = {
     "lightning.pytorch.loops.training_epoch_loop._TrainingEpochLoop": "_batches_that_stepped _skip_next_val "
     "_should_check_val_fx update_lr_schedulers batch_progress on_advance_end reset",
     "lightning.pytorch.Trainer": "_logger_connector",
-    "lightning.pytorch.trainer.connectors.logger_connector.logger_connector._LoggerConnector": "update_train_step_metrics",
+    "lightning.pytorch.trainer.connectors.logger_connector._LoggerConnector": "update_train_step_metrics",
     "lightning.pytorch.LightningModule": "_trainer _set_hparams _to_hparams_dict _log_hyperparams",
     "lightning.pytorch.callbacks.EarlyStopping": "_should_skip_check",
     "lightning.pytorch.loggers.CSVLogger": "_version _prefix",
@@ -22,7 +22,8 @@ PRIVATE = {
     "_run_subcommand _set_seed _parser",
     "lightning.fabric.utilities.cloud_io": "_load",
     "jsonargparse._typehints": "resolve_class_path_by_name",
-    "deepspeed.runtime.engine.DeepSpeedEngine": "_get_zero_frozen_param_attributes load_module_state_dict scale_wrt_gas",
+    "deepspeed.runtime.engine.DeepSpeedEngine": "_get_zero_frozen_param_attributes load_module_state_dict "
+    "scale_wrt_gas",
     "peft.tuners.tuners_utils.BaseTunerLayer": "_active_adapter _disable_adapters",
     "peft.utils.AuxiliaryTrainingWrapper": "_active_adapter _disable_adapters",
     "transformers.modeling_utils.PreTrainedModel": "_keep_in_fp32_modules_strict _keys_to_ignore_on_load_unexpected "

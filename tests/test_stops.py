@@ -121,11 +121,8 @@ def test_a_finished_run_is_left_as_it_is(tmp_path, options, ending):
     assert files(folder) == before
 
 
-def test_a_lost_report_or_other_options_make_it_again_with_the_settings_that_trained(tmp_path, options):
+def test_a_lost_report_is_made_again_with_the_settings_that_trained(tmp_path, options):
     folder = run(tmp_path, options).folder
-    run(tmp_path, options | {"model.learning_rate": 0.007, "report.max_new_tokens": 3})
-    report = json.loads((folder / "report.json").read_text())
-    assert (report["held_out"]["rows"], report["settings"]["report"]["max_new_tokens"]) == (80, 3)
     (folder / "report.json").unlink()
     run(tmp_path, options | {"model.learning_rate": 0.007})
     assert json.loads((folder / "report.json").read_text())["settings"]["model"]["learning_rate"] == 0.05

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 import sysconfig
 from collections.abc import Iterable
@@ -10,6 +11,7 @@ from typing import Any
 
 import xxhash
 
+_INSTALLED = re.compile(r"\b(site|dist)-packages\b")
 _PACKAGE = Path(__file__).parent.parent
 
 
@@ -32,9 +34,6 @@ def hash_of_user_code() -> str:
     """Return a hash of every loaded module that is neither Python's, an installed package's, nor ours."""
     theirs = (sysconfig.get_path("stdlib"), str(_PACKAGE) + os.sep)
     files = {str(vars(module).get("__file__")) for module in list(sys.modules.values()) if hasattr(module, "__dict__")}
-    sources = [file for file in files if file.endswith(".py") and os.path.isfile(file)]
-    installed = ("site-packages", "dist-packages")
-    own = [
-        Path(file) for file in sources if not file.startswith(theirs) and set(Path(file).parts).isdisjoint(installed)
-    ]
+    candidates = [file for file in files if not file.startswith(theirs) and not _INSTALLED.search(file)]
+    own = [Path(file) for file in candidates if file.endswith(".py") and os.path.isfile(file)]
     return hash_of(sorted(hash_of_files([file]) for file in own))

@@ -51,10 +51,8 @@ def judge_identity(source: str, label: str | None) -> str:
 class Judge:
     """What scores replies, higher being better: a function, its import path, or a model's name or folder."""
 
-    def __init__(self, source: str | JudgeFunction, label: str | None, device: torch.device, attempt: str = "") -> None:
-        self._attempt = attempt
+    def __init__(self, source: str | JudgeFunction, label: str | None, device: torch.device) -> None:
         self.name, self.label = judge_name(source), None
-        self._source = source
         self._function: JudgeFunction
         if isinstance(source, str) and _names_a_model(source):
             self._function = model = _Classifier(source, label, device)
@@ -66,12 +64,13 @@ class Judge:
         if not callable(self._function):
             raise UserError(f"The judge {self.name!r} is not a function. It must be f(prompts, replies) -> scores.")
 
-    @cached_property
     def identity(self) -> str:
-        """A hash of what decides the scores. A function may read any file, so its scores hold for one attempt only."""
-        if isinstance(self._source, str) and _names_a_model(self._source):
-            return judge_identity(self._source, self.label)
-        return self._attempt
+        """Return a hash of what decides the scores. A function may import more code when it is first called."""
+        return self._of_model or judge_identity(self.name, None)
+
+    @cached_property
+    def _of_model(self) -> str | None:
+        return judge_identity(self.name, self.label) if isinstance(self._function, _Classifier) else None
 
     def scores(self, prompts: Sequence[Prompt], replies: Sequence[str]) -> np.ndarray:
         given = self._ask(prompts, replies)

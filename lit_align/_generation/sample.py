@@ -2,7 +2,6 @@
 
 import json
 import sys
-import uuid
 from collections.abc import Iterable
 from contextlib import nullcontext
 from dataclasses import asdict
@@ -51,8 +50,7 @@ def _sample(
     fabric = L.Fabric(**{name: value for name, value in devices.items() if name != "precision"})
     fabric.launch()
     device, ranks = fabric.device, fabric.world_size
-    attempt = fabric.broadcast(uuid.uuid4().hex)
-    judge = Judge(given.judge, given.judge_label, device, attempt) if given.judge else None
+    judge = Judge(given.judge, given.judge_label, device) if given.judge else None
     model = load_for_inference(settings.policy, tokenizer, device, dtype, settings.quantize, settings.model_kwargs)
 
     chunks = [prompts[at : at + options.chunk_size] for at in range(0, len(prompts), options.chunk_size)]

@@ -88,12 +88,13 @@ def answer(
 
 def scored_by(judge: Judge | None, answers: list[Answered]) -> list[Answered]:
     """Return the rows with this judge's scores. Those of another judge, or of an earlier edit, are replaced."""
-    identity = judge.identity if judge else None
+    identity = judge.identity() if judge else None
     if all(answered.judge == identity for answered in answers):
         return answers
     rows = [{name: value for name, value in answered.row.items() if name != "scores"} for answered in answers]
     if judge:
         prompts = [row["prompt"] for row in rows for _ in row["completions"]]
         scores = iter(judge.scores(prompts, [reply for row in rows for reply in row["completions"]]).tolist())
+        identity = judge.identity()
         rows = [row | {"scores": [next(scores) for _ in row["completions"]]} for row in rows]
     return [answered._replace(row=row, judge=identity) for answered, row in zip(answers, rows, strict=True)]

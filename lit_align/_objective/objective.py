@@ -62,7 +62,7 @@ class StepTotals:
         state = self._metrics.state
         packed = torch.cat([state.flatten(), self._loss, to_device(self._counts, state.device, state.dtype)])
         *_, loss, micro_steps, tokens, rows, partners = sum_ranks(packed, world_size).tolist()
-        self._metrics.state = packed[: state.numel()].view_as(state)
+        state.copy_(packed[: state.numel()].view_as(state))
         values = self._metrics.compute() if tokens else {}
         if self._adaptive and rows:
             values["kl_share"] = state.new_tensor(partners / rows)

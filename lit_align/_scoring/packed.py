@@ -58,7 +58,7 @@ class Pass:
                 use_cache=False,
                 **options,
             )
-        stream.remembering = False  # backward may run the layers again
+        stream.stop_remembering()  # backward may run the layers again
         # Only now: a sharded model does not survive an error in the middle of its forward pass.
         if self.unknown:
             raise UserError(f"Packing cannot honour what this model's attention is given: {sorted(self.unknown)}.")

@@ -52,6 +52,13 @@ class Stream:
     remembering: bool = False  # whether a later pass will go on from these trunks
     memories: list[Any] = field(default_factory=list)  # for it: their keys, values and states, in the layers' order
 
+    def start_remembering(self) -> None:
+        """Keep what a later pass will need of the trunks."""
+        self.remembering = True
+
+    def stop_remembering(self) -> None:
+        self.remembering = False
+
     def remember(self, memory: Any) -> None:
         self.memories.append(memory)
 

@@ -69,12 +69,14 @@ class Scorer:
         long = longrope.long_rows(model, both)
         plan = Plan([prompt for prompt, _ in both], self.device, long)
         stream = plan.stream(requests, feed_trunks=True, long=long[: len(requests)])
-        stream.remembering = bool(detached and plan.trunks)
+        if detached and plan.trunks:
+            stream.start_remembering()
         first = Pass(model, stream, attend).run(head, **options)
         if not detached:
             return [first]
         later = plan.stream(detached, feed_trunks=False, long=long[len(requests) :])
-        later.memories = stream.memories
+        later.memories.extend(stream.memories)
+        stream.memories.clear()
         with torch.no_grad():
             return [first, Pass(model, later, attend).run(head)]
 

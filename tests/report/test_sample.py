@@ -9,6 +9,7 @@ import torch
 from scipy.stats import chisquare
 from transformers import AutoModelForCausalLM
 
+from lit_align._core.batch import Prompt
 from lit_align._generation import sampling, scored_rows
 from lit_align._generation.journal import Journal
 from tests import tiny
@@ -51,7 +52,7 @@ def test_samples_follow_the_models_own_distribution(temperature, top_p):
     model, prompt, count = tiny.model(), np.array([5, 6, 7]), 3000
     model.generation_config.update(top_k=2, temperature=9.0, do_sample=True)
     replies = sampling.generate(
-        model, tiny.tokenizer(), [prompt] * count, 1, sampling.Randomness(range(count), temperature, top_p)
+        model, tiny.tokenizer(), [Prompt(prompt)] * count, 1, sampling.Randomness(range(count), temperature, top_p)
     )
     drawn = np.bincount([reply.ids[0] if reply.ids else 2 for reply in replies], minlength=tiny.VOCAB)
     chance = (model(torch.tensor(prompt)[None]).logits[0, -1].detach().double() / temperature).softmax(-1).numpy()

@@ -67,7 +67,7 @@ def test_another_loss_starts_the_ranking_again(options, tmp_path):
 
 
 def test_a_kill_before_the_first_checkpoint_keeps_the_folder(options, tmp_path):
-    with patch.object(AlignmentModule, "training_step", side_effect=SystemExit(9)):
+    with patch.object(AlignmentModule, "compute_loss", side_effect=SystemExit(9)):
         assert run(tmp_path, options).code == 9
     assert run(tmp_path, options).folder.name == "version_0"
 
