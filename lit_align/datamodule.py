@@ -12,7 +12,7 @@ import torch
 from lightning.pytorch.utilities import AttributeDict, rank_zero_warn
 from torch.utils.data import DataLoader
 
-from lit_align._checkpoint.upgrade import dotted, upgrade_data_state
+from lit_align._checkpoint.upgrade import dotted, held_out_share, upgrade_data_state
 from lit_align._core.batch import BatchSpec, NeedsBatches, PreparedData, Row
 from lit_align._core.errors import UserError
 from lit_align._core.ranks import gather_ranks
@@ -41,7 +41,12 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
         mix: The share of the rows that each named training set gets. As in {chat: 0.7, code: 0.3}.
         val: Validation data, or a mapping of names to several sets. By default, `val_fraction` of `train`.
         test: Data for `test`, `predict` and `compare`.
-        val_fraction: The share of prompts held out when `val` is not given; 0 turns it off.
+        val_fraction: The share of the rows that is held out when `val` is not given; 0 turns it off. By default as
+            many prompts as a verdict needs, and at most a quarter.
+        hold_out_by: A column, such as a user, whose equal values are all held out or all trained on.
+        hold_out_latest: A column of times. The latest rows are held out.
+        slice_by: A column, such as a topic. The report gives each of its values a verdict.
+        extra_columns: Numeric columns, such as a weight, which a loss gets as `Scores.extra`.
         batch_size: Examples (or pairs) per device and micro-step. With `global_batch_size` it is the most, and with
             `max_tokens` too it is not used.
         global_batch_size: Examples (or pairs) in an optimizer step, on any number of devices. The Trainer's
@@ -73,7 +78,7 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
         *,
         val: Any = None,
         test: Any = None,
-        val_fraction: float = 0.1,
+        val_fraction: float | None = None,
         batch_size: int = _BATCH_SIZE,
         global_batch_size: int | None = None,
         max_tokens: int | None = None,
@@ -93,6 +98,10 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
         duplicates: Literal["keep", "majority"] = "keep",
         encoding: str | None = None,
         unrated: Literal["skip", "desirable"] = "skip",
+        slice_by: str | None = None,
+        hold_out_by: str | None = None,
+        hold_out_latest: str | None = None,
+        extra_columns: list[str] | None = None,
     ) -> None:
         super().__init__()
         sizes = {"batch_size": batch_size, "global_batch_size": global_batch_size, "max_tokens": max_tokens}
@@ -127,6 +136,10 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
             duplicates=duplicates,
             encoding=encoding,
             unrated=unrated,
+            slice_by=slice_by,
+            hold_out_by=hold_out_by,
+            hold_out_latest=hold_out_latest,
+            extra_columns=extra_columns,
         )
         batching = {"balance": balance, "group_by_prompt": group_by_prompt, "num_workers": num_workers}
         given = {name: value for name, value in vars(self.settings).items() if name != "day"} | sizes | batching
@@ -198,7 +211,7 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
                 self.splits["predict"] = self.splits["test"]
             else:  # wrong labels hide in the held-out rows too
                 self._split("train")
-                all_rows = replace(self.settings, val=None, val_fraction=0)
+                all_rows = replace(self.settings, val=None, val_fraction=0, hold_out_by=None, hold_out_latest=None)
                 self.splits["predict"] = prepare(all_rows, spec, self._snapshots)["train"]
         if stage == "validate" and not validation_splits(self.splits):
             self._split("val")
@@ -304,6 +317,11 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
         self._position.track(loader, trainer)
         return loader
 
+    def steps_per_epoch(self, devices: int, accumulation: int) -> int:
+        """Return the optimizer steps of an epoch, for a plan that is made without a Trainer. It is not public."""
+        rows = self.global_batch_size or self.batch_size * devices * accumulation
+        return -(-self._shuffle().length(self._split("train")) // rows)
+
     def largest_pass(self) -> list[Row]:
         if self._position.loader is None or self.trainer is None:
             return []
@@ -340,7 +358,11 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
         state = upgrade_data_state(state_dict)
         if writes_the_date(self._find_spec().tokenizer):  # the run goes on with the date that it began with
             self._set_day(state["day"])
-            self.prepare_splits("fit")
+        if self.settings.val_fraction is None and (fraction := held_out_share(state["origin"])):  # and with its split
+            self.settings = replace(self.settings, val_fraction=fraction)
+            self.hparams["val_fraction"] = fraction
+            self._spec = None
+        self.prepare_splits("fit")
         self._position.load_state_dict(state, self.trainer)
 
 

@@ -1,7 +1,8 @@
 """AlignmentModule: a policy, its reference and a loss, as a Lightning module."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -19,6 +20,7 @@ from lit_align._core.errors import UserError
 from lit_align._core.secrets import without_secrets
 from lit_align._data.batches import collate
 from lit_align._export import export
+from lit_align._generation import chat
 from lit_align._lightning import life_cycle, run
 from lit_align._lightning.models import Models
 from lit_align._lightning.optimizer import Optimization, Schedule, checked_rate
@@ -117,7 +119,7 @@ class AlignmentModule(L.LightningModule):
             **self._optimization.plain(),
         }
         self.save_hyperparameters(self._arguments)
-        TrainableState(self)
+        TrainableState(self, self._models.reference)
 
     @property
     def learning_rate(self) -> float:
@@ -135,6 +137,10 @@ class AlignmentModule(L.LightningModule):
     @property
     def tokenizer(self) -> Any:
         return self.batch_spec.tokenizer
+
+    def _present_settings(self) -> dict[str, Any]:
+        """Return the hyperparameters, with the loss as it is now. Its attributes may have been set since."""
+        return {**self.hparams, "loss": without_secrets(describe_loss(self.loss))}
 
     @property
     def _step(self) -> int | None:
@@ -162,11 +168,12 @@ class AlignmentModule(L.LightningModule):
         """
         run.check_batch(self._trainer, batch)
         scoring = self._start_scoring(inside_step=True)
+        self._models.reference.notice_changes()
         rows = batch if batch.micro_step else collate.complete(batch, self.loss, self.policy)
         training = self.training and torch.is_grad_enabled()
         if training:
             rows = self._objective.baseline.with_partners(self.loss, rows, self._step)
-        scores = name_scores(rows, *scoring.score(rows))
+        scores = name_scores(rows, *scoring.score(rows), batch.extra_names)
         if training:
             self._objective.note_training(self.loss, batch, rows.rows, scores)
         return scores
@@ -182,10 +189,32 @@ class AlignmentModule(L.LightningModule):
     test_step = validation_step
 
     def predict_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> list[dict[str, Any]]:
-        return predictions(self.loss, self.score(batch), batch.index)
+        """Return one record for each row, with its scores, its place in the source and its texts."""
+        records = predictions(self.loss, self.score(batch), batch.index)
+        return run.with_sources(self._trainer, batch, records)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self.policy is None:
+            self.configure_model()
         return self.policy(*args, **kwargs)
+
+    def generate(
+        self, prompts: Sequence[str | list[dict[str, Any]]], max_new_tokens: int = 256, temperature: float = 0
+    ) -> list[str]:
+        """Return the policy's reply to each prompt. Under ZeRO-3 and FSDP2, all ranks must call this together.
+
+        Args:
+            prompts: Each is text or a list of turns. It goes through the chat template as in training.
+            max_new_tokens: The longest reply.
+            temperature: 0 takes the likeliest token each time. Above 0, replies are sampled with torch's seed.
+        """
+        if self.policy is None:
+            self.configure_model()
+        data = getattr(run.prepared_data(self._trainer), "settings", None)
+        with self._trainer.precision_plugin.forward_context() if self._trainer else nullcontext():
+            return chat.reply(
+                self.policy, self._models.placement, self.batch_spec, data, prompts, max_new_tokens, temperature
+            )
 
     # Before the first step
 
@@ -258,7 +287,7 @@ class AlignmentModule(L.LightningModule):
         if self.policy is None:
             self.configure_model()
         state = self._saved_state
-        origin = export.Origin(self._models.settings, state.for_card(self._arguments), state.for_export())
+        origin = export.Origin(self._models.settings, state.for_card(self._present_settings()), state.for_export())
         export.save(Path(folder), self.policy, self._models.placement, origin, dtype=dtype, merge=merge)
 
     @classmethod
@@ -277,7 +306,7 @@ class AlignmentModule(L.LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint[saved.KEY] = self._saved_state.state_dict(self.loss, self.learning_rate, self.global_step)
-        checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = self._saved_state.settings(self.hparams)
+        checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = self._saved_state.settings(self._present_settings())
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         hparams = checkpoint.get(self.CHECKPOINT_HYPER_PARAMS_KEY, {})
@@ -292,10 +321,11 @@ class AlignmentModule(L.LightningModule):
             placement=self._models.placement,
             identity=self._models.identity(),
             trained=self._objective.trained,
-            trained_with=self._saved_state.settings(self.hparams),
+            trained_with=self._saved_state.settings(self._present_settings()),
             validation=self._objective.evaluations.latest,
+            reference_changed=self._models.reference.changed,
             scoring_path=str(self._scoring.scorer) if self._scoring else None,
-            load_reference=partial(self._models.whole_reference, self.policy, self.reference),
+            load_start=partial(self._models.whole_start, self.policy, self.reference),
         )
 
     def expect_checkpoint(self, path: Path, weights_only: bool | None, *, take_weights: bool) -> None:

@@ -90,6 +90,22 @@ class Template:
             return last or self.end
         return self.end
 
+    def makes_call(self, reply: str, names: Iterable[str]) -> bool:
+        """Return whether a generated reply calls one of these tools, whole and as this template writes a call."""
+        tags, has_json = self._call_form
+        if not (any(name in reply for name in names) and all(tag in reply for tag in tags)):
+            return False
+        return not has_json or _has_json(reply[reply.index(tags[0]) :] if tags else reply)
+
+    @cached_property
+    def _call_form(self) -> tuple[list[str], bool]:
+        """The tags that only a call has, and whether its arguments are JSON."""
+        plain = self._trial([_ASKS, _REPLIES])
+        calling = self._trial([_ASKS, _spelled(_calling(1), *self._call_spelling)])
+        call = calling[len(commonprefix([self._trial([_ASKS], opening=True), calling])) :]
+        tags = [tag for tag in TAG.findall(call) if tag not in plain and tag != self.call_end and "=" not in tag]
+        return [tag for tag in tags if '"' not in tag], _has_json(call)
+
     @cached_property
     def ends(self) -> list[str]:
         """The tokens that may end an assistant's turn, wherever it stands."""
@@ -191,6 +207,14 @@ def variables_of(chat_template: str | Mapping[str, str] | None) -> set[str]:
                     names.add(text)
                 previous = text
     return names
+
+
+def _has_json(text: str) -> bool:
+    """Return whether the first brace in the text opens a whole JSON object."""
+    with suppress(ValueError):
+        json.JSONDecoder().raw_decode(text, text.index("{"))
+        return True
+    return False
 
 
 def _open_tag(generation_prompt: str) -> str:

@@ -43,6 +43,7 @@ class ModuleState(TypedDict):
     baseline: BaselineState
     scores: dict[str, TableState]
     validation: Validation  # of these very weights, for the report
+    extent: dict[str, Any]  # the `steps` so far, and the `rows` of each split
     export: dict[str, Any]  # the precision and the chat template that the weights were trained with
 
 

@@ -24,6 +24,7 @@ class ChangedDefault(NamedTuple):
 
 CHANGED_DEFAULTS = {
     "data.max_length": ChangedDefault(1, before=1024, now=None),
+    "data.val_fraction": ChangedDefault(1, before=0.1, now=None),
     "data.balance": ChangedDefault(1, before="oversample", now="auto"),
 }
 
@@ -69,6 +70,7 @@ def upgrade_module_state(state: dict[str, Any], hparams: dict[str, Any]) -> Modu
         model=state["model"],
         model_kwargs=dict(hparams.get("model_kwargs") or {}) if hparams else None,
         commits={},
+        extent={},
         validation={},
         reference_name=state["reference_name"],
         layout=state["layout"],
@@ -93,6 +95,11 @@ def upgrade_data_state(state: dict[str, Any]) -> dict[str, Any]:
     """Return the DataModule's state in today's format."""
     unknown = DataOrigin(reader=0, settings={}, inputs=None, read_at=None)
     return {"mix": None, "day": None, "loop": None, "origin": unknown} | state
+
+
+def held_out_share(origin: DataOrigin) -> float | None:
+    """Return the `data.val_fraction` of a checkpoint's run. Format 1 did not always store its default."""
+    return origin["settings"].get("data.val_fraction", 0.1 if origin["reader"] == 0 else None)
 
 
 def dotted(**sections: Any) -> dict[str, Any]:

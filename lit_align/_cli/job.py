@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from lit_align._cli import trainer as trainer_config
 from lit_align._lightning.run_folder import LOGS
 from lit_align.callbacks import Report
@@ -31,3 +33,12 @@ class Job:
         config = {name: self.options.trainer[name] for name in ("accelerator", "devices", "num_nodes", "precision")}
         trainer_config.choose_precision(config)
         return config | {"precision": str(config["precision"])}
+
+    def world_size(self) -> int:
+        """Return how many devices the settings would train on here."""
+        devices = self.options.trainer.devices
+        if isinstance(devices, str) and devices not in ("auto", "-1"):
+            devices = int(devices) if devices.isdecimal() else devices.strip(",").split(",")
+        if not isinstance(devices, list | int) or devices == -1:
+            devices = 1 if self.options.trainer.accelerator == "cpu" else max(torch.cuda.device_count(), 1)
+        return (len(devices) if isinstance(devices, list) else devices) * self.options.trainer.num_nodes

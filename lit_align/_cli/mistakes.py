@@ -76,7 +76,8 @@ def explain(error: argparse.ArgumentError, command: str, keys: Mapping[str, Any]
     if found := re.match(r"unrecognized arguments: (\S+)", text):
         if not found[1].startswith("-"):
             return UserError(_stray(found[1]))
-        return UserError(_unknown_key(found[1].lstrip("-").partition("=")[0], command, keys))
+        flags = re.findall(r"(?<!\S)--([^\s=]+)", text) or [found[1].lstrip("-")]
+        return UserError(_unknown_keys(flags, command, keys))
     if found := re.match(r"ambiguous option: --([^\s=]+)", text):
         return UserError(_unknown_key(found[1], command, keys))
     if found := re.search(r"does not accept option '(.*?)'", text):
@@ -100,6 +101,17 @@ def _stray(word: str) -> str:
     if re.match(r"[\w.]+=", word):
         return f"{word} belongs to no key. Did you mean --{word}?"
     return f"{word} belongs to no key. Write --KEY VALUE, with quotes round a value that has spaces."
+
+
+def _unknown_keys(unknown: list[str], command: str, keys: Collection[str]) -> str:
+    """Name every unknown flag at once, as a command that was pasted from TRL has many."""
+    if len(unknown) == 1:
+        return _unknown_key(unknown[0], command, keys)
+    lines = [f"{command} does not have these {len(unknown)} settings. See docs/from-trl.md."]
+    for key in unknown:
+        hint = _unknown_key(key, command, keys).removeprefix(f"{command} has no setting {key}.")
+        lines.append(f"  --{key}: {' '.join(re.sub(r'See(:| docs).*', '', hint).split()) or 'no counterpart'}")
+    return "\n".join(lines)
 
 
 def _unknown_key(key: str, command: str, keys: Collection[str]) -> str:

@@ -11,7 +11,6 @@ from lit_align._core import storage
 from lit_align._core.ranks import gather_ranks
 from lit_align._lightning.order import Slot
 from lit_align._lightning.run_folder import run_folder
-from lit_align.callbacks._common import splits_of
 
 
 class SaveConfig(L.Callback):
@@ -55,10 +54,8 @@ class WritePredictions(L.Callback):
         records = sorted(sum(gather_ranks(self._records, trainer.world_size), []), key=itemgetter("index"))
         if not trainer.is_global_zero:
             return
-        split = splits_of(trainer)["predict"]
         path.parent.mkdir(parents=True, exist_ok=True)
         with storage.replacing(path) as staged, staged.open("w", encoding="utf-8") as file:
             for record in records:
-                row = split.origin(record["index"]) | split.example(record["index"]).to_trl()
-                print(json.dumps(record | row, ensure_ascii=False), file=file)
+                print(json.dumps(record, ensure_ascii=False), file=file)
         print(f"\nWrote {len(records):,} rows to {path}")

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import lightning as L
-import torch
 from lightning.pytorch.callbacks import ProgressBar, TQDMProgressBar
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.strategies import ModelParallelStrategy, StrategyRegistry
@@ -16,6 +15,7 @@ from lit_align._core.errors import UserError, did_you_mean
 from lit_align._core.ranks import is_first_rank
 from lit_align._lightning.run_folder import LOGS
 from lit_align._lightning.run_logger import ResumedLog, RunLogger
+from lit_align._models.placement import default_precision
 from lit_align.strategies import DeepSpeed, trainer_settings
 
 DEFAULTS = {"gradient_clip_val": 1.0, "log_every_n_steps": 1, "num_sanity_val_steps": 0, "enable_model_summary": False}
@@ -75,9 +75,8 @@ def choose_precision(config: dict[str, Any]) -> None:
         hasattr(plugin, "precision") for plugin in _as_list(config.get("plugins"))
     ):
         return
-    gpu = config["accelerator"] in ("auto", "gpu", "cuda") and torch.cuda.is_available()
-    bf16 = gpu and torch.cuda.is_bf16_supported(including_emulation=False)
-    config["precision"] = "bf16-mixed" if bf16 else "32-true"
+    config["precision"] = default_precision(config["accelerator"])
+    bf16 = config["precision"] != "32-true"
     if is_first_rank():
         why = "this GPU has bf16" if bf16 else "there is no GPU with bf16"
         print(f"trainer.precision is not set and {why}, so it is {config['precision']}.", flush=True)

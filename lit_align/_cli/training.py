@@ -11,6 +11,7 @@ import lightning as L
 from lit_align._checkpoint.reading import read_metadata
 from lit_align._cli import best_step, ckpt_path
 from lit_align._cli import trainer as trainer_config
+from lit_align._cli.gate import exit_unless_met
 from lit_align._cli.job import Job
 from lit_align._cli.outputs import SaveConfig
 from lit_align._core.errors import UserError
@@ -20,10 +21,10 @@ from lit_align._lightning.order import slot_of
 from lit_align._lightning.patches.fit_loop import last_validation
 from lit_align._lightning.patches.saving import LatestCheckpoint
 from lit_align._lightning.patches.validation import ValidationSchedule
-from lit_align._lightning.run_folder import RunLock, abandoned_folder, continue_in
+from lit_align._lightning.run_folder import RunLock, abandoned_folder, continue_in, finished_report
 from lit_align._lightning.run_logger import ResumedLog
 from lit_align._models.load import is_name
-from lit_align.callbacks import Export, KeepBest, Summary
+from lit_align.callbacks import Export, KeepBest, Report, Summary
 from lit_align.callbacks.keep_best import require_rankable
 from lit_align.datamodule import PreferenceDataModule
 
@@ -52,6 +53,12 @@ def fit(job: Job) -> None:
             trainer.fit(job.module, datamodule=job.data, ckpt_path=checkpoint, weights_only=options.weights_only)
     finally:
         lock.release()
+    report = next((callback for callback in config["callbacks"] if isinstance(callback, Report)), None)
+    if report and trainer.is_global_zero:
+        result = report.result
+        if result is None and trainer.logger:  # a spawned process has written it
+            result = finished_report(Path(str(trainer.logger.log_dir)), step=None)
+        exit_unless_met(result["verdict"] if result else None, report.options.require)
 
 
 def evaluate(job: Job, command: str, callbacks: list[L.Callback], **arguments: Any) -> None:

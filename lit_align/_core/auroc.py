@@ -6,19 +6,32 @@ import numpy as np
 
 
 def auroc(scores: np.ndarray, desirable: np.ndarray) -> float | None:
-    """How often a desirable row outscores an undesirable one. A tie counts half. None without both labels."""
-    return None if desirable.all() or not desirable.any() else weighted_auroc(scores, desirable)(np.ones(len(scores)))
+    """Return how often a desirable row outscores an undesirable one. A tie counts half. None without both labels."""
+    if desirable.all() or not desirable.any():
+        return None
+    return weighted_auroc(scores, desirable)(np.ones(len(scores)))
 
 
-def weighted_auroc(scores: np.ndarray, desirable: np.ndarray) -> Callable[[np.ndarray], float]:
-    """The same as a function of each row's weight, so that resampling sorts only once. NaN without both labels."""
-    levels, level = np.unique(scores, return_inverse=True)
+def weighted_auroc(
+    scores: np.ndarray, desirable: np.ndarray, stratum: np.ndarray | None = None
+) -> Callable[[np.ndarray], float]:
+    """Return the AUROC as a function of each row's weight, so that resampling sorts only once.
+
+    Rows are compared only within their `stratum`, and each stratum counts by its size. NaN without both labels.
+    """
+    stratum = np.zeros(len(scores), np.int64) if stratum is None else np.unique(stratum, return_inverse=True)[1]
+    ranks = np.unique(scores, return_inverse=True)[1]
+    levels, level = np.unique(stratum * len(scores) + ranks, return_inverse=True)
+    stratum_of_level = levels // len(scores)
 
     def statistic(weights: np.ndarray) -> float:
         good = np.bincount(level, weights * desirable, len(levels))
         bad = np.bincount(level, weights * ~desirable, len(levels))
-        comparisons = good.sum() * bad.sum()
-        wins = min(good @ (bad.cumsum() - bad / 2), comparisons)  # rounding can take it past all of them
-        return float(wins / comparisons) if comparisons else np.nan
+        goods, bads = np.bincount(stratum_of_level, good), np.bincount(stratum_of_level, bad)
+        beaten = bad.cumsum() - bad / 2 - (bads.cumsum() - bads)[stratum_of_level]
+        scale = 1 / np.maximum(goods + bads, 1e-300)
+        comparisons = (goods * bads) @ scale
+        wins = np.bincount(stratum_of_level, good * beaten) @ scale
+        return float(np.clip(wins / comparisons, 0, 1)) if comparisons else np.nan
 
     return statistic

@@ -67,6 +67,7 @@ class Row(NamedTuple):
     rejected: Completion | None = None  # only in a pair
     partner: Completion | None = None  # another prompt's reply, for KTO's KL estimate
     source: str = ""  # "file:line"
+    extra: Mapping[str, float] | None = None  # the row's `data.extra_columns`
 
     @property
     def replies(self) -> tuple[Completion, ...]:
@@ -140,15 +141,17 @@ class Batch:
         micro_step: MicroStep | None = None,
         rank: int = 0,
         watched: frozenset[int] | None = None,
+        split: Rows | None = None,
     ) -> None:
         self.rows = rows
         self.micro_step = micro_step  # None for the rows of a user's own DataLoader
         self.rank = rank
+        self.extra_names = tuple(split[0].extra or ()) if split is not None and not rows else ()  # for want of a row
         self.watched = watched  # the rows whose partners are scored, if not all: by index, or else by position
 
     @staticmethod
     def at(split: Rows, micro_step: MicroStep, rank: int) -> "Batch":
-        return Batch([split[i] for i in micro_step.rows_by_rank[rank]], micro_step, rank)
+        return Batch([split[i] for i in micro_step.rows_by_rank[rank]], micro_step, rank, split=split)
 
     @property
     def index(self) -> tuple[int, ...] | None:

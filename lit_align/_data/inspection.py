@@ -1,5 +1,6 @@
 """The `inspect` command: what would be trained, before any weights load."""
 
+import html
 import json
 from collections import Counter
 from hashlib import blake2b
@@ -15,8 +16,7 @@ from lit_align._core.batch import BatchSpec
 from lit_align._core.errors import UserError, visible
 from lit_align._core.identity import hash_of_files
 from lit_align._data.batches.loader import make_batch
-from lit_align._data.prepare import prepare
-from lit_align._data.settings import DataSettings
+from lit_align._data.plan import describe_power, judged_splits, power_of
 from lit_align._data.tokens.read_report import ReadReport, by_label
 from lit_align._data.tokens.split import Split
 
@@ -25,24 +25,33 @@ _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 _EXAMPLES, _SHOWN_CHARACTERS = 3, 600
 
 
-def inspect_data(settings: DataSettings, spec: BatchSpec, *, as_json: bool, dump: str | None) -> None:
-    splits = prepare(settings, spec)
-    if not splits:
-        raise UserError("There is no data to inspect. Set data.train.")
-    if dump is not None:
-        _dump(splits, Path(dump).expanduser())
-    reports = {role: _describe(split, spec) for role, split in splits.items()}
-    if as_json:
-        print(json.dumps({"version": VERSION, "splits": reports}, indent=2))
-        return
-    for role, report in reports.items():
-        held_out = role.startswith("val") and settings.val is None
-        print("\n".join(map(visible, _lines(role, report, held_out=held_out))), end="\n\n")
-    if dump is not None:
-        print(f"Wrote the {len(splits['train']):,} training rows to {visible(dump)}")
+class Inspection(dict[str, Any]):
+    """What `inspect --json` prints. As text, and in a notebook, it shows as the command's table."""
+
+    def __init__(
+        self, splits: dict[str, Split], spec: BatchSpec, steps_per_epoch: int | None, *, held_out: bool
+    ) -> None:
+        plan = {"steps_per_epoch": steps_per_epoch, **power_of(judged_splits(splits), spec)}
+        described = {role: _describe(split, spec) for role, split in splits.items()}
+        super().__init__(json.loads(json.dumps({"version": VERSION, "splits": described, "plan": plan})))
+        self._held_out = held_out  # the validation rows come from the training source
+        self._supervised = spec.supervised
+
+    def __str__(self) -> str:
+        lines = []
+        for role, report in self["splits"].items():
+            lines += [*_lines(role, report, held_out=role.startswith("val") and self._held_out), ""]
+        steps = self["plan"]["steps_per_epoch"]
+        epoch = f"{steps:,} steps an epoch; " if steps else ""
+        lines.append(f"plan: {epoch}{describe_power(self['plan'], supervised=self._supervised)}")
+        return "\n".join(map(visible, lines))
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{html.escape(str(self))}</pre>"
 
 
-def _dump(splits: dict[str, Split], path: Path) -> None:
+def dump(splits: dict[str, Split], path: Path) -> None:
+    """Write the training rows as TRL-format JSONL."""
     if "train" not in splits:
         raise UserError("--dump writes the training rows, and data.train is not set.")
     if any(path.resolve() == Path(file).resolve() for split in splits.values() for file in split.files):

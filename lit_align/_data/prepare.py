@@ -7,22 +7,19 @@ from functools import partial
 from typing import Any, cast
 
 import numpy as np
-from lightning.pytorch.utilities import rank_zero_warn
 
 from lit_align._core.batch import BatchSpec
 from lit_align._core.errors import UserError, did_you_mean, visible
 from lit_align._core.identity import hash_of
-from lit_align._data.files.locate import open_source
 from lit_align._data.files.reader import Reader
-from lit_align._data.formats.candidates import prompt_key
-from lit_align._data.formats.example import BadRow, Example
+from lit_align._data.formats.limits import MAX_SLICES
 from lit_align._data.formats.parser import Parser, Use
 from lit_align._data.formats.whole_source import Learned, ReadAgain
 from lit_align._data.settings import DataSettings
 from lit_align._data.snapshot import Snapshot, Snapshots, reader_of, take_snapshots
 from lit_align._data.tokens.build import Builder
 from lit_align._data.tokens.encoder import Encoder, tokenizer_digest
-from lit_align._data.tokens.hold_out import divide
+from lit_align._data.tokens.hold_out import divide, trained_on
 from lit_align._data.tokens.read_report import ReadReport, by_label, joined, warnings_of
 from lit_align._data.tokens.render import writes_the_date
 from lit_align._data.tokens.split import Split
@@ -39,22 +36,20 @@ def prepare(settings: DataSettings, spec: BatchSpec, snapshots: Snapshots | None
     train = {key: split for key, split in splits.items() if key.startswith("train")}
     if train:
         _require_mapped_columns(settings, [split.read_report for split in splits.values()])
-    trained = [split.group for split in train.values()]
+    _require_side_columns(settings, splits)
     for key, split in splits.items():
         warnings = list(split.warnings)
-        if train and key not in train and (shared := np.isin(split.group, np.concatenate(trained)).sum()):
-            warnings.append(
-                f"{shared:,} of {len(split):,} rows share their prompt with the training data, "
-                "so their scores will look better than they are"
-            )
-        splits[key] = replace(split, warnings=[f"data.{key}: {warning}" for warning in warnings])
+        seen = trained_on(split, list(train.values())) if train and key not in train else None
+        if seen is not None and seen.any():
+            warnings.append(f"{seen.sum():,} of {len(split):,} rows are training rows too. The verdict leaves them out")
+        splits[key] = replace(split, warnings=[f"data.{key}: {warning}" for warning in warnings], trained_on=seen)
     train = {key: splits[key] for key in train}
     others = {key: split for key, split in splits.items() if key not in train}
     if not train:
         return others
     held_out = {}
-    if settings.val is None and settings.val_fraction:
-        for key, (kept, held) in divide(train, settings.val_fraction).items():
+    if settings.val is None and settings.val_fraction != 0:
+        for key, (kept, held) in divide(train, settings).items():
             train[key] = kept
             if held is not None:
                 held_out["val" + key.removeprefix("train")] = held
@@ -70,31 +65,22 @@ def _require_mapped_columns(settings: DataSettings, reports: list[ReadReport]) -
             raise UserError(visible(f"data.columns names {name!r}, which no row has.{did_you_mean(name, columns)}"))
 
 
+def _require_side_columns(settings: DataSettings, splits: Mapping[str, Split]) -> None:
+    """Refuse a column that no row has, and one that would make a slice of nearly every row."""
+    columns = [name for split in splits.values() for name in split.read_report["columns"]]
+    for setting in ("slice_by", "hold_out_by", "hold_out_latest"):
+        name = getattr(settings, setting)
+        if not name or not splits or (setting != "slice_by" and settings.train is None):
+            continue
+        values = {value for split in splits.values() for value in split.side_values(setting)} - {None}
+        if not values:
+            raise UserError(visible(f"data.{setting} names {name!r}, which no row has.{did_you_mean(name, columns)}"))
+        if setting == "slice_by" and len(values) > MAX_SLICES:
+            raise UserError(f"data.slice_by has {len(values):,} values, and takes {MAX_SLICES}. Name a coarser column.")
+
+
 def validation_splits(splits: Mapping[str, Split]) -> dict[str, Split]:
     return {role: split for role, split in splits.items() if role.partition("/")[0] == "val"}
-
-
-def read_prompts(settings: DataSettings, tokenizer: Any) -> list[Example]:
-    """The different prompts of `settings.train`, in order, as examples with no completions. Plain text stays plain."""
-    prompts: dict[str, Example] = {}
-    with names_as_text():
-        for value in settings.sources("train").values():
-            source = open_source(value, "train", settings.encoding)
-            chat = uses_template(settings, tokenizer)
-            reader = reader_of(source, settings)
-            parser = _parser(reader, settings, "prompts", chat, Learned())
-            skipped: list[dict[str, Any]] = []
-            for place, rows in reader:
-                with reader.at(place, skipped):
-                    if isinstance(rows, BadRow):
-                        raise rows
-                    for found in [found for row in rows for found in parser.parse(row)[1]]:
-                        if isinstance(found, Example) and any(t["content"].strip() for t in found.as_chat().prompt):
-                            prompts.setdefault(prompt_key(found), found._replace(completions=()))
-            if skipped:
-                first = f"{source.files[skipped[0]['file']]}:{skipped[0]['line']}: {skipped[0]['cause']}"
-                rank_zero_warn(visible(f"{len(skipped):,} malformed rows are skipped. The first is {first}"))
-    return list(prompts.values())
 
 
 @contextmanager
@@ -107,7 +93,7 @@ def names_as_text() -> Iterator[None]:
         raise
 
 
-def _parser(reader: Reader, settings: DataSettings, use: Use, chat: bool, learned: Learned) -> Parser:
+def parser_of(reader: Reader, settings: DataSettings, use: Use, chat: bool, learned: Learned) -> Parser:
     return Parser(reader.columns, settings.label_threshold, use, chat=chat, unrated=settings.unrated, learned=learned)
 
 
@@ -129,7 +115,7 @@ def _load(snapshot: Snapshot, settings: DataSettings, spec: BatchSpec, tokenizer
 
     def build(learned: Learned, write: Write) -> dict[str, Any]:
         reader = reader_of(source, settings)
-        parser = _parser(reader, settings, use, chat, learned)
+        parser = parser_of(reader, settings, use, chat, learned)
         encoder = Encoder(spec.tokenizer, limit, day, spec.chat_template_kwargs, cuts=cuts, formatted=formatted)
         with source.frozen():
             return Builder(reader, parser, encoder, settings).build(write)
@@ -144,6 +130,7 @@ def _load(snapshot: Snapshot, settings: DataSettings, spec: BatchSpec, tokenizer
     options += [settings.label_threshold, settings.skip_bad_rows, settings.pairing, settings.min_gap]
     options += [settings.duplicates, settings.has_named_sets, source.slice]
     options += [cuts, formatted, settings.encoding, settings.unrated]
+    options += [settings.slice_by, settings.hold_out_by, settings.hold_out_latest, list(settings.extra_columns or ())]
     inputs = hash_of([snapshot.identity, tokenizer, use, spec.chat_template_kwargs])
     key = hash_of([inputs, options])
     table, counts = load(Learned())

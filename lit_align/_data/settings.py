@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,7 +24,7 @@ class DataSettings:
     train: Any = None
     val: Any = None
     test: Any = None
-    val_fraction: float = 0.1
+    val_fraction: float | None = None  # by default, as many prompts as a verdict needs
     max_length: int | None = None
     columns: Mapping[str, str | None] | None = None
     label_threshold: float | None = None
@@ -38,9 +38,18 @@ class DataSettings:
     duplicates: str = "keep"
     encoding: str | None = None
     unrated: str = "skip"
+    slice_by: str | None = None
+    hold_out_by: str | None = None
+    hold_out_latest: str | None = None
+    extra_columns: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
-        if not 0 <= self.val_fraction < 1:
+        for name in ("hold_out_by", "hold_out_latest"):
+            if getattr(self, name) and (self.val is not None or self.val_fraction == 0):
+                raise UserError(f"data.{name} has no effect beside data.val or a data.val_fraction of 0. Drop one.")
+        if isinstance(self.extra_columns, str):
+            raise UserError(f"data.extra_columns must be a list of names, as in [{self.extra_columns}].")
+        if self.val_fraction is not None and not 0 <= self.val_fraction < 1:
             raise UserError(f"data.val_fraction must be at least 0 and below 1, not {self.val_fraction}.")
         if self.max_length is not None and self.max_length < 2:
             raise UserError(f"data.max_length must be at least 2, not {self.max_length}.")
@@ -49,6 +58,12 @@ class DataSettings:
         for name, (*others, last) in _CHOICES.items():
             if getattr(self, name) not in (*others, last):
                 raise UserError(f"data.{name} must be {', '.join(others)} or {last}, not {getattr(self, name)!r}.")
+
+    def side_columns(self) -> dict[str, str]:
+        """Return the columns that are read beside a row's text, each with the setting that names it."""
+        named = {getattr(self, name): name for name in ("slice_by", "hold_out_by", "hold_out_latest")}
+        named |= dict.fromkeys(self.extra_columns or (), "extra_columns")
+        return {column: setting for column, setting in named.items() if column}
 
     def token_limit(self, model_positions: int | None) -> int:
         """Return the most tokens that a row may have, on a model with so many positions."""

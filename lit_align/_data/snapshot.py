@@ -8,6 +8,7 @@ from lit_align._data.files.reader import Reader
 from lit_align._data.files.sources import Files, Source, digest_of_rows
 from lit_align._data.files.transform import Transform
 from lit_align._data.formats.columns import Columns
+from lit_align._data.formats.side_columns import SideColumns
 from lit_align._data.settings import DataSettings
 
 
@@ -39,7 +40,7 @@ def reader_of(source: Source, settings: DataSettings) -> Reader:
     """Return the reader of a source's records, after the user's transform."""
     columns = Columns(settings.columns, shared=settings.has_named_sets)
     transform = None if settings.transform is None else Transform(settings.transform)
-    return Reader(source, columns, transform, skip_bad_rows=settings.skip_bad_rows)
+    return Reader(source, columns, SideColumns(settings), transform, skip_bad_rows=settings.skip_bad_rows)
 
 
 def _identity(source: Source, settings: DataSettings) -> str:

@@ -52,7 +52,7 @@ def _origin_of_checkpoint(settings: ModelSettings, metadata: dict[str, Any]) -> 
     settings = run_record.as_trained(settings, hparams, stored)
     if stored["chat_template"] is None:  # an earlier release kept only the template's name
         stored = run_record.record(settings, stored["precision"])
-    return export.Origin(settings, hparams | ours["optimization"], stored)
+    return export.Origin(settings, hparams | ours["optimization"] | ours["extent"], stored)
 
 
 def _origin_of_folder(settings: ModelSettings) -> export.Origin:

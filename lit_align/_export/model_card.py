@@ -3,21 +3,36 @@
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import yaml
 
+from lit_align._export import output_folder
 from lit_align._export.config_files import ModelSource
 from lit_align._models import load
 from lit_align._models.settings import ModelSettings
 
 _NUMBERS = ("learning_rate", "warmup", "weight_decay", "lr_floor")
 _NAMES = ("optimizer", "lr_scheduler", "quantize")
+_HERE = "THIS_MODEL"
+_VERDICT = "\n## Verdict\n\n"
+_VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+_FIGURES = {
+    "replies": "a judge's win rate",
+    "ranking": "the AUROC with length taken out",
+    "likelihood": "the gain in nats per token",
+}
 
 
-def card(settings: ModelSettings, trained_with: Mapping[str, Any] | None, *, adapter: bool) -> str:
+def card(settings: ModelSettings, trained_with: Mapping[str, Any] | None, adapter_config: Any) -> str:
     """Return the text of README.md. `trained_with` is None for a model that was only merged or converted."""
-    header: dict[str, Any] = {"library_name": "peft" if adapter else "transformers", "tags": ["lit_align"]}
+    adapter = adapter_config is not None
+    header: dict[str, Any] = _licence(settings) | {
+        "library_name": "peft" if adapter else "transformers",
+        "tags": ["lit_align"],
+    }
     start = "a local model"
     if hub_name := _hub_name(settings):
         header["base_model"] = hub_name
@@ -28,12 +43,79 @@ def card(settings: ModelSettings, trained_with: Mapping[str, Any] | None, *, ada
     listed = _safe_settings(trained_with)
     method = listed["loss"]["name"]
     header["tags"].append(method.lower())
+    chats = bool(settings.loaded_tokenizer.chat_template)
+    own_template = bool(settings.chat_template or settings.chat_template_kwargs)
+    serving = serving_advice(adapter_config, hub_name, own_template=own_template)
     what = "A LoRA adapter for" if adapter else "A model trained from"
     return (
         f"---\n{yaml.safe_dump(header)}---\n\n# Aligned with {method}\n\n"
         f"{what} {start}, made with lit_align and these settings:\n\n"
-        f"```yaml\n{yaml.safe_dump(listed, sort_keys=False)}```\n"
+        f"```yaml\n{yaml.safe_dump(listed, sort_keys=False)}```\n{_extent(trained_with)}\n"
+        f"## Use\n\nReplace `{_HERE}` with this model's name or folder.\n\n```python\n{_usage(adapter, chats)}```\n\n"
+        f"{serving}"
     )
+
+
+def add_verdict(folder: Path, report: Mapping[str, Any]) -> None:
+    """Add a report's verdict to the card in an export's folder, with figures and no text of any row."""
+    figure, held_out = report["figure"], report["held_out"]
+    sentence = f"Against the model that it started from, lit_align's verdict is **{report['verdict']}**."
+    if figure and figure["interval"] and held_out:
+        low, high = figure["interval"]
+        sentence += (
+            f" On {held_out['prompts']:,} held-out prompts, {_FIGURES[figure['kind']]} is {figure['value']:.2f}"
+            f" (95% interval: {low:.2f} to {high:.2f})."
+        )
+    output_folder.edit_card(folder, lambda text: f"{text.partition(_VERDICT)[0]}{_VERDICT}{sentence}\n")
+
+
+def _extent(trained_with: Mapping[str, Any]) -> str:
+    if not trained_with.get("steps"):
+        return ""
+    rows = trained_with["rows"]
+    held_out = sum(count for name, count in rows.items() if name.startswith("val"))
+    data = f" on {rows['train']:,} rows, with {held_out:,} more for validation" if "train" in rows else ""
+    return f"\nIt was trained for {trained_with['steps']:,} steps{data}.\n"
+
+
+def _usage(adapter: bool, chats: bool) -> str:
+    prompt = '[{"role": "user", "content": "Hello!"}]' if chats else '"Hello"'
+    needs = "  # with peft installed" if adapter else ""
+    return (
+        "from transformers import pipeline\n\n"
+        f'generate = pipeline("text-generation", "{_HERE}"){needs}\n'
+        f'print(generate({prompt}, max_new_tokens=64)[0]["generated_text"])\n'
+    )
+
+
+def serving_advice(config: Any, base: str | None, *, own_template: bool) -> str:
+    """Return how to serve an export with vLLM. `config` is its adapter's, or None for a whole model."""
+    if config is None:
+        return f"To serve it:\n\n```bash\nvllm serve {_HERE}\n```\n"
+    beyond_layers = ("target_parameters", "modules_to_save", "trainable_token_indices", "use_dora", "rank_pattern")
+    is_lora = getattr(config.peft_type, "value", None) == "LORA"
+    rank = next((size for size in _VLLM_RANKS if is_lora and size >= config.r), None)
+    if rank is None or any(getattr(config, name, None) for name in beyond_layers):
+        merge = f"lit-align export --model.policy {_HERE} --merge --output merged"
+        return f"A server cannot load this kind of adapter, so merge it first:\n\n```bash\n{merge}\nvllm serve merged\n```\n"
+    command = f"vllm serve {base or 'BASE_MODEL'} --enable-lora --max-lora-rank {rank} --lora-modules aligned={_HERE}"
+    if getattr(config, "revision", None):
+        command += f" --revision {config.revision}"
+    if own_template:
+        command += f" --tokenizer {_HERE} --chat-template {_HERE}/chat_template.jinja"
+    return f"To serve it:\n\n```bash\n{command}\n```\n"
+
+
+def _licence(settings: ModelSettings) -> dict[str, str]:
+    """Return the licence fields of the starting model's card, which a derived model inherits."""
+    name, options = settings.base or (settings.policy, settings.model_kwargs)
+    name = name if load.is_name(name) else getattr(name, "name_or_path", "")
+    path = ModelSource(str(name), options).find("README.md")
+    found = path and re.match(r"---\s*\n(.*?)\n---", path.read_text(encoding="utf-8", errors="replace"), re.DOTALL)
+    with suppress(yaml.YAMLError, AttributeError):
+        fields = yaml.safe_load(found[1]) if found else {}
+        return {key: value for key, value in fields.items() if key in ("license", "license_name", "license_link")}
+    return {}
 
 
 def _hub_name(settings: ModelSettings) -> str | None:

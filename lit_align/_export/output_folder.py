@@ -4,7 +4,7 @@ import filecmp
 import json
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from hashlib import sha256
 from pathlib import Path
@@ -58,6 +58,14 @@ def filling(folder: Path, judged: dict[str, Any]) -> Iterator[Path]:
         raise UserError(f"Cannot write the model to {folder}: {error.strerror or error}.") from error
     finally:
         storage.remove(staged)
+
+
+def edit_card(folder: Path, edit: Callable[[str], str]) -> None:
+    """Rewrite an export's card, unless someone has made it their own."""
+    if (folder / MANIFEST).is_file() and CARD in _ours(folder):
+        storage.write_text(folder / CARD, edit((folder / CARD).read_text(encoding="utf-8")))
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        _write_manifest(folder, set(manifest.pop("files")), manifest | {"card": _hash(folder / CARD)})
 
 
 def how_judged(source: ModelSource) -> dict[str, Any]:

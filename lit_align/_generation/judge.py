@@ -1,6 +1,7 @@
 """Score replies with a function, or with a Hugging Face sequence classifier or reward model."""
 
 import copy
+import json
 import os
 import re
 import traceback
@@ -28,8 +29,14 @@ def prompt_text(prompt: Prompt) -> str:
     if isinstance(prompt, str):
         return prompt
     if len(prompt) == 1:
-        return str(prompt[0].get("content") or "")
-    return "\n\n".join(f"{message['role']}: {message.get('content') or ''}" for message in prompt)
+        return _turn_text(prompt[0])
+    return "\n\n".join(f"{turn['role']}: {_turn_text(turn)}" for turn in prompt)
+
+
+def _turn_text(turn: dict[str, Any]) -> str:
+    functions = [call["function"] for call in turn.get("tool_calls") or ()]
+    calls = [f"calls {each['name']}({json.dumps(each['arguments'], ensure_ascii=False)})" for each in functions]
+    return "\n".join(filter(None, [turn.get("content"), *calls]))
 
 
 def judge_name(source: str | JudgeFunction) -> str:

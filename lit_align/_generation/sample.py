@@ -13,17 +13,16 @@ import numpy as np
 import torch
 import xxhash
 
-from lit_align._core.batch import BatchSpec, Prompt
+from lit_align._core.batch import BatchSpec
 from lit_align._core.errors import UserError
 from lit_align._core.identity import hash_of
 from lit_align._core.plain_values import plain_value
 from lit_align._core.ranks import gather_ranks, is_first_rank
 from lit_align._core.secrets import without_secrets
 from lit_align._core.storage import new_output
-from lit_align._data.formats.example import BadRow, Dropped
-from lit_align._data.prepare import read_prompts, uses_template
+from lit_align._data.prepare import uses_template
+from lit_align._data.prompts import encode_prompts, read_prompts
 from lit_align._data.settings import DataSettings
-from lit_align._data.tokens.encoder import Encoder
 from lit_align._generation.journal import Journal
 from lit_align._generation.judge import Judge
 from lit_align._generation.sampling import prompt_room
@@ -78,22 +77,14 @@ def _prompts(spec: BatchSpec, settings: DataSettings, options: Options) -> list[
     limit, chat = settings.token_limit(None), uses_template(settings, spec.tokenizer)
     if spec.max_positions:
         limit = min(limit, prompt_room(spec.max_positions, options.max_new_tokens))
-    # Without data.max_length no turn is removed: a prompt is tokenized whole, and left out below if it is too long.
-    room = limit if settings.max_length else sys.maxsize
-    formatted = settings.chat_format == "plain"
-    encoder = Encoder(spec.tokenizer, room, settings.day, spec.chat_template_kwargs, formatted=formatted)
     examples, prompts = read_prompts(settings, spec.tokenizer), []
-    for number, example in enumerate(examples):
-        try:
-            asked = encoder.as_chat(example) if chat else example
-            stand_in = [{"role": "assistant", "content": "x"}] if asked.is_chat else ""
-            fitted = encoder.fit(asked._replace(completions=(stand_in,)))
-        except BadRow as error:
-            raise UserError(f"Cannot answer prompt {number + 1} of data.train: {error}.") from error
-        if not isinstance(fitted, Dropped) and len(fitted.tokens.prompt) < limit:
+    for number, (example, prompt) in enumerate(
+        zip(examples, encode_prompts(examples, spec, settings, limit), strict=True)
+    ):
+        if prompt is not None:
             extras = {"tools": example.tools, "chat_template_kwargs": example.template_kwargs}
             row = {"prompt": example.prompt} | {name: value for name, value in extras.items() if value}
-            prompts.append(Asked(row, Prompt(np.array(fitted.tokens.prompt)), number, plain=not asked.is_chat))
+            prompts.append(Asked(row, prompt, number, plain=not (chat or example.is_chat)))
     why = "data.max_length" if limit == settings.max_length else "the model's positions, less --max_new_tokens"
     if not prompts:
         raise UserError(f"data.train holds no prompt of under {limit:,} tokens ({why}).")

@@ -57,6 +57,11 @@ class _LifeCycle(L.Callback):
     def on_exception(self, trainer: L.Trainer, pl_module: L.LightningModule, exception: BaseException) -> None:
         memory.explain(exception, self.parts.models, run.prepared_data(trainer))
 
+    def on_train_batch_end(self, trainer: L.Trainer, *_: Any, **__: Any) -> None:
+        data = run.prepared_data(trainer)
+        rows = {name: len(split) for name, split in data.splits.items()} if data else {}
+        self.parts.saved_state.note_extent(trainer.global_step, rows)
+
     def _start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         memory.move_buffers(self.module, trainer.strategy.root_device)
         self.parts.start_scoring()

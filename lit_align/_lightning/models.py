@@ -1,6 +1,5 @@
 """Loads the policy and its reference, and places them for a run."""
 
-import copy
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -18,9 +17,9 @@ from lit_align._lightning.scoring import Scoring
 from lit_align._models import lora_checks, precision, sharding
 from lit_align._models.build import build_policy, build_reference
 from lit_align._models.fingerprint import fingerprint, model_files
-from lit_align._models.inference import load_for_inference
+from lit_align._models.inference import copy_for_inference, load_for_inference
 from lit_align._models.load import is_name, uncompiled
-from lit_align._models.placement import Placement, keeping_buffers
+from lit_align._models.placement import Placement
 from lit_align._models.settings import ModelSettings
 from lit_align._reference.reference import Reference
 from lit_align._scoring import Scorer
@@ -176,24 +175,20 @@ class Models:
         else:
             lora_checks.check_targets(policy, self.settings.lora)
 
-    def whole_reference(
+    def whole_start(
         self, policy: nn.Module, second: nn.Module | None, device: torch.device, dtype: torch.dtype
     ) -> nn.Module:
-        """Return a whole copy of the reference, for use in one process."""
+        """Return a whole copy of the model that the policy started as, for use in one process."""
         settings = self.settings
-        source, options = settings.reference_source, settings.reference_kwargs
-        if is_name(source):
-            self._require_unchanged("reference", source, options, Placement())
+        if is_name(settings.policy):
+            source, options = settings.policy, settings.model_kwargs
+            self._require_unchanged("policy", source, options, Placement())
             return load_for_inference(source, settings.loaded_tokenizer, device, dtype, settings.quantize, options)
         frozen = self.reference.in_models(policy, second)
-        if self.placement.sharded or frozen.model is None:
+        if self.placement.sharded or frozen.model is None or settings.reference is not None:
             raise UserError("The starting model was an object, and no whole copy of it is left. Give it by name.")
         with frozen.active() as model:
-            model = copy.deepcopy(model)
-        if getattr(model, "is_quantized", False):
-            return model
-        with keeping_buffers(model):
-            return model.to(device, dtype)
+            return copy_for_inference(model, device, dtype)
 
 
 def _fingerprint(source: Any, model_kwargs: dict[str, Any], placement: Placement) -> str:

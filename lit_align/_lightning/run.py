@@ -60,3 +60,14 @@ def start(trainer: L.Trainer | None, models: Models, module: L.LightningModule, 
             rank_zero_warn("model.cache_reference does nothing here: it needs a PreferenceDataModule's rows.")
     torch.clear_autocast_cache()  # weights that were cast without gradient must not be reused with it
     return scoring
+
+
+def with_sources(trainer: L.Trainer | None, batch: Batch, records: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Return each row's record with its file, line, id columns and texts, if the row is of a prepared split."""
+    name = batch.micro_step.fingerprint if batch.micro_step else None
+    data = prepared_data(trainer)
+    known = [data.splits["predict"]] if data and "predict" in data.splits else splits(trainer)
+    split: Any = next((split for split in known if split.fingerprint == name), None)
+    if split is None:
+        return records
+    return [record | split.origin(record["index"]) | split.example(record["index"]).to_trl() for record in records]

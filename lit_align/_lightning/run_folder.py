@@ -57,11 +57,11 @@ def abandoned_folder(root: Path) -> Path | None:
     return None
 
 
-def finished_report(folder: Path, step: int) -> dict[str, Any] | None:
+def finished_report(folder: Path, step: int | None) -> dict[str, Any] | None:
     """Return the report of a run that ended at this step. It is written last, so such a run has nothing left to do."""
     with suppress(OSError, ValueError, KeyError):
         report = json.loads((folder / "report.json").read_bytes())
-        if report["settings"]["run"]["steps"] == step and (folder / "model").is_dir():
+        if step in (None, report["settings"]["run"]["steps"]) and (folder / "model").is_dir():
             return report
     return None
 

@@ -22,5 +22,6 @@ class RunState:
     trained: bool  # since the module was made, or its checkpoint was loaded
     trained_with: dict[str, Any]  # the settings that made today's weights
     validation: Validation  # of today's weights
+    reference_changed: bool  # by the user's code
     scoring_path: str | None  # once the run has started
-    load_reference: Callable[[torch.device, torch.dtype], nn.Module]  # a whole copy, for one process
+    load_start: Callable[[torch.device, torch.dtype], nn.Module]  # a whole copy of the untrained policy

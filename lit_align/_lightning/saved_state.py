@@ -55,6 +55,7 @@ class SavedState:
         self._trained_with: dict[str, Any] = {}  # the last loaded checkpoint's settings
         self._optimized_with: dict[str, Any] = {}
         self._export: dict[str, Any] | None = None
+        self._extent: dict[str, Any] = {}  # the steps and rows behind today's weights
 
     def begin_run(self) -> None:
         """Forget the checkpoint that an earlier run loaded."""
@@ -72,7 +73,15 @@ class SavedState:
         return record(self._models.settings, self._models.placement.precision)
 
     def for_card(self, hparams: Mapping[str, Any]) -> dict[str, Any]:
-        return self.settings(hparams) | (self._optimization.description or self._optimized_with)
+        return self.settings(hparams) | (self._optimization.description or self._optimized_with) | self._extent
+
+    def note_extent(self, steps: int, rows: dict[str, int]) -> None:
+        """Note how long the run has trained, and on how many rows."""
+        self._extent = {"steps": steps, "rows": rows}
+
+    def before_saving(self) -> None:
+        """Look for a change to the reference since the last batch, which the checkpoint must hold."""
+        self._models.reference.notice_changes()
 
     def state_dict(self, loss: Loss, learning_rate: float, step: int) -> ModuleState:
         settings, identity = self._models.settings, self._models.identity()
@@ -92,6 +101,7 @@ class SavedState:
             baseline=self._objective.baseline.state_dict(loss, step),
             scores=self._models.reference.state_dict(),
             export=self.for_export(),
+            extent=self._extent,
         )
 
     def load_state_dict(self, stored: Mapping[str, Any], loss: Loss, hparams: Mapping[str, Any]) -> None:
@@ -105,6 +115,7 @@ class SavedState:
         self._trained_with = {name: hparams[name] for name in _HOW_IT_TRAINED if name in hparams}
         self._optimized_with = state["optimization"]
         self._export = state["export"]
+        self._extent = state["extent"]
         self._restored = state
 
     def check_before_loading(self, state: ModuleState, path: Any, *, fitting: bool) -> None:

@@ -1,24 +1,29 @@
 """Keeps out of a module's state what is loaded from its source again: the reference, and a base that is unchanged."""
 
+from functools import partial
 from typing import Any
 
 from torch import nn
 
 from lit_align._models import frozen
 from lit_align._models.load import uncompiled
+from lit_align._reference.reference import Reference
 
 
 class TrainableState:
     """State-dict hooks, so that this also holds inside a host module, and loading stays strict about what trains."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, reference: Reference) -> None:
+        self._reference = reference
         self._prefix = ""  # of the load under way, which torch does not tell the last hook
-        module.register_state_dict_post_hook(_drop_restorable)
+        module.register_state_dict_post_hook(partial(_drop_restorable, reference))
         module.register_load_state_dict_pre_hook(self._note_load)
         module.register_load_state_dict_post_hook(self._forgive_restorable)
 
-    def _note_load(self, module: Any, _state: Any, prefix: str, *_: Any) -> None:
+    def _note_load(self, module: Any, state: Any, prefix: str, *_: Any) -> None:
         self._prefix = prefix
+        if any(key.startswith(f"{prefix}reference.") for key in state):
+            self._reference.note_own_weights()
 
     def _forgive_restorable(self, module: Any, keys: Any) -> None:
         optional = _in_policy(frozen.recorded(uncompiled(module.policy)))
@@ -28,13 +33,14 @@ class TrainableState:
         keys.missing_keys[:] = [key for key in keys.missing_keys if not _is_among(key, self._prefix, optional)]
 
 
-def _drop_restorable(module: Any, state: dict[str, Any], prefix: str, _: Any) -> None:
+def _drop_restorable(reference: Reference, module: Any, state: dict[str, Any], prefix: str, _: Any) -> None:
     restorable: set[str] = set()
     if module.policy is not None:
         policy = uncompiled(module.policy)
         restorable = _in_policy(frozen.recorded(policy) - frozen.changed(policy))
     for key in [key for key in state if _is_among(key, prefix, restorable)]:
-        del state[key]
+        if not (reference.changed and key.startswith(f"{prefix}reference.")):
+            del state[key]
 
 
 def _in_policy(names: set[str]) -> set[str]:

@@ -1,5 +1,6 @@
 """The one loader of a model that only scores or generates: for the report, `compare` and `sample`."""
 
+import copy
 import gc
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import nn
 
 from lit_align._models import vocabulary
 from lit_align._models.load import load_model
+from lit_align._models.placement import keeping_buffers
 
 
 def load_for_inference(
@@ -25,3 +27,12 @@ def load_for_inference(
     model = load_model(source, quantize=quantize, device=device, **options)
     vocabulary.grow(model, tokenizer)
     return model.eval()
+
+
+def copy_for_inference(model: nn.Module, device: torch.device, dtype: torch.dtype) -> nn.Module:
+    """Return a copy of a model object on `device`."""
+    model = copy.deepcopy(model).eval()
+    if getattr(model, "is_quantized", False):
+        return model
+    with keeping_buffers(model):
+        return model.to(device, dtype)

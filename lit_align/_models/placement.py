@@ -67,6 +67,12 @@ class Placement:
         return torch.float32 if keep_fp32 else self.compute_dtype
 
 
+def default_precision(accelerator: Any) -> str:
+    """Return the precision that is used where the user names none."""
+    gpu = accelerator in ("auto", "gpu", "cuda") and torch.cuda.is_available()
+    return "bf16-mixed" if gpu and torch.cuda.is_bf16_supported(including_emulation=False) else "32-true"
+
+
 @contextmanager
 def keeping_buffers(model: torch.nn.Module) -> Iterator[None]:
     """Around a cast. True half precision casts buffers too, and rotary frequencies in bf16 shift every position."""

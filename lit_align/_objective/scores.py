@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from lit_align._core.batch import Batch, Side
+from lit_align._core.batch import Batch, Row, Side
 from lit_align._core.errors import UserError
 from lit_align._core.ranks import to_device
 from lit_align.losses import Loss, PairedLoss, Scores
@@ -62,19 +62,44 @@ def sides_of(loss: Loss) -> tuple[Side, ...]:
 
 
 def name_scores(
-    batch: Batch, logps: Mapping[Side, Tensor], ref_logps: Mapping[Side, Tensor], router_loss: Tensor | None
+    batch: Batch,
+    logps: Mapping[Side, Tensor],
+    ref_logps: Mapping[Side, Tensor],
+    router_loss: Tensor | None,
+    extra_names: Sequence[str] = (),
 ) -> BatchScores:
-    device = logps["reply"].device
+    """Return a batch's log-probs as the scores that a loss takes."""
+    scores = scores_of_rows(batch.rows, logps, ref_logps, extra_names)
+    if isinstance(scores, ReplyScores) and "partner" in logps and any(row.partner for row in batch.rows):
+        scores = replace(scores, partners=_side_scores(batch.rows_for("partner"), "partner", logps, ref_logps, ()))
+    return replace(scores, router_loss=router_loss)
 
-    def scores(side: Side) -> Scores:
-        length = to_device([int(row.side(side).scored.sum()) for row in batch.rows_for(side)], device, torch.float32)
-        return Scores(logps[side], ref_logps[side] if ref_logps else torch.zeros_like(logps[side]), length)
 
+def scores_of_rows(
+    rows: Sequence[Row],
+    logps: Mapping[Side, Tensor],
+    ref_logps: Mapping[Side, Tensor],
+    extra_names: Sequence[str] = (),
+) -> BatchScores:
+    """Return the scores of the rows' own replies. `extra_names` serve a rank that has no rows."""
+    names = list(rows[0].extra or ()) if rows else extra_names
+    first = _side_scores(rows, "reply", logps, ref_logps, names)
     if "rejected" in logps:
-        return PairScores(scores("reply"), scores("rejected"), router_loss=router_loss)
-    partners = scores("partner") if "partner" in logps and any(row.partner for row in batch.rows) else None
-    desirable = to_device([bool(row.desirable) for row in batch.rows], device, torch.bool)
-    return ReplyScores(scores("reply"), desirable, partners, router_loss=router_loss)
+        return PairScores(first, _side_scores(rows, "rejected", logps, ref_logps, names))
+    return ReplyScores(first, to_device([bool(row.desirable) for row in rows], first.logp.device, torch.bool))
+
+
+def _side_scores(
+    rows: Sequence[Row],
+    side: Side,
+    logps: Mapping[Side, Tensor],
+    ref_logps: Mapping[Side, Tensor],
+    names: Sequence[str],
+) -> Scores:
+    logp = logps[side]
+    length = to_device([int(row.side(side).scored.sum()) for row in rows], logp.device, torch.float32)
+    extra = {name: to_device([(row.extra or {})[name] for row in rows], logp.device, torch.float32) for name in names}
+    return Scores(logp, ref_logps[side] if ref_logps else torch.zeros_like(logp), length, extra)
 
 
 def joined(parts: Sequence[BatchScores]) -> BatchScores:
@@ -84,6 +109,8 @@ def joined(parts: Sequence[BatchScores]) -> BatchScores:
         values = [value for value in values if value is not None]
         if not values or isinstance(values[0], Tensor):
             return torch.cat(values) if values else None
+        if isinstance(values[0], dict):
+            return {name: join([value[name] for value in values]) for name in values[0]}
         names = [each.name for each in fields(values[0]) if each.name != "router_loss"]
         return type(values[0])(**{name: join([getattr(value, name) for value in values]) for name in names})
 
@@ -92,7 +119,8 @@ def joined(parts: Sequence[BatchScores]) -> BatchScores:
 
 def _mapped(value: Scores | Tensor | None, function: Callable[[Tensor], Tensor]) -> Any:
     if isinstance(value, Scores):
-        return Scores(function(value.logp), function(value.ref_logp), function(value.length))
+        extra = {name: function(column) for name, column in value.extra.items()}
+        return Scores(function(value.logp), function(value.ref_logp), function(value.length), extra)
     return None if value is None else function(value)
 
 

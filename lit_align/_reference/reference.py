@@ -15,6 +15,7 @@ from lit_align._models.settings import ModelSettings
 from lit_align._reference.cache import ScoreCache
 from lit_align._reference.frozen_model import FrozenModel
 from lit_align._reference.table import ScoreMemory, ScoreTable
+from lit_align._reference.watch import WeightWatch
 from lit_align._scoring import Scorer
 
 
@@ -33,6 +34,8 @@ class Reference:
         self._splits: dict[str, Rows] = {}  # by fingerprint
         self._frozen = FrozenModel(None, inside_policy=False)
         self._scorer = Scorer(self._placement.device)
+        self._watch = WeightWatch(None)
+        self.changed = False  # the user's code has written to the second model, so its source cannot restore it
 
     @property
     def inside_policy(self) -> bool:
@@ -60,12 +63,23 @@ class Reference:
         budget = data.max_tokens if data and "partner" in self._sides else None
         self._frozen = self.in_models(policy, second, budget)
         self._scorer = scorer
+        self._watch = WeightWatch(None if self.inside_policy else second, self._placement)
         self._splits = {split.fingerprint: split for split in data.splits.values()} if data else {}
 
     def in_models(self, policy: nn.Module, second: nn.Module | None, budget: int | None = None) -> FrozenModel:
         """Return the reference as it lies in a module's two models."""
         model = policy if self.inside_policy else second
         return FrozenModel(model, inside_policy=self.inside_policy, sharded=self._placement.sharded, budget=budget)
+
+    def notice_changes(self) -> None:
+        """Forget the remembered scores if the second model's weights have changed. All ranks call this together."""
+        if self._watch.changed():
+            self.note_own_weights()
+            self._memory = ScoreMemory(self._sides)
+
+    def note_own_weights(self) -> None:
+        """Note that the second model differs from its source, so that checkpoints must hold it."""
+        self.changed = True
 
     def logps(self, batch: Batch, requests: Mapping[Side, list[Request]]) -> dict[Side, Tensor]:
         """Return the log-probs of a batch's requests. A row of a prepared split is scored only once."""
@@ -97,6 +111,7 @@ class Reference:
         if is_ours and not (inside_step and self._placement.zero3):
             sharding.release(self._frozen.model)
         self._frozen.forget()
+        self._watch = WeightWatch(None)
 
     def state_dict(self) -> dict[str, TableState]:
         return self._memory.state_dict()

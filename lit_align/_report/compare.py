@@ -1,7 +1,8 @@
 """The report for any two models."""
 
+import copy
 import sys
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,81 +11,132 @@ import torch
 
 from lit_align._core.batch import BatchSpec
 from lit_align._core.errors import UserError
-from lit_align._core.storage import require_writable
-from lit_align._data.prepare import prepare, validation_splits
+from lit_align._data.plan import judged_splits
+from lit_align._data.prepare import prepare
+from lit_align._data.prompts import encode_prompts, read_prompts
 from lit_align._data.settings import DataSettings
-from lit_align._data.tokens.split import JoinedSplits, Split
+from lit_align._data.tokens.split import Split
 from lit_align._models.inference import load_for_inference
 from lit_align._models.load import for_base, load_config
 from lit_align._models.tokenizer import load_tokenizer
-from lit_align._report.evidence import Compared, Options, gather
-from lit_align._report.page import publish
+from lit_align._report import evidence
+from lit_align._report.answers import UNKNOWN_NEW_TOKENS, Answering, Wanted
+from lit_align._report.contender import Contender
+from lit_align._report.held_out import HeldOut
+from lit_align._report.options import Options
+from lit_align._report.page import Result, make_result
+from lit_align._report.preflight import retained_rows
+
+_NO_REPLY = ("there is no completion", "there is no reply of the assistant", "expected a row with named columns")
 
 
-def compare(
-    before: str,
-    after: str,
-    settings: DataSettings,
-    output: str,
-    options: Options | None = None,
-    *,
-    tokenizer: Any = None,
-    chat_template: str | None = None,
-    quantize: str | None = None,
-    model_kwargs: dict[str, Any] | None = None,
-    chat_template_kwargs: dict[str, Any] | None = None,
-    supervised: bool = False,
-    dtype: torch.dtype = torch.float32,
-) -> dict[str, Any]:
-    """Compare on `settings.test`, or else `val`, or else the part of `train` that `fit` holds out.
+@dataclass(frozen=True)
+class Loading:
+    """How both models are loaded, and read the data. Each uses its own tokenizer, unless one is given."""
 
-    Each model reads the data with its own tokenizer, unless one is given. With `supervised`, the verdict rests on
-    likelihood, as after SFT. Returns what `report.json` holds.
-    """
-    options, model_kwargs = options or Options(), model_kwargs or {}
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    if Path(output).is_file():
-        raise UserError(f"Cannot write the report into {output}: that is a file. Name a folder.")
-    require_writable(Path(output), "the report", "Give another --output.")
+    tokenizer: Any = None
+    chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    quantize: str | None = None
+    model_kwargs: dict[str, Any] | None = None
+    supervised: bool = False  # the verdict rests on likelihood, as after SFT
+    dtype: torch.dtype = torch.float32
+    device: torch.device = torch.device("cpu")
 
-    def side(source: str) -> tuple[Compared, dict[str, Split]]:
-        kwargs = for_base(model_kwargs) if Path(source).is_dir() else model_kwargs
-        positions = getattr(load_config(source, **kwargs).get_text_config(), "max_position_embeddings", None)
-        own = load_tokenizer(source if tokenizer is None else tokenizer, chat_template, **kwargs)
-        spec = BatchSpec(
-            own,
-            paired=not supervised,
-            needs_kl=False,
-            max_positions=positions,
-            supervised=supervised,
-            chat_template_kwargs=chat_template_kwargs,
-        )
+
+def compare(before: Any, after: Any, settings: DataSettings, options: Options, loading: Loading) -> Result:
+    """Return the report on `settings.test`, or else `val`, or else the part of `train` that `fit` holds out."""
+    contenders, specs = [], []
+    splits: dict[str, Split] = {}
+    for name, source in (("the model before", before), ("the model after", after)):
+        spec, load = _open(source, loading)
         splits = _held_out(settings, spec)
-        load = partial(load_for_inference, source, own, device, dtype, quantize, kwargs)
-        return Compared(load, own, JoinedSplits(list(splits.values()))), splits
-
-    (old, _), (new, splits) = side(before), side(after)
+        held_out = HeldOut(splits, settings.slice_by) if splits else None
+        contenders.append(Contender(name, load, spec.tokenizer, held_out, None, retained_rows(options, settings, spec)))
+        specs.append(spec)
     for warning in (warning for split in splits.values() for warning in split.warnings):
         print(f"Warning: {warning}", file=sys.stderr)
-    return publish(
-        Path(output),
-        gather(old, new, options, device) | {"supervised": supervised},
-        models=(before, after),
+    answering = None if splits else _bare_prompts(settings, specs, options)
+    found = evidence.gather(
+        contenders[0], contenders[1], options, loading.device, supervised=loading.supervised, answering=answering
+    )
+    return make_result(
+        found,
+        models=(_name(before), _name(after)),
         splits={name.replace("val", "held out", 1): split for name, split in splits.items()},
         settings={"report": options.plain()},
         curves={},
     )
 
 
+def _name(source: Any) -> str:
+    return f"a {type(source).__name__}" if isinstance(source, torch.nn.Module) else str(source)
+
+
+def _open(source: Any, loading: Loading) -> tuple[BatchSpec, Any]:
+    """Return what batches a model needs, and a function that loads it."""
+    kwargs = loading.model_kwargs or {}
+    if isinstance(source, torch.nn.Module) or Path(source).is_dir():
+        kwargs = for_base(kwargs)
+    positions = getattr(load_config(source, **kwargs).get_text_config(), "max_position_embeddings", None)
+    tokenizer = load_tokenizer(
+        source if loading.tokenizer is None else loading.tokenizer, loading.chat_template, **kwargs
+    )
+    spec = BatchSpec(
+        tokenizer,
+        paired=not loading.supervised,
+        needs_kl=False,
+        max_positions=positions,
+        supervised=loading.supervised,
+        chat_template_kwargs=loading.chat_template_kwargs,
+    )
+    if isinstance(source, torch.nn.Module):
+        return spec, lambda: copy.deepcopy(source).to(loading.device)
+    return spec, partial(load_for_inference, source, tokenizer, loading.device, loading.dtype, loading.quantize, kwargs)
+
+
+def _judged_source(settings: DataSettings) -> Any:
+    return next((source for source in (settings.test, settings.val, settings.train) if source is not None), None)
+
+
 def _held_out(settings: DataSettings, spec: BatchSpec) -> dict[str, Split]:
-    if settings.test is not None or settings.val is not None:
-        settings = replace(
-            settings, train=None, test=None, val=settings.val if settings.test is None else settings.test
-        )
+    """Return the splits to compare on, or none if the data holds nothing but prompts."""
+    if settings.test is not None or settings.val is not None:  # the training data then only shows what has leaked
+        settings = replace(settings, val=_judged_source(settings), test=None, hold_out_by=None, hold_out_latest=None)
     try:
         splits = prepare(settings, spec)
     except UserError:  # the rows are not all pairs; any other mistake is raised again
-        splits = prepare(settings, replace(spec, paired=False))
-    if not validation_splits(splits):
+        try:
+            splits = prepare(settings, replace(spec, paired=False))
+        except UserError:
+            if _has_no_replies(settings, spec):
+                return {}
+            raise
+    if not judged_splits(splits):
         raise UserError("There is no held-out data to compare on. Give data.test.")
-    return validation_splits(splits)
+    return judged_splits(splits)
+
+
+def _as_prompts(settings: DataSettings) -> DataSettings:
+    return replace(settings, train=_judged_source(settings), val=None, test=None, mix=None)
+
+
+def _has_no_replies(settings: DataSettings, spec: BatchSpec) -> bool:
+    try:
+        prepare(replace(_as_prompts(settings), skip_bad_rows=True), replace(spec, paired=False, supervised=True))
+    except UserError as error:
+        return any(cause in str(error) for cause in _NO_REPLY)
+    return False
+
+
+def _bare_prompts(settings: DataSettings, specs: list[BatchSpec], options: Options) -> Answering:
+    """Return the first prompts of the data that both models can take."""
+    examples = read_prompts(_as_prompts(settings), specs[1].tokenizer)[: 4 * options.prompts]
+    encoded = [encode_prompts(examples, spec, settings, settings.token_limit(spec.max_positions)) for spec in specs]
+    usable = [each for each in zip(examples, *encoded, strict=True) if None not in each[1:]][: options.prompts]
+    if not usable:
+        raise UserError(
+            "The data holds only prompts, and none can be answered. Is report.prompts 0, or are they too long?"
+        )
+    asked, before, after = zip(*usable, strict=True)
+    return Answering(asked, [before, after], options.max_new_tokens or UNKNOWN_NEW_TOKENS, Wanted())

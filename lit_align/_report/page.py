@@ -1,5 +1,6 @@
 """Write a report: as JSON, as one self-contained page, and as a few lines for the terminal."""
 
+import html
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,51 +10,76 @@ import jinja2
 import numpy as np
 
 from lit_align._core import storage
+from lit_align._core.errors import visible
 from lit_align._core.plain_values import plain_value
 from lit_align._core.secrets import without_secrets
 from lit_align._data.tokens.split import Split
 from lit_align._report import charts, proof, stats, tables
 from lit_align._report.advice import advise
 from lit_align._report.curves import Curves
+from lit_align._report.evidence import Evidence
 from lit_align._report.verdict import MEANING, RULE, decide
 
 FORMAT = 1
 _FROM_SOURCE = ("format", "max_length", "read", "kept", "cut", "dropped")
 
 
-def publish(
-    folder: Path,
-    evidence: dict[str, Any],
+class Result(dict[str, Any]):
+    """What `report.json` holds. In a notebook it shows as the report's page."""
+
+    def __init__(self, report: Mapping[str, Any], page: str) -> None:
+        super().__init__(report)
+        self.page = page
+
+    def _repr_html_(self) -> str:
+        return f'<iframe sandbox srcdoc="{html.escape(self.page)}" style="width: 100%; height: 48rem"></iframe>'
+
+
+def make_result(
+    evidence: Evidence,
     *,
     models: tuple[str, str],
     splits: Mapping[str, Split],
     settings: dict[str, Any],
     curves: Curves,
-) -> dict[str, Any]:
+) -> Result:
+    """Return the report on the evidence, with its verdict and its page."""
     decision = decide(evidence)
+    if settings.get("run", {}).get("picked_by") and evidence["ranking"]:
+        decision["reasons"].append(
+            "The step was picked on the validation rows, and judged on the test rows."
+            if "test" in splits
+            else "These rows also picked the step, which flatters it a little. With data.test, the verdict rests on that."
+        )
+    measured = {name: value for name, value in evidence.items() if name != "slices"}
     report = {
         "format": FORMAT,
         **decision,
-        "advice": advise(decision | evidence, {} if earlier_step(settings) else curves),
-        "models": {"before": models[0], "after": models[1]},
-        **stats.without_resamples(evidence),
+        "slices": stats.without_resamples(decision["slices"]),
+        "advice": advise(decision, evidence, {} if earlier_step(settings) else curves, settings),
+        "models": without_secrets({"before": models[0], "after": models[1]}),
+        **stats.without_resamples(measured),
         "data": {name: _data_facts(split) for name, split in splits.items()},
-        "settings": json.loads(
-            json.dumps(without_secrets(plain_value(settings))), parse_constant=str
-        ),  # JSON has no infinity
+        "settings": json.loads(json.dumps(without_secrets(plain_value(settings))), parse_constant=str),  # no infinity
     }
+    report = json.loads(json.dumps(report, allow_nan=False))
+    return Result(report, render(report, curves))
+
+
+def publish(folder: Path, result: Result) -> None:
+    """Write the page, and then report.json, which marks the report as whole."""
     folder.mkdir(parents=True, exist_ok=True)
-    storage.write_text(folder / "report.html", render(report, curves))
-    storage.write_text(folder / "report.json", json.dumps(report, indent=2, allow_nan=False) + "\n")
-    announce(folder, report)
-    return report
+    storage.write_text(folder / "report.html", result.page)
+    storage.write_text(folder / "report.json", json.dumps(result, indent=2) + "\n")
+    announce(folder, result)
 
 
 def announce(folder: Path, report: dict[str, Any]) -> None:
     lines = [*report["reasons"], MEANING[report["shown"]], *(f"Advice: {line}" for line in report["advice"])]
+    lines += [f"Slice {name}: {part['verdict']}" for name, part in report.get("slices", {}).items()]
     lines += filter(None, [proof.summary(report.get("export"))])
     lines += [f"Warning: {problem}" for problem in report["problems"]]
-    print(f"\nVerdict: {report['verdict']}", *(f"  {line}" for line in lines), sep="\n")
+    print(f"\nVerdict: {report['verdict']}", *(f"  {visible(line)}" for line in lines), sep="\n")
     print(f"Report: {folder / 'report.html'}", flush=True)
 
 

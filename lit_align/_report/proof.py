@@ -3,41 +3,39 @@
 from typing import Any
 
 import numpy as np
-import torch
 
-from lit_align._report import evidence, stats
-from lit_align._report.evidence import Compared, LogpsBySide
+from lit_align._report import stats
+from lit_align._report.contender import Contender, LogpsBySide
 
 ROWS = 64  # the same rows are scored twice, so few give a narrow interval
 LEAST_KEPT = 0.9  # a share whose whole interval lies below this is a problem
 
 
 def prove(
-    before: Compared,
+    before: Contender,
     trained: LogpsBySide | None,
-    served: tuple[Compared, Compared],
-    device: torch.device,
+    served: tuple[Contender, Contender],
     *,
     max_rows: int | None,
     supervised: bool,
 ) -> dict[str, Any]:
     """Return the gain on some held-out rows: as validated, as the folder gives it, and the share that is kept.
 
-    `before` is the reference in the run's precision, and `trained` are the policy's log-probs in the validation of the
-    exported step, if there was one. `served` are the reference and the folder, both in the folder's dtype.
+    `before` is the starting model in the run's precision, and `trained` are the policy's log-probs in the validation of the
+    exported step, if there was one. `served` are that model and the folder, both in the folder's dtype.
     """
     split = before.split
-    rows = evidence.shuffle_prompts(split.group)[: min(ROWS, max_rows or ROWS)]
+    assert split is not None
+    rows = split.in_turns(np.arange(len(split)))[: min(ROWS, max_rows or ROWS)]
     group = split.group[rows]
-    served_before = evidence.logps_of(served[0], rows, device)
-    served_after = evidence.logps_of(served[1], rows, device)
+    served_before, served_after = (_logps(contender, rows) for contender in served)
     gain = _gains(served_before, served_after, split.desirable[rows], supervised)
     if not np.isfinite(gain).all():
         return {"rows": len(rows), "finite": False, "gain": None, "validated_gain": None, "kept": None}
     proof = {"rows": len(rows), "finite": True, "gain": stats.mean(gain, group), "validated_gain": None, "kept": None}
     if trained is None:
         return proof
-    start = served_before if served[0] is before else evidence.logps_of(before, rows, device)
+    start = served_before if served[0] is before else _logps(before, rows)
     end = {side: logp[rows] for side, logp in trained.items()}
     validated = _gains(start, end, split.desirable[rows], supervised)
     if not np.isfinite(validated).all():
@@ -47,6 +45,13 @@ def prove(
     if stats.above(validated_gain, 0):  # a share of no gain means nothing
         proof["kept"] = stats.mean(gain, group, per=validated)
     return proof
+
+
+def _logps(contender: Contender, rows: np.ndarray) -> LogpsBySide:
+    try:
+        return contender.held_out_logps(rows)
+    finally:
+        contender.unload()
 
 
 def _gains(before: LogpsBySide, after: LogpsBySide, desirable: np.ndarray, supervised: bool) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Estimates with 95% intervals. Rows that share a prompt are not independent, so whole prompts are resampled."""
 
 from collections.abc import Callable
+from statistics import NormalDist
 from typing import Any, NotRequired, TypedDict
 
 import numpy as np
@@ -9,6 +10,7 @@ from lit_align._core.auroc import weighted_auroc
 
 RESAMPLES = 2000
 TAIL = 0.025
+SLICES_TAIL = 0.01  # the chance that any unharmed slice seems harmed
 MIN_PROMPTS = 5  # with fewer, resampling says nothing
 FITTED = 4  # about how many prompts' worth of freedom a fit to length takes
 KEPT = 400  # resampled values that a report keeps of the figure that decides
@@ -32,6 +34,15 @@ def below(estimate: Estimate | None, bound: float) -> bool:
     return bool(estimate and estimate["interval"] and estimate["interval"][1] < bound)
 
 
+def among(estimate: Estimate | None, count: int) -> Estimate | None:
+    """Return the estimate with the wider interval that it needs as one of `count`, any of which can fail a run."""
+    if not (estimate and estimate["interval"]):
+        return estimate
+    stretch = NormalDist().inv_cdf(SLICES_TAIL / count) / NormalDist().inv_cdf(TAIL)
+    value, (low, high) = estimate["value"], estimate["interval"]
+    return {"value": value, "interval": (value + stretch * (low - value), value + stretch * (high - value))}
+
+
 def leads(first: Estimate, second: Estimate) -> bool:
     """Whether `first` is the greater beyond chance. A prompt that is hard for both does not count against that."""
     gaps = [
@@ -42,6 +53,8 @@ def leads(first: Estimate, second: Estimate) -> bool:
 
 def without_resamples(value: Any) -> Any:
     """A copy of nested mappings in which each estimate is only its value and interval."""
+    if isinstance(value, list):
+        return [without_resamples(item) for item in value]
     if not isinstance(value, dict):
         return value
     return {key: without_resamples(item) for key, item in value.items() if key != "resamples"}
@@ -49,6 +62,8 @@ def without_resamples(value: Any) -> Any:
 
 def show(estimate: Estimate, spec: str = ".2f") -> str:
     interval = estimate["interval"]
+    if interval and interval[0] == interval[1]:
+        return f"{estimate['value']:{spec}} (the same for every prompt)"
     spread = f"{interval[0]:{spec}} to {interval[1]:{spec}}" if interval else "too few prompts for an interval"
     return f"{estimate['value']:{spec}} ({spread})"
 
@@ -57,17 +72,21 @@ def mean(values: np.ndarray, group: np.ndarray | None = None, per: np.ndarray | 
     """The mean of `values`, or their sum over the sum of `per`. Without `group`, each row has its own prompt."""
     group = np.arange(len(values)) if group is None else group
     counts = np.ones(len(values)) if per is None else per
-    return _resample(lambda weights: (weights @ values) / (weights @ counts), group, len(np.unique(group)))
+    return resample(lambda weights: (weights @ values) / (weights @ counts), group, len(np.unique(group)))
 
 
 def win_rate(first: np.ndarray, second: np.ndarray, group: np.ndarray | None = None) -> Estimate:
     """How often `first` is the greater. A tie counts half."""
     wins = (first > second) + 0.5 * (first == second)
-    return _widen(mean(wins, group), len(wins if group is None else np.unique(group)))
+    return widen(mean(wins, group), len(wins if group is None else np.unique(group)))
 
 
 def auroc(
-    scores: np.ndarray, desirable: np.ndarray, group: np.ndarray, weight: np.ndarray | None = None
+    scores: np.ndarray,
+    desirable: np.ndarray,
+    group: np.ndarray,
+    weight: np.ndarray | None = None,
+    stratum: np.ndarray | None = None,
 ) -> Estimate | None:
     """How often a desirable row outscores an undesirable one. A tie counts half. None without both labels.
 
@@ -75,22 +94,24 @@ def auroc(
     taken to be fitted to these very rows, which resampling does not see, so the interval of a few is stretched.
     """
     weights = np.ones(len(scores)) if weight is None else weight
+    if stratum is not None:  # one with a single label has nothing to compare
+        weights = weights * np.isin(stratum, np.intersect1d(stratum[desirable], stratum[~desirable]))
     member = np.unique(group, return_inverse=True)[1]
     prompts = min(
         round(np.bincount(member, 2 * weights * label).clip(max=1).sum()) for label in (desirable, ~desirable)
     )
     if not prompts:
         return None
-    statistic = weighted_auroc(scores, desirable)
-    estimate = _resample(lambda drawn: statistic(drawn * weights), group, prompts)
+    statistic = weighted_auroc(scores, desirable, stratum)
+    estimate = resample(lambda drawn: statistic(drawn * weights), group, prompts)
     if weight is not None and estimate["interval"]:
         value, stretch = estimate["value"], 1 + FITTED / prompts
         low, high = (min(max(value + stretch * (end - value), 0.0), 1.0) for end in estimate["interval"])
         estimate["interval"] = low, high
-    return _widen(estimate, prompts)
+    return widen(estimate, prompts)
 
 
-def _resample(statistic: Callable[[np.ndarray], float], group: np.ndarray, prompts: int) -> Estimate:
+def resample(statistic: Callable[[np.ndarray], float], group: np.ndarray, prompts: int) -> Estimate:
     """A percentile bootstrap. `statistic` is given how many times each row was drawn."""
     value = float(statistic(np.ones(len(group))))
     if prompts < MIN_PROMPTS:
@@ -103,7 +124,7 @@ def _resample(statistic: Callable[[np.ndarray], float], group: np.ndarray, promp
     return {"value": value, "interval": (float(low), float(high)), "resamples": kept}
 
 
-def _widen(share: Estimate, prompts: int) -> Estimate:
+def widen(share: Estimate, prompts: int) -> Estimate:
     """A perfect score resamples to an interval of no width. Claim no more than the exact bound for n wins in n."""
     if share["interval"] is None:
         return share

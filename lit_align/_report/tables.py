@@ -32,6 +32,9 @@ _SETTINGS = {
     "report.prompts": "Prompts to answer",
     "report.max_new_tokens": "Longest reply, in tokens",
     "report.judge_label": "The judge's label for good",
+    "report.require": "Verdict required",
+    "report.retain": "Replies to retain",
+    "report.judge_length": "Length in the judge's win rate",
     "report.max_rows": "Most rows to score",
 }
 

@@ -40,12 +40,18 @@ def _place(run: Run) -> tuple[float, ...]:
 
 def _can_win(run: Run) -> bool:
     figure = run["figure"]
-    above_chance = figure is not None and figure["value"] > FIGURES[figure["kind"]].chance
+    above_chance = figure is not None and stats.above(figure, FIGURES[figure["kind"]].chance)
     return run["verdict"] == "better" or (run["verdict"] == "no evidence" and above_chance)
 
 
 def _leads(first: Run, second: Run) -> bool:
     return first["figure"]["kind"] == second["figure"]["kind"] and stats.leads(first["figure"], second["figure"])
+
+
+def offered_verdict(sweep: dict[str, Any]) -> str | None:
+    """Return the verdict on the winner, from the test data if there is any. Without a winner, the first run's."""
+    verdict = (sweep["test"] or sweep["runs"][0])["verdict"]
+    return None if verdict in (FAILED, NOT_RUN) else verdict
 
 
 def findings(sweep: dict[str, Any]) -> Iterator[str]:
@@ -57,7 +63,7 @@ def findings(sweep: dict[str, Any]) -> Iterator[str]:
         return
     yield f"The winner is {first['name']}, with {describe(first['settings'])}."
     if first["verdict"] != "better":
-        yield "It only leads: no run has shown a gain beyond chance."
+        yield "It only leads: its own verdict is not `better`."
     if sweep["tied"]:
         yield f"It cannot be told apart from {', '.join(sweep['tied'])} on this held-out data."
     elif sum(map(_can_win, sweep["runs"])) > 1:

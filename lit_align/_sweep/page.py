@@ -18,7 +18,9 @@ def publish(folder: Path, runs: list[leaders.Run], test: leaders.Run | None = No
     ranked = leaders.rank(runs) | {"test": test}
     sweep: dict[str, Any] = {"format": FORMAT, **ranked, "findings": list(leaders.findings(ranked))}
     curves = {run["name"]: read_curves(Path(run["folder"]) / "metrics.csv") for run in sweep["runs"]}
-    page = fill("sweep.html", sweep, table=table(sweep["runs"]), charts=charts.run_charts(curves))
+    pages = {run["name"]: Path(run["folder"]) / "report.html" for run in sweep["runs"]}
+    links = {name: page.relative_to(folder).as_posix() for name, page in pages.items() if page.is_file()}
+    page = fill("sweep.html", sweep, links=links, table=table(sweep["runs"]), charts=charts.run_charts(curves))
     storage.write_text(folder / "sweep.html", page)
     stored = sweep | {"runs": [stats.without_resamples(run) for run in sweep["runs"]]}
     storage.write_text(folder / "sweep.json", json.dumps(stats.without_resamples(stored), indent=2) + "\n")

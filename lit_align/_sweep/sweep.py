@@ -33,8 +33,10 @@ _STOPS = (signal.SIGINT, signal.SIGTERM)
 _OURS = ("trainer.default_root_dir", "ckpt_path")
 
 
-def sweep(options: argparse.Namespace, overrides: list[str], fit_options: Callable[[list[str]], Any]) -> None:
-    """Run the sweep that the flags describe. `fit_options` parses the arguments of `fit`."""
+def sweep(
+    options: argparse.Namespace, overrides: list[str], fit_options: Callable[[list[str]], Any]
+) -> tuple[str | None, str]:
+    """Run the sweep, and return its verdict and `report.require`. `fit_options` parses the arguments of `fit`."""
     if not (options.grid and options.output):
         raise UserError("sweep needs --grid, as in '{model.learning_rate: [1e-6, 5e-6]}', and --output DIR.")
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 or int(os.environ.get("SLURM_NTASKS", 1)) > 1:
@@ -53,7 +55,7 @@ def sweep(options: argparse.Namespace, overrides: list[str], fit_options: Callab
     with storage.job_lock(
         folder / ".lock", f"Another sweep is running in {folder}. Wait for it, or give another --output."
     ):
-        work.run()
+        return work.run(), next(point.require for point in work.points if not point.refusal)
 
 
 def _points(given: str) -> list[dict[str, Any]]:
@@ -78,7 +80,8 @@ class _Point:
         self.settings = without_secrets(settings)  # as the sweep writes and prints them
         self.refusal: str | None = None
         self.key: str | None = None
-        self.tests = False
+        self.test: Any = None
+        self.require = "none"
         keys = sorted(settings, key=lambda key: key.count("."))  # a loss before its arguments
         self.arguments = [*shared, *(_argument(key, settings[key]) for key in keys)]
         try:
@@ -88,8 +91,11 @@ class _Point:
             self.refusal = str(error)
             return
         parsed.pop("config")
+        self.require = parsed.pop("report.require")
         self.key = hash_of([without_secrets(parsed.as_dict()), inputs])
-        self.tests = parsed.data.test is not None
+        self.test = parsed.data.test
+        if parsed.keep_best and self.test is not None:  # or the test rows would pick the winner
+            self.arguments.append("--data.test=null")
         # A CSVLogger's own folder would put all runs in one place, where one would resume from another.
         loggers = parsed.trainer.logger if isinstance(parsed.trainer.logger, list) else [parsed.trainer.logger]
         others = [logger for logger in loggers if not getattr(logger, "class_path", "").endswith("CSVLogger")]
@@ -135,7 +141,7 @@ class _Sweep:
             raise UserError(str(points[0].refusal))
         self.folder, self.points = folder, points
 
-    def run(self) -> None:
+    def run(self) -> str | None:
         runs = self._plan()
         sweep = page.publish(self.folder, runs)
         for number, (point, run) in enumerate(zip(self.points, runs, strict=True), 1):
@@ -145,10 +151,11 @@ class _Sweep:
                 error = _launch(["fit", *point.arguments, f"--trainer.default_root_dir={root}", "--ckpt_path=last"])
                 run |= _result(root, leaders.without_report(leaders.FAILED, error or "It wrote no report."))
                 sweep = page.publish(self.folder, runs)
-        tested = {run["folder"] for point, run in zip(self.points, runs, strict=True) if point.tests}
-        if sweep["best"] in tested:
-            sweep = page.publish(self.folder, runs, _test(Path(sweep["best"])))
+        tests = {run["folder"]: point.test for point, run in zip(self.points, runs, strict=True)}
+        if (test := tests.get(sweep["best"])) is not None:
+            sweep = page.publish(self.folder, runs, _test(Path(sweep["best"]), test))
         page.announce(self.folder, sweep)
+        return leaders.offered_verdict(sweep)
 
     def _plan(self) -> list[dict[str, Any]]:
         """A point keeps its folder when the grid grows. One that failed is tried again."""
@@ -184,7 +191,7 @@ def _result(root: Path, otherwise: dict[str, Any]) -> dict[str, Any]:
     )
 
 
-def _test(winner: Path) -> dict[str, Any] | None:
+def _test(winner: Path, source: Any) -> dict[str, Any] | None:
     """The winner's verdict on the test data, unless that is what picked it."""
     picked, output = json.loads((winner / "report.json").read_bytes()), winner / "test"
     if not any(name.partition("/")[0] == "val" for name in picked["data"]):
@@ -192,7 +199,11 @@ def _test(winner: Path) -> dict[str, Any] | None:
     if not (output / "report.json").is_file():
         print("\nJudging the winner on data.test", flush=True)
         storage.remove(output)
-        models = [f"--model.reference={picked['models']['before']}", f"--model.policy={winner / 'model'}"]
+        models = [
+            f"--model.reference={picked['models']['before']}",
+            f"--model.policy={winner / 'model'}",
+            _argument("data.test", source),
+        ]
         if error := _launch(["compare", f"--config={winner / 'config.yaml'}", *models, f"--output={output}"]):
             return {"folder": None, **leaders.without_report(leaders.FAILED, error)}
     return {"folder": str(output), **leaders.outcome(json.loads((output / "report.json").read_bytes()))}
@@ -218,6 +229,8 @@ def _launch(arguments: list[str]) -> str | None:
     if stopped := stops or [number for number in _STOPS if child.returncode in (-number, 128 + number)]:
         print("\nThe sweep is stopped. The same command continues it.", file=sys.stderr)
         raise SystemExit(128 + stopped[0])
+    if child.returncode == 3:  # its verdict is in its report
+        return None
     if child.returncode <= 0:
         return f"It was killed by signal {-child.returncode}, as when memory runs out." if child.returncode else None
     said = tail.decode(errors="replace").strip()

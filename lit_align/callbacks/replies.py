@@ -2,16 +2,17 @@
 
 import json
 import textwrap
+from operator import itemgetter
 from typing import Any
 
 import lightning as L
-import torch
 from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
 
 from lit_align._core import storage
 from lit_align._core.batch import Batch, Prompt
 from lit_align._core.errors import UserError
-from lit_align._generation import sampling
+from lit_align._core.ranks import gather_ranks
+from lit_align._generation.chat import generate_in_place
 from lit_align._lightning.run_folder import run_folder
 from lit_align.callbacks._common import alignment_module
 
@@ -30,30 +31,32 @@ class LogReplies(L.Callback):
         if min(prompts, max_new_tokens) < 1:
             raise UserError(f"LogReplies needs prompts and max_new_tokens of 1 or more: {prompts}, {max_new_tokens}.")
         self.prompts, self.max_new_tokens = prompts, max_new_tokens
-        self._seen: dict[bytes, Prompt] = {}
+        self._seen: dict[bytes, tuple[tuple[int, int], Prompt]] = {}
 
     def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
         self._path = run_folder(trainer) / "replies.jsonl"  # here, while all ranks are together
         self._seen = {}
 
     def on_validation_batch_end(
-        self, trainer: L.Trainer, pl_module: L.LightningModule, outputs: Any, batch: Any, *_: Any, **__: Any
+        self, trainer: L.Trainer, pl_module: L.LightningModule, outputs: Any, batch: Any, *args: Any, **kwargs: Any
     ) -> None:
-        for row in batch.rows if isinstance(batch, Batch) else ():
-            if len(self._seen) < self.prompts:
-                self._seen[row.prompt.key] = row.prompt
+        if isinstance(batch, Batch):
+            loader = kwargs.get("dataloader_idx", args[1] if len(args) > 1 else 0)
+            for at, row in enumerate(batch.rows):
+                place = (loader, batch.index[at] if batch.index else len(self._seen))
+                if len(self._seen) < self.prompts:
+                    self._seen.setdefault(row.prompt.key, (place, row.prompt))
 
     def on_validation_epoch_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        prompts = trainer.strategy.broadcast(list(self._seen.values()))
+        seen = [each for rank in gather_ranks(list(self._seen.values()), trainer.world_size) for each in rank]
+        in_order = {prompt.key: prompt for _, prompt in sorted(seen, key=itemgetter(0))}
+        prompts = list(in_order.values())[: self.prompts]
         module = alignment_module(pl_module)
         placement, tokenizer = module.run_state().placement, module.tokenizer
         if trainer.sanity_checking or not prompts or not (placement.sharded or trainer.is_global_zero):
             return
-        if placement.fsdp:  # peft's `generate` goes around the `forward` that gathers the weights
-            torch.distributed.fsdp.register_fsdp_forward_method(module.policy, "generate")
         with trainer.precision_plugin.forward_context():
-            together = placement.sharded and trainer.world_size > 1
-            replies = sampling.generate(module.policy, tokenizer, prompts, self.max_new_tokens, together=together)
+            replies = generate_in_place(module.policy, placement, tokenizer, prompts, self.max_new_tokens)
         if trainer.is_global_zero:
             step = trainer.global_step
             rows = [

@@ -1,5 +1,6 @@
 """Say what is about to run, from what is really there."""
 
+import math
 from collections.abc import Iterator
 
 import lightning as L
@@ -8,13 +9,16 @@ import numpy as np
 from lit_align._core.errors import visible
 from lit_align._data.batches.loader import TrainLoader
 from lit_align._data.batches.sampler import StepSampler
+from lit_align._data.plan import describe_power, judged_splits, power_of
 from lit_align._lightning.order import Slot
 from lit_align._lightning.patches import deepspeed
+from lit_align._lightning.patches.accumulation import optimizer_steps
 from lit_align._lightning.patches.fit_loop import stopped_early
 from lit_align._lightning.run_folder import run_folder
 from lit_align._models.placement import Placement
 from lit_align._models.sharding import size
 from lit_align.callbacks._common import alignment_module, splits_of
+from lit_align.callbacks.keep_best import KeepBest
 from lit_align.losses import Loss, PairedLoss
 from lit_align.losses._base import is_supervised
 from lit_align.module import AlignmentModule
@@ -45,6 +49,7 @@ class Summary(L.Callback):
             ("reference", _reference(module)),
             ("loss", f"{module.loss!r}, learning rate {module.learning_rate:g}"),
             *_data(trainer, module.loss),
+            *_plan(trainer, module),
             ("strategy", _strategy(trainer, state.placement)),
             ("scoring", state.scoring_path),
             ("precision", trainer.precision),
@@ -85,6 +90,16 @@ def _data(trainer: L.Trainer, loss: Loss) -> Iterator[tuple[str, str]]:
         good = int(sampler.split.desirable.sum())
         yield "balance", _balance(sampler.shuffler.balance, good, len(sampler.split) - good, loss)
     yield from (("" if at else "batch", text) for at, text in enumerate(_batch(sampler, loss)))
+
+
+def _plan(trainer: L.Trainer, module: AlignmentModule) -> Iterator[tuple[str, str]]:
+    if not (splits := splits_of(trainer)):
+        return
+    if 0 <= (steps := optimizer_steps(trainer)) < math.inf:
+        yield "steps", f"{steps:,.0f} in all"
+    picks_best = any(isinstance(callback, KeepBest) for callback in trainer.checkpoint_callbacks)
+    power = power_of(judged_splits(splits, picks_best=picks_best), module.batch_spec)
+    yield "plan", describe_power(power, supervised=module.batch_spec.supervised)
 
 
 def _mixture(sampler: StepSampler, *, labelled: bool) -> Iterator[str]:

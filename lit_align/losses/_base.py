@@ -5,7 +5,7 @@ import inspect
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, ClassVar, Literal, TypeVar, cast
 
@@ -49,11 +49,13 @@ class Scores:
         logp: The policy's log-probability, summed over the scored tokens.
         ref_logp: The reference's. Zeros for a loss that needs no reference.
         length: The number of scored tokens.
+        extra: The rows' `data.extra_columns` by name, each in fp32.
     """
 
     logp: Tensor
     ref_logp: Tensor
     length: Tensor
+    extra: dict[str, Tensor] = field(default_factory=dict)
 
     @property
     def log_ratio(self) -> Tensor:

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from lit_align._cli.gate import exit_unless_met
 from lit_align._core.errors import UserError
 
 if TYPE_CHECKING:
@@ -13,26 +14,16 @@ def add_arguments(parser: Any) -> None:
 
 
 def run(job: "Job") -> None:
-    from lit_align._core.storage import new_output
-    from lit_align._lightning.run_folder import new_folder
-    from lit_align._models.placement import Placement
-    from lit_align._report.compare import compare
+    import torch
 
-    model = job.options.model
+    from lit_align._api import compare_with, loading_of
+    from lit_align._lightning.run_folder import new_folder
+
+    model, devices = job.options.model, job.devices()
     if model.reference is None:
         raise UserError("compare needs two models: --model.reference BEFORE --model.policy AFTER.")
-    with new_output(job.options.output or new_folder(job.logs_root), folder=True) as folder:
-        compare(
-            str(model.reference),
-            str(model.policy),
-            job.data.settings,
-            str(folder),
-            job.report.options,
-            tokenizer=model.tokenizer,
-            chat_template=model.chat_template,
-            quantize=model.quantize,
-            model_kwargs=model.model_kwargs,
-            chat_template_kwargs=model.chat_template_kwargs,
-            supervised=job.module.batch_spec.supervised,
-            dtype=Placement(precision=job.devices()["precision"]).compute_dtype,
-        )
+    on_gpu = devices["accelerator"] != "cpu" and torch.cuda.is_available()
+    loading = loading_of(job.module, torch.device("cuda" if on_gpu else "cpu"), devices["precision"])
+    output = job.options.output or new_folder(job.logs_root)
+    result = compare_with(str(model.reference), str(model.policy), job.data.settings, job.report, loading, output)
+    exit_unless_met(result["verdict"], job.report.options.require)

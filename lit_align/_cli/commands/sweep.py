@@ -2,6 +2,8 @@
 
 import argparse
 
+from lit_align._cli.gate import exit_unless_met
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -16,4 +18,4 @@ def run(options: argparse.Namespace) -> None:
     from lit_align._cli.parser import fit_options
     from lit_align._sweep.sweep import sweep
 
-    sweep(options, options.overrides, fit_options)
+    exit_unless_met(*sweep(options, options.overrides, fit_options))

@@ -66,7 +66,7 @@ def as_examples(rows: Sequence[Row], loss: Loss) -> Sequence[Row]:
     if isinstance(loss, PairedLoss):
         return rows
     singles = [
-        Row(row.prompt, reply, row.desirable and reply is row.reply, source=row.source)
+        Row(row.prompt, reply, row.desirable and reply is row.reply, source=row.source, extra=row.extra)
         for row in rows
         for reply in row.replies
     ]

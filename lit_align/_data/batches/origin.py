@@ -25,6 +25,8 @@ _SETTINGS = [
     "data.balance",
     "data.group_by_prompt",
     "data.mix",
+    "data.hold_out_by",
+    "data.hold_out_latest",
 ]
 # Without hashes, the inputs must at least have the same names.
 _NAMES = ["data.train", "data.transform", "model.tokenizer", "model.chat_template", "model.chat_template_kwargs"]

@@ -1,6 +1,6 @@
 """A source's records, each with its place, after the user's transform."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from copy import deepcopy
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ from lit_align._data.files.transform import Transform
 from lit_align._data.formats.cells import ArrowRow
 from lit_align._data.formats.columns import Columns, ids_of, is_id
 from lit_align._data.formats.example import BadRow
+from lit_align._data.formats.side_columns import SideColumns
 
 
 class RecordOrigin(NamedTuple):
@@ -22,6 +23,7 @@ class RecordOrigin(NamedTuple):
     record: int
     own_ids: str | None = None  # its id columns, as JSON
     shares_line: bool = False  # with the record before, as in JSON on one line
+    side_values: str | None = None  # of one of its rows, as `SideColumns.values` gives them
 
 
 class Record(NamedTuple):
@@ -29,25 +31,44 @@ class Record(NamedTuple):
 
     place: RecordOrigin
     rows: list[Any] | BadRow
+    side_values: Sequence[str | None] = ()  # for each row
 
 
 class Reader:
     """The reader of one source's records, which also knows what becomes of a malformed one."""
 
-    def __init__(self, source: Source, columns: Columns, transform: Transform | None, *, skip_bad_rows: bool) -> None:
-        self.source, self.columns, self.transform, self.skip_bad_rows = source, columns, transform, skip_bad_rows
+    def __init__(
+        self, source: Source, columns: Columns, side: SideColumns, transform: Transform | None, *, skip_bad_rows: bool
+    ) -> None:
+        self.source = source
+        self.columns = columns
+        self.side = side
+        self.transform = transform
+        self.skip_bad_rows = skip_bad_rows
 
     def __iter__(self) -> Iterator[Record]:
-        knows, previous = self.columns.knows, None
-        wanted = Wanted(knows, lambda name: self.transform is not None or knows(name) or is_id(name))
-        with closing(self.source.records(wanted)) as records:
+        previous = None
+        with closing(self.source.records(Wanted(self.columns.knows, self._needs))) as records:
             for file, line, number, row in records:
-                rows = row if isinstance(row, BadRow) else self._transformed(row)
-                ids = None if isinstance(rows, BadRow) else ids_of(row, *rows[: len(rows) == 1 and rows[0] is not row])
-                yield Record(RecordOrigin(file, line, number, ids, previous == (file, line)), rows)
-                if isinstance(rows, BadRow) and not self.skip_bad_rows:
+                record = self._record(RecordOrigin(file, line, number, shares_line=previous == (file, line)), row)
+                yield record
+                if isinstance(record.rows, BadRow) and not self.skip_bad_rows:
                     return  # finding the next row may take long, as behind an endless line
                 previous = file, line
+
+    def _needs(self, column: str) -> bool:
+        return self.transform is not None or self.columns.knows(column) or is_id(column) or self.side.reads(column)
+
+    def _record(self, origin: RecordOrigin, row: Any) -> Record:
+        rows = row if isinstance(row, BadRow) else self._transformed(row)
+        if isinstance(rows, BadRow):
+            return Record(origin, rows)
+        try:
+            side_values = [self.side.values(each, row) for each in rows]
+        except BadRow as error:
+            return Record(origin, error)
+        rewritten = rows if len(rows) == 1 and rows[0] is not row else []
+        return Record(origin._replace(own_ids=ids_of(row, *rewritten)), rows, side_values)
 
     def _transformed(self, row: Any) -> list[Any] | BadRow:
         if self.transform is None:

@@ -178,6 +178,12 @@ def _follow(value: Any, steps: list[str]) -> Any:
     return path and _follow(value[path.column], path.steps)
 
 
+def value_at(row: Mapping[Any, Any], path: str) -> Any:
+    """Return the value that a column's name or a dotted path leads to, or None."""
+    found = _locate(row, path)
+    return found and _follow(row[found.column], found.steps)
+
+
 def _is_blank(value: Any) -> bool:
     return value is None or (isinstance(value, str) and not value)
 

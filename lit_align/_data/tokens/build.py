@@ -20,6 +20,7 @@ from lit_align._data.settings import DataSettings
 from lit_align._data.tokens import one_label
 from lit_align._data.tokens.across_rows import Placed, by_majority, label_of, paired_by_prompt
 from lit_align._data.tokens.encoder import Encoder, Fitted
+from lit_align._data.tokens.likeness import likeness_keys
 from lit_align._data.tokens.read_report import Tally, by_reason
 from lit_align._data.tokens.store import SCHEMA, Write
 from lit_align._data.tokens.workers import in_chunks
@@ -75,24 +76,27 @@ class Builder:
             "left_out": left_out,
             "mapped": [name for kind, name in tally.seen if kind == "found"],
             "columns": _columns(tally),
+            "unused": [name for name in tally.to_dict()["unused"] if not self.reader.side.reads(name)],
         }
 
     def _read(self, records: list[Record]) -> _Part:
         part = _Part()
         tally = part.tally
-        for place, rows in records:
+        for origin, rows, side_values in records:
             tally.count_record()
-            with self.reader.at(place, tally.malformed):
+            with self.reader.at(origin, tally.malformed):
                 if isinstance(rows, BadRow):
                     raise rows
                 parsed = [self.parser.parse(row) for row in rows]
-                found = [item for _, items in parsed for item in items] or [Dropped("left out by data.transform")]
-                ready: list[Placed] = []
+                ready = [] if rows else [Placed(origin, Dropped("left out by data.transform"))]
                 held: list[Placed] = []
-                for item in self._paired(found, tally):
-                    for placed in self._for_the_loss(Placed(place, item)):
-                        waits = isinstance(placed.item, Scored) or (self.voting and isinstance(placed.item, Example))
-                        (held if waits else ready).append(placed)
+                for (_, items), values in zip(parsed, side_values, strict=True):
+                    for item in self._paired(items, tally):
+                        for placed in self._for_the_loss(Placed(origin._replace(side_values=values), item)):
+                            waits = isinstance(placed.item, Scored) or (
+                                self.voting and isinstance(placed.item, Example)
+                            )
+                            (held if waits else ready).append(placed)
                 self._add(ready, part)
                 part.held.extend(held)
                 tally.formats.update(name for name, _ in parsed)
@@ -245,6 +249,7 @@ def _row(example: Example, fitted: Fitted, label: str, held: slice, tally: Tally
         "digest": _hash([prompt, replies]),
         "text": _hash([prompt_key(example), example.completions]),
         "cut": fitted.cut,
+        **likeness_keys(example),
         "group": group,
         "earlier": earlier,
         "example": json.dumps(example),

@@ -1,13 +1,13 @@
 """A prepared split: some rows of a cached table, each with its KL partner."""
 
 import json
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from hashlib import sha256
 from typing import Any
 
 import numpy as np
+import pyarrow.compute as pc
 
 from lit_align._core.batch import Completion, Prompt, Row
 from lit_align._core.errors import visible
@@ -32,6 +32,7 @@ class Split:
     sets: dict[str, "Split"] = field(default_factory=dict)  # the named training sets whose rows these are
     shares: list[float] | None = None  # of each set in a step's rows. They sum to 1
     inputs: str = ""  # a hash of the source, the transform, the tokenizer and the kind of row
+    trained_on: np.ndarray | None = None  # of held-out rows: which of them the training data holds too
     fingerprint: str = field(init=False)
 
     def __post_init__(self) -> None:
@@ -67,6 +68,17 @@ class Split:
         origin |= {"file": self._file(index), "turn": self.example(index).turn}
         origin |= json.loads(self._cell("own_ids", index) or "{}")
         return {name: value for name, value in origin.items() if value is not None}
+
+    def side_values(self, setting: str) -> list[Any]:
+        """Return each row's value in the column that a setting such as `slice_by` names, or None."""
+        cells = self.table.arrow["side_values"].take(self.rows).to_pylist()
+        return [cell and json.loads(cell)[setting] for cell in cells]
+
+    def list_column(self, name: str) -> tuple[np.ndarray, np.ndarray]:
+        """Return all items of a column of lists, and the index of the row that holds each."""
+        lists = self.table.arrow[name].take(self.rows)
+        owners = np.repeat(np.arange(len(self)), pc.list_value_length(lists).to_numpy())
+        return pc.list_flatten(lists).to_numpy(), owners
 
     def column(self, name: str) -> np.ndarray:
         return self.table.column(name)[self.rows]
@@ -122,34 +134,15 @@ class Split:
         first = self._cell("first_length", index)
         rejected = Completion(rest[first:], scored[first:]) if len(rest) > first else None
         source = f"{visible(self._file(index))}:{self._cell('line', index)}"
+        side_values = self._cell("side_values", index)
         return Row(
-            Prompt(prompt),
-            Completion(rest[:first], scored[:first]),
-            self._cell("desirable", index),
-            rejected,
-            None,
-            source,
+            prompt=Prompt(prompt),
+            reply=Completion(rest[:first], scored[:first]),
+            desirable=self._cell("desirable", index),
+            rejected=rejected,
+            source=source,
+            extra=json.loads(side_values)["extra_columns"] if side_values else None,
         )
-
-
-class JoinedSplits:
-    """Several splits, one after another, for what reads them as one set."""
-
-    def __init__(self, splits: Sequence[Split]) -> None:
-        self._rows = [(split, index) for split in splits for index in range(len(split))]
-        self.group = np.concatenate([split.group for split in splits])
-        self.desirable = np.concatenate([split.desirable for split in splits])
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def __getitem__(self, index: int) -> Row:
-        split, at = self._rows[index]
-        return split[at]
-
-    def example(self, index: int) -> Example:
-        split, at = self._rows[index]
-        return split.example(at)
 
 
 def choose_partners(group: np.ndarray) -> np.ndarray | None:

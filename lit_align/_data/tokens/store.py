@@ -12,7 +12,7 @@ import pyarrow as pa
 from lit_align._core import storage
 from lit_align._core.cache import cache_folder, mark_used, prepare_to_write
 
-VERSION = 6  # raise it with any change to the schema, or to what a row is read or tokenized as
+VERSION = 7  # raise it with any change to the schema, or to what a row is read or tokenized as
 
 SCHEMA = pa.schema(
     {
@@ -28,6 +28,10 @@ SCHEMA = pa.schema(
         "cut": pa.string(),  # how the row was shortened
         "group": pa.int64(),  # a hash of the prompt's text
         "earlier": pa.list_(pa.int64()),  # the same for each earlier prompt of its conversation
+        "alike": pa.int64(),  # these three are `likeness_keys`
+        "question": pa.int64(),
+        "answers": pa.list_(pa.int64()),
+        "side_values": pa.string(),
         "example": pa.large_string(),
         "file": pa.int32(),
         "line": pa.int64(),

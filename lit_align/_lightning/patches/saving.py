@@ -31,6 +31,7 @@ _LATEST = re.compile(r"latest-step=(\d+)\.ckpt")  # not a copy that someone has 
 def make_safe(trainer: L.Trainer, state: SavedState) -> None:
     """Wrap the strategy's save and load, so that it holds for every checkpoint callback."""
     strategy = trainer.strategy
+    _wrap(trainer, "save_checkpoint", _save_current, state)
     if background := _background_writer(trainer):  # its files are finished in its own thread
         _wrap(background.checkpoint_io, "save_checkpoint", _write_whole)
     else:
@@ -40,6 +41,11 @@ def make_safe(trainer: L.Trainer, state: SavedState) -> None:
         if getattr(callback, "save_on_exception", False) and trainer.world_size > 1:
             rank_zero_warn("save_on_exception is turned off: a rank that raises would wait for the others forever.")
             callback.save_on_exception = False  # type: ignore[attr-defined]
+
+
+def _save_current(save: Callable, state: SavedState, *args: Any, **kwargs: Any) -> None:
+    state.before_saving()
+    save(*args, **kwargs)
 
 
 def _wrap(owner: Any, name: str, wrapper: Callable, *arguments: Any) -> None:

@@ -1,0 +1,66 @@
+"""Prompts to generate from, in the tokens that training gives them."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from lightning.pytorch.utilities import rank_zero_warn
+
+from lit_align._core.batch import BatchSpec, Prompt
+from lit_align._core.errors import UserError, visible
+from lit_align._data.files.locate import open_source
+from lit_align._data.formats.candidates import prompt_key
+from lit_align._data.formats.example import BadRow, Dropped, Example
+from lit_align._data.formats.whole_source import Learned
+from lit_align._data.prepare import names_as_text, parser_of, uses_template
+from lit_align._data.settings import DataSettings
+from lit_align._data.snapshot import reader_of
+from lit_align._data.tokens.encoder import Encoder
+
+
+def read_prompts(settings: DataSettings, tokenizer: Any) -> list[Example]:
+    """Return the different prompts of `settings.train`, in order, as examples with no completions."""
+    prompts: dict[str, Example] = {}
+    with names_as_text():
+        for value in settings.sources("train").values():
+            source = open_source(value, "train", settings.encoding)
+            chat = uses_template(settings, tokenizer)
+            reader = reader_of(source, settings)
+            parser = parser_of(reader, settings, "prompts", chat, Learned())
+            skipped: list[dict[str, Any]] = []
+            for place, rows, _ in reader:
+                with reader.at(place, skipped):
+                    if isinstance(rows, BadRow):
+                        raise rows
+                    for found in [found for row in rows for found in parser.parse(row)[1]]:
+                        if isinstance(found, Example) and any(t["content"].strip() for t in found.as_chat().prompt):
+                            prompts.setdefault(prompt_key(found), found._replace(completions=()))
+            if skipped:
+                first = f"{source.files[skipped[0]['file']]}:{skipped[0]['line']}: {skipped[0]['cause']}"
+                rank_zero_warn(visible(f"{len(skipped):,} malformed rows are skipped. The first is {first}"))
+    return list(prompts.values())
+
+
+def encode_prompts(
+    examples: Sequence[Example], spec: BatchSpec, settings: DataSettings, limit: int
+) -> list[Prompt | None]:
+    """Return each example's generation prompt, or None where that does not stay under `limit` tokens."""
+    chat = uses_template(settings, spec.tokenizer)
+    # Without data.max_length no turn is removed: a prompt is tokenized whole, and left out if it is too long.
+    room = limit if settings.max_length else sys.maxsize
+    formatted = settings.chat_format == "plain"
+    encoder = Encoder(spec.tokenizer, room, settings.day, spec.chat_template_kwargs, formatted=formatted)
+    prompts: list[Prompt | None] = []
+    for number, example in enumerate(examples, 1):
+        try:
+            asked = encoder.as_chat(example) if chat else example
+            stand_in = [{"role": "assistant", "content": "x"}] if asked.is_chat else ""
+            fitted = encoder.fit(asked._replace(completions=(stand_in,)))
+        except BadRow as error:
+            raise UserError(f"Cannot answer prompt {number}: {error}.") from error
+        if isinstance(fitted, Dropped) or len(fitted.tokens.prompt) >= limit:
+            prompts.append(None)
+        else:
+            prompts.append(Prompt(np.array(fitted.tokens.prompt)))
+    return prompts

@@ -1,0 +1,76 @@
+"""Answers a few prompts with a model that is in memory, and may be in training."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from lit_align._core.batch import BatchSpec, Prompt
+from lit_align._core.errors import UserError
+from lit_align._core.patching import patched
+from lit_align._core.ranks import from_first_rank
+from lit_align._data.formats.example import BadRow, Example
+from lit_align._data.formats.turns import read_turns
+from lit_align._data.prepare import uses_template
+from lit_align._data.prompts import encode_prompts
+from lit_align._data.settings import DataSettings
+from lit_align._generation import sampling
+from lit_align._models.placement import Placement
+
+
+def reply(
+    model: Any,
+    placement: Placement,
+    spec: BatchSpec,
+    data: DataSettings | None,
+    prompts: Sequence[Any],
+    max_new_tokens: int,
+    temperature: float,
+) -> list[str]:
+    """Return the text of one reply to each prompt. `data` says how plain prompts were formatted in training."""
+    if isinstance(prompts, str) or any(isinstance(prompt, dict) for prompt in prompts):
+        raise UserError("generate takes a list of prompts. Put a single text or conversation in a list.")
+    if max_new_tokens < 1 or not temperature >= 0:
+        raise UserError("generate needs a max_new_tokens of 1 or more, and a temperature of 0 or more.")
+    try:
+        examples = [Example(prompt if isinstance(prompt, str) else read_turns(prompt), ()) for prompt in prompts]
+    except BadRow as error:
+        raise UserError(f"generate cannot read a prompt: {error}.") from None
+    settings = DataSettings(chat_format=data.chat_format, day=data.day) if data else DataSettings()
+    limit = settings.token_limit(spec.max_positions)
+    encoded = [prompt for prompt in encode_prompts(examples, spec, settings, limit) if prompt is not None]
+    if len(encoded) < len(examples):
+        raise UserError(f"A prompt is longer than the model's {limit:,} tokens.")
+    randomness = None
+    if temperature:
+        seeds = from_first_rank(
+            torch.randint(2**62, (len(encoded),)).tolist(),
+            placement.device,
+            placement.world_size if placement.sharded else 1,
+        )
+        randomness = sampling.Randomness(seeds, temperature)
+    replies = generate_in_place(model, placement, spec.tokenizer, encoded, max_new_tokens, randomness)
+    templated = uses_template(settings, spec.tokenizer)
+    return [
+        each.text if templated or example.is_chat else sampling.continuation(spec.tokenizer, prompt, each)
+        for example, prompt, each in zip(examples, encoded, replies, strict=True)
+    ]
+
+
+def generate_in_place(
+    model: Any,
+    placement: Placement,
+    tokenizer: Any,
+    prompts: Sequence[Prompt],
+    max_new_tokens: int,
+    randomness: sampling.Randomness | None = None,
+) -> list[sampling.Reply]:
+    """Return the replies of a policy as its strategy holds it, and leave it in its mode."""
+    if placement.fsdp:  # peft's `generate` goes around the `forward` that gathers the weights
+        torch.distributed.fsdp.register_fsdp_forward_method(model, "generate")
+    together = placement.sharded and placement.world_size > 1
+    with ExitStack() as stack:
+        for module in model.modules():
+            stack.enter_context(patched(module, "training", False))
+        return sampling.generate(model, tokenizer, prompts, max_new_tokens, randomness, together=together)

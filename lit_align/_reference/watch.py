@@ -1,0 +1,48 @@
+"""Notices when the user's code writes to the reference's weights."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lit_align._core.ranks import on_all_ranks
+from lit_align._models.placement import Placement
+
+_SAMPLED = 64  # elements of each weight
+
+
+class WeightWatch:
+    """Compares a sample of each weight with its last look. A write through `.data` leaves no other trace."""
+
+    def __init__(self, model: nn.Module | None, placement: Placement | None = None) -> None:
+        self._model = model
+        self._placement = placement or Placement()
+        self._seen = self._sample()
+
+    def changed(self) -> bool:
+        """Return whether any rank's weights differ from the last look."""
+        if self._seen is None:
+            return False
+        before, self._seen = self._seen, self._sample()
+        same = (
+            self._seen is not None
+            and before.shape == self._seen.shape
+            and torch.equal(before.to(self._seen), self._seen)
+        )
+        ranks = self._placement.world_size if self._placement.sharded else 1
+        return not on_all_ranks(same, self._placement.device, ranks)
+
+    @torch.no_grad()
+    def _sample(self) -> Tensor | None:
+        if self._model is None:
+            return None
+        parts = [_local(weight).reshape(-1) for weight in self._model.parameters()]
+        parts = [part[:: max(len(part) // _SAMPLED, 1)] for part in parts if part.is_floating_point()]
+        return torch.cat([part.to(parts[0].device, torch.float32) for part in parts]).nan_to_num() if parts else None
+
+
+def _local(weight: Any) -> Tensor:
+    """Return what this rank stores of a weight."""
+    if hasattr(weight, "ds_tensor"):
+        return weight.ds_tensor
+    return weight.to_local() if hasattr(weight, "to_local") else weight

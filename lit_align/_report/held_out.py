@@ -1,0 +1,91 @@
+"""The held-out rows that a report rests on, with their slices."""
+
+import json
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from lit_align._core.batch import Row
+from lit_align._core.errors import UserError
+from lit_align._data.formats.example import Example
+from lit_align._data.tokens.split import Split
+
+NO_VALUE = "(none)"
+_MOST_SLICES_IN_FULL = 8  # with more slices than this, they share the default number of rows
+
+
+class HeldOut:
+    """Several splits, one after another."""
+
+    def __init__(self, splits: Mapping[str, Split], slice_by: str | None = None) -> None:
+        parts = list(splits.values())
+        self._rows = [(split, index) for split in parts for index in range(len(split))]
+        self.group = np.concatenate([split.group for split in parts])
+        self.desirable = np.concatenate([split.desirable for split in parts])
+        unseen = [np.zeros(len(split), bool) if split.trained_on is None else split.trained_on for split in parts]
+        self.trained_on = np.concatenate(unseen)
+        sets = np.repeat([name.partition("/")[2] for name in splits], [len(split) for split in parts])
+        self.slices = {str(name): sets == name for name in dict.fromkeys(sets) if name}  # each is a mask of the rows
+        self.stratum = np.unique(sets, return_inverse=True)[1]
+        if slice_by:
+            values = np.array([value or NO_VALUE for split in parts for value in split.side_values("slice_by")])
+            distinct, which = np.unique(values, return_inverse=True)
+            for value in distinct.tolist():
+                self.slices[f"{slice_by}={value}" if value in self.slices else value] = values == value
+            self.stratum = self.stratum * len(distinct) + which
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> Row:
+        split, at = self._rows[index]
+        return split[at]
+
+    def example(self, index: int) -> Example:
+        split, at = self._rows[index]
+        return split.example(at)
+
+    def in_turns(self, rows: np.ndarray) -> np.ndarray:
+        """Return an order of `rows` whose start covers many prompts, of every stratum, with two rows for each."""
+        prompt = np.unique(self.group[rows], return_inverse=True)[1]
+        shuffled = np.random.default_rng(0).permutation(prompt.max() + 1)[prompt]
+        place = np.zeros(len(rows), np.int64)  # of the row's prompt among its stratum's
+        for stratum in np.unique(self.stratum[rows]):
+            mask = self.stratum[rows] == stratum
+            place[mask] = np.unique(shuffled[mask], return_inverse=True)[1]
+        by_prompt = np.argsort(prompt, kind="stable")
+        within = np.empty_like(place)
+        within[by_prompt] = np.arange(len(rows)) - np.searchsorted(prompt[by_prompt], prompt[by_prompt])
+        return np.lexsort((within, shuffled, place, within // 2))
+
+    def rows_for(self, ordered: np.ndarray, prompts: int) -> int:
+        """Return how many rows, in the order of `in_turns`, cover about so many prompts of each stratum."""
+        prompts *= min(len(np.unique(self.stratum)), _MOST_SLICES_IN_FULL)
+        firsts = np.sort(np.unique(self.group[ordered], return_index=True)[1])
+        return int(firsts[prompts]) if prompts < len(firsts) else 2 * prompts
+
+
+class Shared(NamedTuple):
+    """Some held-out rows, as each model's split numbers them. Two tokenizers may drop different rows as too long."""
+
+    before: np.ndarray
+    after: np.ndarray
+
+    def take(self, which: np.ndarray | slice) -> "Shared":
+        return Shared(self.before[which], self.after[which])
+
+
+def shared_rows(before: HeldOut, after: HeldOut) -> Shared:
+    """Return the rows that both splits kept."""
+    if before is after:
+        return Shared(np.arange(len(after)), np.arange(len(after)))
+
+    def key(split: HeldOut, index: int) -> str:
+        return json.dumps(split.example(index).as_chat())
+
+    known = {key(before, i): i for i in range(len(before))}
+    shared = [(known[text], i) for i in range(len(after)) if (text := key(after, i)) in known]
+    if not shared:
+        raise UserError("No held-out row fits both models. Set data.max_length to cut the rows.")
+    return Shared(*np.array(shared).T)

@@ -1,0 +1,38 @@
+"""The settings of a report."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from lit_align._core.errors import UserError
+from lit_align._data.batches.hparams import plain_settings
+from lit_align._generation.judge import JudgeFunction, judge_name
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments of `Report`."""
+
+    prompts: int = 16
+    max_new_tokens: int | None = None
+    judge: str | JudgeFunction | None = None
+    judge_label: str | None = None
+    max_rows: int | None = None
+    require: str = "not_worse"
+    retain: Any = None
+    judge_length: str = "control"
+
+    def __post_init__(self) -> None:
+        for name, least in (("prompts", 0), ("max_new_tokens", 1), ("max_rows", 1)):
+            if (value := getattr(self, name)) is not None and value < least:
+                raise UserError(f"report.{name} must be at least {least}, not {value}.")
+        for name, choices in (("require", ("not_worse", "better", "none")), ("judge_length", ("control", "keep"))):
+            if (value := getattr(self, name)) not in choices:
+                raise UserError(f"report.{name} must be one of {', '.join(choices)}, not {value!r}.")
+        if self.judge and not self.prompts:
+            raise UserError("A judge needs replies to read. Set report.prompts above 0, or leave report.judge out.")
+        if self.judge_label and not self.judge:
+            raise UserError("report.judge_label is set, and report.judge is not. Name the judge.")
+
+    def plain(self) -> dict[str, Any]:
+        """Return the settings as report.json holds them."""
+        return vars(self) | {"judge": self.judge and judge_name(self.judge), "retain": plain_settings(self.retain)}

@@ -1,0 +1,160 @@
+"""Measures a finished run: its export against the model that it started from."""
+
+import copy
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import lightning as L
+import torch
+
+from lit_align._checkpoint.format import Validation
+from lit_align._checkpoint.reading import our_part, read_metadata
+from lit_align._core.errors import UserError
+from lit_align._data.prepare import validation_splits
+from lit_align._data.tokens.split import Split
+from lit_align._export.export import source_dtype
+from lit_align._models.inference import copy_for_inference, load_for_inference
+from lit_align._models.load import for_base, reading_options
+from lit_align._objective.evaluation import summarize
+from lit_align._objective.scores import scores_of_rows
+from lit_align._report import evidence, memory, proof
+from lit_align._report.contender import Contender, LogpsBySide
+from lit_align._report.evidence import Evidence
+from lit_align._report.held_out import HeldOut
+from lit_align._report.options import Options
+from lit_align.callbacks._common import splits_of
+from lit_align.callbacks.keep_best import KeepBest, kept_best
+from lit_align.module import AlignmentModule
+
+CPU_PROMPTS, ACCELERATOR_PROMPTS = 64, 1024
+
+
+class RunEvidence:
+    """Gathers the evidence on one run. It is made before training, because a model object is trained in place."""
+
+    def __init__(self, module: AlignmentModule, folder: Path, options: Options, retained: HeldOut | None) -> None:
+        self._module = module
+        self._export = folder / "model"
+        self._options = options
+        self._retained = retained
+        self._bytes: dict[torch.dtype, int] = {}
+        settings = module.run_state().settings
+        self._starts_as_reference = settings.reference is None and module.loss.needs_reference
+        self._start: torch.nn.Module | None = None
+        if isinstance(settings.policy, torch.nn.Module) and not (self._starts_as_reference and settings.adapted):
+            self._start = copy.deepcopy(settings.policy if module.policy is None else module.policy).cpu()
+
+    def note_size(self) -> None:
+        """Note how much memory a whole model takes. By the time of the report, the weights may have been freed."""
+        self._bytes = {dtype: memory.whole_size(self._module.policy, dtype) for dtype in memory.DTYPES}
+
+    def gather(self, trainer: L.Trainer, splits: dict[str, Split], slice_by: str | None) -> Evidence:
+        """Return what the export shows on these held-out splits."""
+        module, options, state = self._module, self._options, self._module.run_state()
+        device, dtype = trainer.strategy.root_device, state.placement.compute_dtype
+        supervised, held_out = module.batch_spec.supervised, HeldOut(splits, slice_by)
+        validation = self._validation(trainer)
+        trained = _joined(validation, splits, "logp")
+        start = self._start_logps(validation, splits)
+        # Both models' log-probs or neither: scores from two precisions would differ by more than a small reward.
+        both = start is not None and trained is not None
+        retained = self._retained
+        needs_models = options.prompts or retained or not both
+        if shortage := memory.shortage(self._bytes[dtype], device) if needs_models else None:
+            options, retained = replace(options, prompts=0, judge=None, judge_label=None), None
+        load_start = partial(self._load_start, device, dtype)
+        load_export = partial(self._load_export, device, dtype, for_base(state.settings.model_kwargs))
+        before = Contender(
+            "the model before", load_start, module.tokenizer, held_out, start if both else None, retained
+        )
+        after = Contender(
+            "the model after", load_export, module.tokenizer, held_out, trained if both else None, retained
+        )
+        found = evidence.nothing(supervised=supervised)
+        if both or not shortage:
+            prompts = CPU_PROMPTS if device.type == "cpu" else ACCELERATOR_PROMPTS
+            found = evidence.gather(before, after, options, device, supervised=supervised, default_prompts=prompts)
+        if shortage:
+            what = "Generation was" if both else "Scoring and generation were"
+            found["problems"].append(f"{what} skipped: {shortage}. Run `compare` on a machine with more memory.")
+            found["doubts"].append("The checks that need a whole model did not run, so harm cannot be ruled out.")
+            return found
+        self._prove(found, before, trained, device)
+        if (best := kept_best(trainer)) and (doubt := self._no_better_than_start(best, validation, trainer)):
+            found["doubts"].append(doubt)
+        return found
+
+    def _validation(self, trainer: L.Trainer) -> Validation:
+        """Return the log-probs of the exported step's validation: from the module, or else from its checkpoint."""
+        state, best = self._module.run_state(), kept_best(trainer)
+        if best and (best.step != trainer.global_step or not state.validation):
+            return our_part(read_metadata(Path(best.best_model_path), best.weights_only))["validation"]
+        if not state.validation and not state.trained and trainer.ckpt_path:
+            with suppress(UserError):
+                return our_part(read_metadata(Path(trainer.ckpt_path)))["validation"]
+        return state.validation
+
+    def _start_logps(self, validation: Validation, splits: dict[str, Split]) -> LogpsBySide | None:
+        """Return the untrained model's log-probs, if the validation's reference was that model."""
+        is_start = self._starts_as_reference and not self._module.run_state().reference_changed
+        return _joined(validation, splits, "ref_logp") if is_start else None
+
+    def _load_start(self, device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
+        if self._start is None:
+            return self._module.run_state().load_start(device, dtype)
+        return copy_for_inference(self._start, device, dtype)
+
+    def _load_export(self, device: torch.device, dtype: torch.dtype, model_kwargs: dict[str, Any]) -> torch.nn.Module:
+        quantize = self._module.run_state().settings.quantize
+        return load_for_inference(self._export, self._module.tokenizer, device, dtype, quantize, model_kwargs)
+
+    def _prove(self, found: Evidence, before: Contender, trained: LogpsBySide | None, device: torch.device) -> None:
+        """Add what `model/` keeps of the gain when it is loaded in its own dtype, with none of the run's options."""
+        module, state = self._module, self._module.run_state()
+        dtype = source_dtype(module.policy, state.settings)
+        if shortage := memory.shortage(self._bytes[dtype], device):
+            found["problems"].append(f"The check of the export was skipped: {shortage}.")
+            return
+        load_export = partial(self._load_export, device, dtype, reading_options(for_base(state.settings.model_kwargs)))
+        served_after = Contender("the export", load_export, module.tokenizer, before.split)
+        served_before = replace(before, load=partial(self._load_start, device, dtype), validated=None)
+        if dtype == state.placement.compute_dtype == torch.float32:
+            served_before = before
+        with evidence.checking("The check of the export", found):
+            served = (served_before, served_after)
+            result = proof.prove(
+                before, trained, served, max_rows=self._options.max_rows, supervised=found["supervised"]
+            )
+            found["export"] = {"dtype": str(dtype).removeprefix("torch.")} | result
+            if problems := proof.problems(found["export"]):
+                found["problems"] += problems
+                found["doubts"].append("The export is not the model that was judged.")
+
+    def _no_better_than_start(self, best: KeepBest, validation: Validation, trainer: L.Trainer) -> str | None:
+        """Return a sentence if the untrained model would have had as good a value as the best step."""
+        monitor, splits = str(best.monitor), validation_splits(splits_of(trainer))
+        prefix = next((name for name in splits if monitor.startswith(f"{name}/") and name != "val"), "val")
+        splits = splits if prefix == "val" else {prefix: splits[prefix]}
+        start = self._start_logps(validation, splits)
+        if start is None or best.best_model_score is None:
+            return None
+        rows = [split[index] for split in splits.values() for index in range(len(split))]
+        logps = {side: torch.from_numpy(logp) for side, logp in start.items()}
+        values = summarize(self._module.loss, scores_of_rows(rows, logps, logps))
+        name = monitor.removeprefix(f"{prefix}/")
+        untrained = 0.5 if name == "rewards/accuracies" else float(values.get(name, torch.nan))
+        reached = float(best.best_model_score)
+        if reached >= untrained if best.mode == "min" else reached <= untrained:
+            return f"No step beat the untrained model: the best {monitor} is {reached:.4g}, against {untrained:.4g}."
+        return None
+
+
+def _joined(validation: Validation, splits: dict[str, Split], name: str) -> LogpsBySide | None:
+    """Return the `logp` or `ref_logp` of all rows of the splits, if each split was validated whole."""
+    sets: list[Any] = [validation.get(split.fingerprint) for split in splits.values()]
+    if not all(sets) or name not in sets[0]["reply"]:
+        return None
+    return {side: torch.cat([scores[side][name] for scores in sets]).numpy() for side in sets[0]}
