@@ -266,6 +266,7 @@ def arguments(root, options, command="fit"):
         "model.lr_scheduler": "constant",
         "report.prompts": 0,
         "report.max_rows": 2,
+        "report.require": "none",
     }
     given = {key: value for key, value in (defaults | options).items() if value is not None}
     if given.get("trainer.strategy") == "deepspeed_stage_3":

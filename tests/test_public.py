@@ -15,7 +15,7 @@ from tests import tiny
 from tests.ranks import Process, run, run_arguments, write_rows
 
 NAMES = {
-    "lit_align": "AlignmentModule PreferenceDataModule collate",
+    "lit_align": "AlignmentModule PreferenceDataModule collate compare inspect",
     "lit_align.callbacks": "Export KeepBest LogReplies Report Summary",
     "lit_align.losses": "APODown APOZero APOZeroUnpaired BCO CPO DPO DiscoPOP EXO Hinge IPO KTO Loss NCA ORPO "
     "PairedLoss RobustDPO SPPO Scores SimPO UnpairedLoss BCOPair SFT WeightedSum",
@@ -30,18 +30,23 @@ SIGNATURES = {
     "weight_decay=0, lr_floor=0",
     "AlignmentModule.compute_loss": "self, batch",
     "AlignmentModule.score": "self, batch",
+    "AlignmentModule.generate": "self, prompts, max_new_tokens=256, temperature=0",
     "collate": "rows",
+    "compare": "before, after, data, *, report=None, output=None",
+    "inspect": "module, datamodule",
     "AlignmentModule.configure_model": "self",
     "AlignmentModule.save_pretrained": "self, folder, dtype=None, merge=False",
-    "PreferenceDataModule": "train=None, *, val=None, test=None, val_fraction=0.1, batch_size=8, balance='auto', "
+    "PreferenceDataModule": "train=None, *, val=None, test=None, val_fraction=None, batch_size=8, balance='auto', "
     "max_length=None, columns=None, label_threshold=None, skip_bad_rows=False, group_by_prompt=False, "
     "chat_format='auto', num_workers=0, spec=None, global_batch_size=None, max_tokens=None, mix=None, transform=None, "
-    "pairing='best_worst', min_gap=0, duplicates='keep'",
+    "pairing='best_worst', min_gap=0, duplicates='keep', encoding=None, unrated='skip', slice_by=None, "
+    "hold_out_by=None, hold_out_latest=None, extra_columns=None",
     "PreferenceDataModule.setup": "self, stage=None",
     "callbacks.Export": "",
     "callbacks.KeepBest": "monitor",
     "callbacks.LogReplies": "*, prompts=4, max_new_tokens=64",
-    "callbacks.Report": "*, prompts=16, max_new_tokens=64, judge=None, judge_label=None, max_rows=None",
+    "callbacks.Report": "*, prompts=16, max_new_tokens=None, judge=None, judge_label=None, max_rows=None, "
+    "require='not_worse', retain=None, judge_length='control'",
     "callbacks.Summary": "",
     "losses.APODown": "beta=0.1, *, sft_weight=0",
     "losses.APOZero": "beta=0.1, *, sft_weight=0",

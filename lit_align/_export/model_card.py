@@ -97,7 +97,8 @@ def serving_advice(config: Any, base: str | None, *, own_template: bool) -> str:
     rank = next((size for size in _VLLM_RANKS if is_lora and size >= config.r), None)
     if rank is None or any(getattr(config, name, None) for name in beyond_layers):
         merge = f"lit-align export --model.policy {_HERE} --merge --output merged"
-        return f"A server cannot load this kind of adapter, so merge it first:\n\n```bash\n{merge}\nvllm serve merged\n```\n"
+        commands = f"```bash\n{merge}\nvllm serve merged\n```\n"
+        return f"A server cannot load this kind of adapter, so merge it first:\n\n{commands}"
     command = f"vllm serve {base or 'BASE_MODEL'} --enable-lora --max-lora-rank {rank} --lora-modules aligned={_HERE}"
     if getattr(config, "revision", None):
         command += f" --revision {config.revision}"

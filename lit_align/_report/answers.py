@@ -183,7 +183,7 @@ def _ending(split: HeldOut, index: int, tokenizer: Any) -> Request | None:
 
 
 def _wants_call(example: Example) -> bool:
-    """Return whether the desirable reply starts with a tool call. With no reply to go by, any prompt with tools does."""
+    """Return whether the desirable reply starts with a tool call. With no reply, any prompt with tools does."""
     if not example.completions:
         return bool(example.tools)
     return example.desirable and example.is_chat and "tool_calls" in example.completions[0][0]

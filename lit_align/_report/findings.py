@@ -59,7 +59,7 @@ def _of_judge(judge: Judged) -> str:
         side = "new" if above(wins, 0.5) else "old"
         return f"The judge prefers the {side} replies: win rate {show(wins)} on {prompts} prompts."
     if differs(plain):
-        return f"Length explains the judge's win rate of {plain['value']:.2f}. Without it, the rate is {wins['value']:.2f}."
+        return f"Length explains the judge's win rate of {plain['value']:.2f}. Without it, it is {wins['value']:.2f}."
     return f"The judge's win rate, {show(wins)} on {prompts} prompts, is within reach of chance."
 
 

@@ -49,7 +49,7 @@ def make_result(
         decision["reasons"].append(
             "The step was picked on the validation rows, and judged on the test rows."
             if "test" in splits
-            else "These rows also picked the step, which flatters it a little. With data.test, the verdict rests on that."
+            else "These rows also picked the step, which flatters it a little. Give data.test to avoid that."
         )
     measured = {name: value for name, value in evidence.items() if name != "slices"}
     report = {

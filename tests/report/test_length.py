@@ -60,7 +60,7 @@ def test_labels_that_length_decides_give_no_interval_even_to_a_reward_that_knows
 
 
 def test_the_verdict_says_when_length_explains_the_ranking():
-    held_out = {"rows": 120, "total_rows": 120, "prompts": 120, "finite": True}
+    held_out = {"rows": 120, "total_rows": 120, "trained_on": 0, "prompts": 120, "finite": True}
     decision = decide(nothing() | {"held_out": held_out, "ranking": ranking.summarize(replies(0, slope=-0.1))})
     assert decision["verdict"] == "no evidence"
     assert "Length alone can explain that ranking" in decision["reasons"][1]

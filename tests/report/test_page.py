@@ -11,7 +11,7 @@ from lit_align._data.prepare import prepare
 from lit_align._data.settings import DataSettings
 from lit_align._report import charts
 from lit_align._report.curves import read_curves
-from lit_align._report.page import publish
+from lit_align._report.page import make_result, publish
 from tests import tiny
 from tests.report.evidence import make
 
@@ -31,16 +31,20 @@ class Page(HTMLParser):
         self.text += data
 
 
+def write(folder, evidence, **parts):
+    publish(folder, make_result(evidence, **parts))
+
+
 def page_with(text, folder):
     reply = {"text": text, "stopped": False}
     evidence = make(judge=[1] * 8) | {
-        "samples": [{"prompt": text, "before": reply, "after": reply}],
+        "samples": [{"prompt": text, "before": reply, "after": reply, "changed": 0.0}],
         "problems": [text],
     }
     splits = prepare(DataSettings(val=tiny.pairs(2)), BatchSpec(tiny.tokenizer(), paired=True, needs_kl=False))
     splits["val"].warnings = [text]
     curves = {"train/loss": np.array([[0, 0.5], [1, 0.4]])}
-    publish(
+    write(
         folder,
         evidence,
         models=(text, text),
@@ -72,7 +76,7 @@ def test_the_tables_are_in_plain_words(tmp_path):
     splits = prepare(DataSettings(val={"chat": rows}, max_length=128), spec)
     loss = {"class_path": "lit_align.losses.KTO", "init_args": {"beta": 0.1, "desirable_weight": 1.5}}
     settings = {"model": {"loss": loss, "cache_reference": True}, "run": {"steps": 9, "exported_step": 4}}
-    publish(tmp_path, make(), models=("a", "b"), splits=splits, settings=settings, curves={})
+    write(tmp_path, make(), models=("a", "b"), splits=splits, settings=settings, curves={})
     text = Page(tmp_path).text
     tables = text[text.index("Validation: chat") :]
     for expected in ("5 (3 desirable, 2 undesirable)", "5 of 6 rows", "prompt too long: 1", "desirable weight: 1.5"):
@@ -83,7 +87,7 @@ def test_the_tables_are_in_plain_words(tmp_path):
 
 def test_json_is_strict_versioned_and_holds_no_token(tmp_path):
     model = {"model_kwargs": {"token": "hf_secret"}, "clip": float("inf"), "path": tmp_path}
-    publish(tmp_path, make(), models=("a", "b"), splits={}, settings={"model": model}, curves={})
+    write(tmp_path, make(), models=("a", "b"), splits={}, settings={"model": model}, curves={})
     report = json.loads((tmp_path / "report.json").read_text(), parse_constant=pytest.fail)
     assert (report["format"], report["verdict"]) == (1, "better")
     assert not [file for file in tmp_path.iterdir() if b"hf_secret" in file.read_bytes()]

@@ -3,6 +3,7 @@ import pytest
 import torch
 from transformers import AutoModelForSequenceClassification
 
+from lit_align._core.batch import Prompt
 from lit_align._core.errors import UserError
 from lit_align._generation import sampling
 from lit_align._generation.judge import Judge
@@ -34,14 +35,14 @@ def test_batched_replies_equal_a_plain_greedy_loop_whatever_the_model_asks_for(k
     expected = [greedy(model, prompt, 6) for prompt in prompts]
     end = expected[1][-1]
     model.generation_config.update(do_sample=True, repetition_penalty=5.0, eos_token_id=[end])
-    got = sampling.generate(model, tiny.tokenizer(), prompts, 6)
+    got = sampling.generate(model, tiny.tokenizer(), [Prompt(ids) for ids in prompts], 6)
     assert [reply.ids for reply in got] == [ids[: ids.index(end)] if end in ids else ids for ids in expected]
     assert [reply.stopped for reply in got] == [end in ids for ids in expected]
 
 
 def test_generation_stays_within_the_models_positions():
     model = tiny.model("gpt2", max_position_embeddings=16)
-    (reply,) = sampling.generate(model, tiny.tokenizer(), [np.arange(3, 18)], 64)
+    (reply,) = sampling.generate(model, tiny.tokenizer(), [Prompt(np.arange(3, 18))], 64)
     assert reply.ids == greedy(model, np.arange(10, 18), 8)
 
 

@@ -13,7 +13,7 @@ from lightning.pytorch.loggers import CSVLogger
 from sklearn.metrics import roc_auc_score
 from transformers import AutoModelForCausalLM
 
-from lit_align import AlignmentModule, PreferenceDataModule
+from lit_align import AlignmentModule, PreferenceDataModule, compare
 from lit_align._core.batch import BatchSpec
 from lit_align._core.errors import UserError
 from lit_align._data.prepare import prepare
@@ -22,8 +22,6 @@ from lit_align._export import weight_files
 from lit_align._generation import sampling
 from lit_align._models import inference
 from lit_align._report import evidence
-from lit_align._report.compare import compare
-from lit_align._report.evidence import Options
 from lit_align.callbacks import Export
 from lit_align.callbacks.report import Report
 from lit_align.losses import DPO, SimPO
@@ -31,7 +29,8 @@ from tests import tiny
 from tests.report.test_replies import classifier
 
 pytestmark = pytest.mark.usefixtures("few_resamples")
-QUICK = Options(prompts=6, max_new_tokens=4)
+OPTIONS = {"prompts": 6, "max_new_tokens": 4}
+QUICK = Report(**OPTIONS)
 
 
 def thumbs(count, seed):
@@ -46,7 +45,7 @@ TRAIN, VAL = thumbs(64, seed=0), thumbs(40, seed=1)
 def fit(policy, root, *, train=TRAIN, val=VAL, report=None, trainer=None, seed=0, **model):
     L.seed_everything(seed, verbose=False)
     module = AlignmentModule(policy, **{"learning_rate": 1e-3, "lr_scheduler": "constant"} | model)
-    options = {"max_epochs": 1, "callbacks": [Export(), Report(**vars(QUICK) | (report or {}))]} | (trainer or {})
+    options = {"max_epochs": 1, "callbacks": [Export(), Report(**OPTIONS | (report or {}))]} | (trainer or {})
     quiet = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
     logger = CSVLogger(root)
     run = L.Trainer(accelerator="cpu", logger=logger, log_every_n_steps=1, num_sanity_val_steps=0, **quiet, **options)
@@ -103,7 +102,7 @@ def test_shuffled_labels_are_not_better(llama, tmp_path):
 
 
 def test_a_last_validation_is_reused_and_only_the_export_is_loaded(llama, tmp_path):
-    with patch.object(evidence, "_load", wraps=evidence._load) as load:
+    with patch.object(inference, "load_model", wraps=inference.load_model) as load:
         report = read(fit(llama, tmp_path, report={"prompts": 0, "max_rows": 5}))
     assert (report["held_out"]["rows"], report["replies"], load.call_count) == (40, None, 1)
     assert report["export"]["rows"] == 5
@@ -150,7 +149,7 @@ def test_any_other_validation_gives_way_to_a_bounded_sample(llama, tmp_path, cas
 def test_an_adapter_gives_the_figures_of_compare(llama, tmp_path):
     val = tiny.pairs(12, seed=1)
     run = fit(llama, tmp_path, train=tiny.pairs(32), val=val, loss=DPO(), lora={"r": 4}, learning_rate=1e-2)
-    ours, theirs = read(run), compare(llama, str(run / "model"), DataSettings(test=val), str(tmp_path), QUICK)
+    ours, theirs = read(run), compare(llama, str(run / "model"), val, report=QUICK)
     assert ours["ranking"]["metric"] == theirs["ranking"]["metric"] == "pair accuracy"
     assert ours["ranking"]["histogram"]["edges"] == pytest.approx(theirs["ranking"]["histogram"]["edges"], abs=1e-3)
     assert ours["samples"] == theirs["samples"]
@@ -201,13 +200,13 @@ def test_compare_agrees_with_fit_and_holds_one_model_at_a_time(llama, run, tmp_p
         return model
 
     monkeypatch.setattr(inference, "load_model", load)
-    compare(llama, str(run / "model"), DataSettings(train=TRAIN, val=VAL), str(tmp_path), QUICK)
+    compare(llama, str(run / "model"), PreferenceDataModule(TRAIN, val=VAL), report=QUICK, output=tmp_path)
     assert len(loaded) >= 2
     assert [read(tmp_path)[key] for key in ("reasons", "samples")] == [read(run)[key] for key in ("reasons", "samples")]
 
 
 def test_a_model_against_itself_has_not_changed(llama, tmp_path):
-    report = compare(llama, llama, DataSettings(train=TRAIN, val_fraction=0.25), str(tmp_path), QUICK)
+    report = compare(llama, llama, PreferenceDataModule(TRAIN, val_fraction=0.25), report=QUICK)
     assert (report["verdict"], report["held_out"]["rows"]) == ("no evidence", 16)
     assert "has not changed" in report["reasons"][0]
 
@@ -215,8 +214,8 @@ def test_a_model_against_itself_has_not_changed(llama, tmp_path):
 def test_models_that_keep_different_rows_are_compared_on_those_they_share(llama, tmp_path):
     other = tiny.save(tmp_path / "other", max_position_embeddings=64)
     rows = [{"prompt": "long " * 20, "chosen": "x" * 80 + "!", "rejected": "x" * 80 + "?"}, *tiny.pairs(6)]
-    settings = DataSettings(test=rows, chat_format="plain")
-    report = compare(llama, other, settings, str(tmp_path), Options(prompts=0))
+    settings = PreferenceDataModule(test=rows, chat_format="plain")
+    report = compare(llama, other, settings, report=Report(prompts=0))
     assert (report["held_out"]["rows"], report["ranking"]["changed"]) == (6, False)
 
 
@@ -224,7 +223,7 @@ def test_weights_that_are_not_finite_are_worse(llama, tmp_path):
     broken, model = tiny.save(tmp_path / "broken"), tiny.model()
     model.model.norm.weight.data.fill_(torch.nan)
     model.save_pretrained(broken)
-    assert compare(llama, broken, DataSettings(test=VAL), str(tmp_path), QUICK)["verdict"] == "worse"
+    assert compare(llama, broken, VAL, report=QUICK)["verdict"] == "worse"
 
 
 @pytest.mark.parametrize(("bias", "verdict"), [(-8.0, "worse"), (-0.5, "no evidence")])
@@ -233,7 +232,7 @@ def test_a_lost_end_token_is_worse_though_neither_model_stops_in_time(tmp_path, 
     model = tiny.model("phi")
     model.lm_head.bias.data[tiny.tokenizer().eos_token_id] += bias
     model.save_pretrained(after)
-    report = compare(before, after, DataSettings(test=VAL), str(tmp_path), QUICK)
+    report = compare(before, after, VAL, report=QUICK)
     assert (report["verdict"], report["replies"]["stopped"]["before"]) == (verdict, 0)
     assert report["replies"]["end_logp_change"]["value"] == pytest.approx(bias, abs=0.02)
     assert ("never stops" in report["reasons"][0]) == (verdict == "worse")
@@ -241,13 +240,13 @@ def test_a_lost_end_token_is_worse_though_neither_model_stops_in_time(tmp_path, 
 
 def test_a_judge_gives_the_win_rate_of_its_scores(llama, run, tmp_path):
     classifier(tmp_path / "judge", ["score"], None)
-    options = Options(prompts=12, max_new_tokens=4, judge=str(tmp_path / "judge"))
-    report = compare(llama, str(run / "model"), DataSettings(test=VAL), str(tmp_path), options)
+    options = Report(prompts=12, max_new_tokens=4, judge=str(tmp_path / "judge"))
+    report = compare(llama, str(run / "model"), VAL, report=options)
     gaps = torch.tensor([sample["after"]["judge"] - sample["before"]["judge"] for sample in report["samples"]])
     assert gaps.any()
-    assert report["judge"]["win_rate"]["value"] == pytest.approx((gaps.sign().mean().item() + 1) / 2)
+    assert report["judge"]["plain_win_rate"]["value"] == pytest.approx((gaps.sign().mean().item() + 1) / 2)
 
 
 def test_compare_needs_held_out_data(llama, tmp_path):
     with pytest.raises(UserError, match="Give data.test"):
-        compare(llama, llama, DataSettings(train=TRAIN, val_fraction=0), str(tmp_path))
+        compare(llama, llama, PreferenceDataModule(TRAIN, val_fraction=0))

@@ -4,7 +4,7 @@ import pytest
 from lit_align._report.advice import advise
 from lit_align._report.evidence import nothing
 from lit_align._report.verdict import decide
-from tests.report.evidence import EMPTY, ENDLESS, LABELS, LOOP, NOISE, SIGN, make
+from tests.report.evidence import EMPTY, ENDLESS, LABELS, LOOP, NOISE, SIGN, VARIED, make
 
 pytestmark = pytest.mark.usefixtures("few_resamples")
 
@@ -18,13 +18,18 @@ pytestmark = pytest.mark.usefixtures("few_resamples")
         ({"reward": SIGN * 1e-5}, "no evidence", "nothing", "has not changed"),
         ({"reward": SIGN - 30}, "worse", "harm", "far less likely: -2.90"),
         ({"reward": SIGN - 5}, "better", "ranking", "above chance"),
+        ({"reward": SIGN * 0.02}, "no evidence", "nothing", "right direction, but is too small: 0.04 nats"),
+        ({"reward": -SIGN * 0.02}, "no evidence", "nothing", "below chance"),
+        ({"before": VARIED}, "worse", "harm", "same reply to different prompts: 0% before, 100% after"),
+        ({"before": VARIED, "after": VARIED}, "better", "ranking", "above chance"),
+        ({"judge": [0] * 8}, "better", "ranking", "scores the old and the new reply alike"),
         ({"after": LOOP}, "worse", "harm", "repeats itself"),
         ({"before": LOOP, "after": LOOP}, "better", "ranking", "above chance"),
         ({"after": EMPTY}, "worse", "harm", "empty replies: 0% before, 100% after"),
         ({"after": ENDLESS}, "worse", "harm", "fails to stop"),
         ({"after": ENDLESS, "desirable_tokens": 200}, "better", "ranking", "above chance"),
         ({"reward": NOISE, "judge": [1] * 8}, "better", "replies", "prefers the new"),
-        ({"judge": [1, -1] * 4}, "better", "ranking", "prefers neither"),
+        ({"judge": [1, -1] * 4}, "better", "ranking", "within reach of chance"),
         ({"judge": [-1] * 8}, "worse", "harm", "prefers the old"),
         ({"judge": [1] * 8, "after": LOOP}, "worse", "harm", "repeats itself"),
         ({"length": np.where(LABELS, 5, 50)}, "no evidence", "nothing", "cannot be told from length"),
@@ -65,12 +70,15 @@ HEALTHY = {"train/kl": [0, 0, 1, 2], "train/loss": [0.5, 0.4, 0.3, 0.2]}
         ({"reward": SIGN - 5}, HEALTHY, "both became less likely"),
         ({"length": 10 + SIGN}, HEALTHY, "picking the longer"),
         ({"length": 10 - SIGN}, HEALTHY, "picking the shorter"),
-        ({"reward": 0 * SIGN}, HEALTHY, "Nothing moved"),
-        ({"after": LOOP}, HEALTHY, "learning rate 3 to 10 times lower"),
+        ({"reward": 0 * SIGN}, HEALTHY, "has hardly moved"),
+        ({"after": LOOP}, HEALTHY, "--model.learning_rate 0.0002"),
+        ({"reward": -SIGN}, HEALTHY, "labels most likely run the wrong way"),
+        ({"reward": NOISE, "length": 10 + SIGN + NOISE}, HEALTHY, "Train longer, or hold out more"),
         ({"after": ENDLESS, "desirable_tokens": 200}, HEALTHY, "Raise report.max_new_tokens"),
     ],
 )
 def test_each_pattern_gets_its_advice_and_no_other(case, curves, expected):
     evidence = make(**case)
-    advice = advise(evidence | decide(evidence), {name: np.array([*enumerate(y)]) for name, y in curves.items()})
+    points = {name: np.array([*enumerate(y)]) for name, y in curves.items()}
+    advice = advise(decide(evidence), evidence, points, {"model": {"learning_rate": 1e-3}})
     assert [expected in line for line in advice] == ([True] if expected else [])

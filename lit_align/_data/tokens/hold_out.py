@@ -30,7 +30,7 @@ def divide(sets: Mapping[str, Split], settings: DataSettings) -> dict[str, tuple
 
 
 def trained_on(held_out: Split, training: Sequence[Split]) -> np.ndarray:
-    """Return which held-out rows have a reply that the training data holds too, behind the same prompt or a near copy."""
+    """Return which held-out rows have a reply that is trained on, behind the same prompt or a near copy."""
     boundary = sum(map(len, training))
     found = np.zeros(len(held_out), bool)
     for keys, rows in _same_replies([*training, held_out]):
