@@ -25,6 +25,7 @@ from lit_align._lightning import life_cycle, run
 from lit_align._lightning.models import Models
 from lit_align._lightning.optimizer import Optimization, Schedule, checked_rate
 from lit_align._lightning.optimizer_choice import OptimizerName
+from lit_align._lightning.patches import early_load, old_package
 from lit_align._lightning.run_state import RunState
 from lit_align._lightning.saved_state import SavedState
 from lit_align._lightning.scoring import Scoring
@@ -87,6 +88,7 @@ class AlignmentModule(L.LightningModule):
         lr_floor: float = 0.0,
     ) -> None:
         super().__init__()
+        old_package.explain_mixed_imports()
         self.loss = make_loss(loss)
         if reference is not None and not self.loss.needs_reference:
             raise UserError(f"{type(self.loss).__name__} uses no reference, so drop model.reference.")
@@ -342,6 +344,11 @@ class AlignmentModule(L.LightningModule):
         self._models.note_loaded_weights()
         self._objective.evaluations.forget()
         super()._load_from_state_dict(*args, **kwargs)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "trainer" and isinstance(value, L.Trainer):  # no hook runs on all ranks before callbacks are set up
+            early_load.install(value)
 
     def _set_hparams(self, hp: Any) -> None:
         """A subclass's `save_hyperparameters` adds its own arguments. Ours stay plain values, as a checkpoint needs."""

@@ -129,6 +129,8 @@ def _require_equal_batches(trainer: L.Trainer, batches: float, what: str) -> Non
 def install(trainer: L.Trainer, parts: Parts) -> None:
     """Add a module's hooks to the Trainer, in place of those of a module that it ran before."""
     module = parts.module
+    if vars(module)["_compiler_ctx"]:
+        raise UserError("torch.compile cannot trace an AlignmentModule's whole step. Pass compile=True to the module.")
     if strategy := deepspeed.strategy_of(trainer):
         deepspeed.before_engine(strategy, parts.optimization.factory, parts.optimization.schedule)
     if any(isinstance(hooks, _LifeCycle) and hooks.module is module for hooks in callbacks_of(trainer)):

@@ -17,6 +17,7 @@ class Slot(IntEnum):
     SET_UP = auto()  # at the end, frees the device for the export of the best step and for the report
     EXPORT = auto()
     REPORT = auto()  # reads the export
+    EARLY_LOAD = auto()  # some of Lightning's callbacks read the weights in their `setup`
     USER = auto()
     RANKING = auto()  # checkpoints that monitor a value
     LATEST = auto()  # the checkpoint to resume from holds the state that all others have after this step

@@ -21,8 +21,8 @@ def prove(
 ) -> dict[str, Any]:
     """Return the gain on some held-out rows: as validated, as the folder gives it, and the share that is kept.
 
-    `before` is the starting model in the run's precision, and `trained` are the policy's log-probs in the validation of the
-    exported step, if there was one. `served` are that model and the folder, both in the folder's dtype.
+    `before` is the starting model in the run's precision, and `trained` are the policy's log-probs in the validation of
+    the exported step, if there was one. `served` are that model and the folder, both in the folder's dtype.
     """
     split = before.split
     assert split is not None
