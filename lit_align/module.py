@@ -18,6 +18,7 @@ from lit_align._checkpoint.trust import overrides_of_trust
 from lit_align._core.batch import Batch, BatchSpec, Rows
 from lit_align._core.errors import UserError
 from lit_align._core.secrets import without_secrets
+from lit_align._core.storage import located
 from lit_align._data.batches import collate
 from lit_align._export import export
 from lit_align._generation import chat
@@ -290,7 +291,7 @@ class AlignmentModule(L.LightningModule):
             self.configure_model()
         state = self._saved_state
         origin = export.Origin(self._models.settings, state.for_card(self._present_settings()), state.for_export())
-        export.save(Path(folder), self.policy, self._models.placement, origin, dtype=dtype, merge=merge)
+        export.save(located(folder), self.policy, self._models.placement, origin, dtype=dtype, merge=merge)
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]

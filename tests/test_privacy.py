@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from lit_align import AlignmentModule, PreferenceDataModule
-from lit_align._core.cache import cache_folder
+from lit_align._core.disk import cache_folder
 from lit_align._core.secrets import without_secrets
 from tests import tiny
 from tests.ranks import run, run_arguments, write_rows

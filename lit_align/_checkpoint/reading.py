@@ -11,9 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lit_align._checkpoint import in_bucket
 from lit_align._checkpoint.format import KEY, ModuleState
 from lit_align._checkpoint.trust import known_classes_only, without_trust
 from lit_align._checkpoint.upgrade import upgrade
+from lit_align._core import storage
 from lit_align._core.errors import UserError
 
 
@@ -63,6 +65,8 @@ def read_metadata(path: Path, weights_only: bool | None = None) -> dict[str, Any
 
     `weights_only=False` lets the checkpoint hold any object.
     """
+    if storage.is_remote(path):
+        in_bucket.fetch(path)
     layout = kind(path)
     file = {"file": path, "fsdp": path / "meta.pt"}.get(layout) or min(path.glob("checkpoint/*model_states.pt"))
     devices: set[str] = set()

@@ -11,6 +11,7 @@ import yaml
 from lit_align._checkpoint.reading import read_metadata
 from lit_align._checkpoint.trust import without_trust
 from lit_align._checkpoint.upgrade import config_beside, read_config, upgrade_config
+from lit_align._core import storage
 from lit_align._core.errors import UserError
 from lit_align._lightning.best import best_checkpoint
 from lit_align._lightning.run_folder import LOGS, last_checkpoint
@@ -26,7 +27,7 @@ def resolve(
     if asked == "best":
         return best_checkpoint(root, weights_only)
     if asked != "last":
-        return Path(asked) if asked else None
+        return storage.located(asked) if asked else None
     found = last_checkpoint(root, weights_only, resuming=resuming)
     if found is None and required:
         raise UserError(f"There is no checkpoint in the newest run under {root}.")
@@ -44,7 +45,7 @@ def settings_of(arguments: list[str]) -> list[str]:
     found = scan.parse_known_args(arguments)[0]
     if not found.ckpt_path or found.config or (found.policy and arguments[0] == "fit"):
         return []
-    root = Path(found.root) / LOGS
+    root = storage.located(found.root) / LOGS
     checkpoint = resolve(found.ckpt_path, root, found.weights_only, required=True, resuming=arguments[0] == "fit")
     assert checkpoint is not None
     settings = read_metadata(checkpoint, found.weights_only)["hyper_parameters"]

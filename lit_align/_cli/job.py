@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from lit_align._cli import trainer as trainer_config
+from lit_align._core.storage import located
 from lit_align._lightning.run_folder import LOGS
 from lit_align.callbacks import Report
 from lit_align.datamodule import PreferenceDataModule
@@ -26,7 +27,7 @@ class Job:
 
     @property
     def logs_root(self) -> Path:
-        return Path(self.options.trainer.default_root_dir or Path.cwd()) / LOGS
+        return located(self.options.trainer.default_root_dir or Path.cwd()) / LOGS
 
     def devices(self) -> dict[str, Any]:
         """Return the Trainer's settings that say where to compute, and in which precision."""

@@ -2,13 +2,13 @@
 
 import json
 from operator import itemgetter
-from pathlib import Path
 from typing import Any
 
 import lightning as L
 
 from lit_align._core import storage
 from lit_align._core.ranks import gather_ranks
+from lit_align._core.remote import shown
 from lit_align._lightning.order import Slot
 from lit_align._lightning.run_folder import run_folder
 
@@ -28,9 +28,9 @@ class SaveConfig(L.Callback):
         if self.text is None or not trainer.is_global_zero or trainer.sanity_checking:
             return
         if trainer.training or not (self.folder / "config.yaml").exists():
-            (self.folder / "checkpoints" if trainer.state.fn == "fit" else self.folder).mkdir(
-                parents=True, exist_ok=True
-            )
+            self.folder.mkdir(parents=True, exist_ok=True)
+            if trainer.state.fn == "fit":
+                storage.make_folder(self.folder / "checkpoints")
             storage.write_text(self.folder / "config.yaml", self.text)
             self.text = None
 
@@ -50,7 +50,7 @@ class WritePredictions(L.Callback):
         self._records += outputs
 
     def on_predict_epoch_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        path = Path(self.output) if self.output else run_folder(trainer) / "predictions.jsonl"
+        path = storage.located(self.output) if self.output else run_folder(trainer) / "predictions.jsonl"
         records = sorted(sum(gather_ranks(self._records, trainer.world_size), []), key=itemgetter("index"))
         if not trainer.is_global_zero:
             return
@@ -58,4 +58,4 @@ class WritePredictions(L.Callback):
         with storage.replacing(path) as staged, staged.open("w", encoding="utf-8") as file:
             for record in records:
                 print(json.dumps(record, ensure_ascii=False), file=file)
-        print(f"\nWrote {len(records):,} rows to {path}")
+        print(f"\nWrote {len(records):,} rows to {shown(path)}")

@@ -15,9 +15,10 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lit_align._cli.mistakes import in_lightnings_words, missing_package
 from lit_align._cli.parser import CLI
 from lit_align._cli.terminal import printable, quiet_libraries
+from lit_align._core.disk import is_disk_full
 from lit_align._core.errors import UserError
 from lit_align._core.ranks import end_with_process, is_first_rank
-from lit_align._core.storage import is_disk_full
+from lit_align._core.remote import shown
 from lit_align._lightning.memory import out_of_memory
 
 _PARENT = "LIT_ALIGN_PARENT"
@@ -50,7 +51,7 @@ def mistake_in(error: BaseException) -> BaseException | None:
     cause: BaseException | None = error
     while cause is not None:
         if isinstance(cause, UserError):
-            return cause
+            return UserError(shown(cause))
         if isinstance(cause, ImportError) and (remedy := missing_package(str(cause))):
             return UserError(remedy)
         cause = cause.__cause__

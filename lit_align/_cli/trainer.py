@@ -8,11 +8,13 @@ from typing import Any
 import lightning as L
 from lightning.pytorch.callbacks import ProgressBar, TQDMProgressBar
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.plugins.environments import ClusterEnvironment
 from lightning.pytorch.strategies import ModelParallelStrategy, StrategyRegistry
 
 from lit_align._cli.progress import ProgressLines
 from lit_align._core.errors import UserError, did_you_mean
-from lit_align._core.ranks import is_first_rank
+from lit_align._core.ranks import is_first_rank, launcher_plugins
+from lit_align._core.storage import located, name_of
 from lit_align._lightning.run_folder import LOGS
 from lit_align._lightning.run_logger import ResumedLog, RunLogger
 from lit_align._models.placement import default_precision
@@ -31,6 +33,12 @@ def prefer_our_deepspeed(options: Any) -> None:
 def complete(config: dict[str, Any]) -> None:
     _strategy(config)
     choose_precision(config)
+    if config["default_root_dir"]:
+        config["default_root_dir"] = name_of(located(config["default_root_dir"]))
+    plugins = _as_list(config["plugins"])
+    has_own = any(isinstance(plugin, ClusterEnvironment) for plugin in plugins)
+    if not (has_own or getattr(config["strategy"], "cluster_environment", None)):
+        config["plugins"] = plugins + launcher_plugins()
     if config["max_epochs"] is None and config["max_steps"] == -1 and config["max_time"] is None:
         config["max_epochs"] = 1
     config["callbacks"] = _as_list(config["callbacks"])
@@ -89,7 +97,7 @@ def _csv_logger(config: dict[str, Any]) -> CSVLogger | None:
 def logs_root(config: dict[str, Any]) -> Path:
     """The folder that holds the `version_N` folders."""
     given = _csv_logger(config)
-    return Path(given.root_dir) if given else Path(config["default_root_dir"] or Path.cwd()) / LOGS
+    return located(given.root_dir) if given else located(config["default_root_dir"] or Path.cwd()) / LOGS
 
 
 def add_logger(config: dict[str, Any], folder: Path | None, earlier: ResumedLog | None) -> None:

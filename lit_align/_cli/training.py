@@ -21,7 +21,7 @@ from lit_align._lightning.order import slot_of
 from lit_align._lightning.patches.fit_loop import last_validation
 from lit_align._lightning.patches.saving import LatestCheckpoint
 from lit_align._lightning.patches.validation import ValidationSchedule
-from lit_align._lightning.run_folder import RunLock, abandoned_folder, continue_in, finished_report
+from lit_align._lightning.run_folder import RunLock, abandoned_folder, continue_in, drop_copy, finished_report
 from lit_align._lightning.run_logger import ResumedLog
 from lit_align._models.load import is_name
 from lit_align.callbacks import Export, KeepBest, Report, Summary
@@ -42,7 +42,7 @@ def fit(job: Job) -> None:
         folder = checkpoint.parent.parent if checkpoint else abandoned_folder(root)
     _prepare_data(job, "fit")
     trainer_config.complete(config)
-    lock = RunLock()
+    lock = RunLock(root.parent)
     _add_callbacks(config, [SaveConfig(job.config_text), lock, *_callbacks_of_fit(job, config)])
     trainer_config.add_logger(config, folder, log)
     trainer = trainer_config.build(config)
@@ -53,6 +53,7 @@ def fit(job: Job) -> None:
             trainer.fit(job.module, datamodule=job.data, ckpt_path=checkpoint, weights_only=options.weights_only)
     finally:
         lock.release()
+    drop_copy(trainer)
     report = next((callback for callback in config["callbacks"] if isinstance(callback, Report)), None)
     if report and trainer.is_global_zero:
         result = report.result

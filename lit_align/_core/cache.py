@@ -1,36 +1,19 @@
-"""Where caches live, and what they hold."""
+"""What the caches hold."""
 
 import json
 import os
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from lit_align._core.disk import Busy, cache_folder, job_lock
 from lit_align._core.errors import UserError
-from lit_align._core.storage import Busy, job_lock, require_writable
 
-KINDS = {"data": "Tokens", "reference": "Reference scores"}
+KINDS = {"data": "Tokens", "reference": "Reference scores", "copies": "Copies from buckets"}
 _OURS = re.compile(r"\.?v\d+(-[0-9a-f]{32})+\.(arrow|json|safetensors)(\.partial)?")
-
-
-def cache_folder(kind: str) -> Path:
-    """Beside the `datasets` cache, so that HF_HOME and HF_DATASETS_CACHE move it too."""
-    import datasets
-
-    return Path(datasets.config.HF_DATASETS_CACHE) / "lit_align" / kind
-
-
-def prepare_to_write(kind: str) -> None:
-    """Call this before the work whose result goes into a cache. One that is only read need not be writable."""
-    require_writable(
-        cache_folder(kind), f"the {kind} cache", "Set HF_DATASETS_CACHE to a folder that you can write to."
-    )
-    cache_folder(kind).mkdir(parents=True, exist_ok=True)
-    # The token cache holds the rows' text, so only its owner may enter it.
-    with suppress(PermissionError):  # a folder that another user made is theirs to open or close
-        cache_folder(kind).chmod(0o700)
 
 
 def mark_used(path: Path) -> None:
@@ -71,6 +54,8 @@ class Entry(NamedTuple):
 def entries(kind: str) -> list[Entry]:
     """The most recently used first. What an interrupted write left behind is an entry too."""
     folder, groups, found = cache_folder(kind), defaultdict(list), []
+    if kind == "copies":
+        return sorted(_copies(folder), key=lambda entry: -entry.used)
     for file in folder.glob("*.*"):
         if file.is_file() and _OURS.fullmatch(file.name):
             groups[file.name.lstrip(".").partition(".")[0]].append(file)
@@ -80,3 +65,13 @@ def entries(kind: str) -> list[Entry]:
             stats = [file.stat() for file in files]
             found.append(Entry(name, files, sum(s.st_size for s in stats), max(s.st_mtime for s in stats), lock))
     return sorted(found, key=lambda entry: -entry.used)
+
+
+def _copies(folder: Path) -> Iterator[Entry]:
+    """Yield an entry for each folder that holds copies."""
+    for parent in (path for path in folder.glob("[!.]*/**") if path.is_dir()):
+        files = [file for file in parent.iterdir() if file.is_file() and file.suffix != ".lock"]
+        if stats := [file.stat() for file in files]:
+            name = parent.relative_to(folder).as_posix().replace("/", "://", 1)
+            size, used = sum(stat.st_size for stat in stats), max(stat.st_mtime for stat in stats)
+            yield Entry(name, files, size, used, folder / ".lock")

@@ -1,4 +1,4 @@
-"""Values that travel between ranks, or from the host to a rank's device."""
+"""Who starts the ranks, and the values that travel between them or to a rank's device."""
 
 import os
 import threading
@@ -6,10 +6,12 @@ import time
 from typing import Any, TypeVar
 
 import torch
+from lightning.pytorch.plugins.environments import LightningEnvironment, LSFEnvironment, TorchElasticEnvironment
 from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor
 
 T = TypeVar("T")
+_TASK_COUNTS = ("SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "PMIX_SIZE")
 
 
 def to_device(values: Any, device: torch.device, dtype: torch.dtype = torch.long) -> Tensor:
@@ -58,3 +60,12 @@ def end_with_process(parent: int) -> None:
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
+
+
+def launcher_plugins() -> list[LightningEnvironment]:
+    """Return the plugin with which Lightning starts the ranks itself, unless a launcher has started several.
+
+    Left to itself, Lightning takes a SLURM job of one task for one rank, and dies of an mpi4py without its library.
+    """
+    several = any(int(os.environ.get(name, 1)) > 1 for name in _TASK_COUNTS)
+    return [] if several or TorchElasticEnvironment.detect() or LSFEnvironment.detect() else [LightningEnvironment()]

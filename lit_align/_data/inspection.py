@@ -59,7 +59,9 @@ def dump(splits: dict[str, Split], path: Path) -> None:
     train = splits["train"]
     receipt = path.with_name(f".{path.name}.dump")  # holds the hash of the last dump
     try:
-        if path.exists() and not (receipt.is_file() and receipt.read_text() == hash_of_files([path])):
+        if storage.fetched(path).exists() and not (
+            storage.fetched(receipt).is_file() and receipt.read_text() == hash_of_files([path])
+        ):
             raise UserError(f"--dump would write over {path}, which is no earlier dump. Remove it, or choose another.")
         path.parent.mkdir(parents=True, exist_ok=True)
         with storage.replacing(path) as staged, staged.open("w", encoding="utf-8", newline="\n") as file:

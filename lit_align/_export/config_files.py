@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lit_align._core.errors import UserError
-from lit_align._models import load
+from lit_align._core.remote import StoreError
+from lit_align._models import hub, load
 from lit_align._models.tokenizer import end_tokens
 
 _PROCESSOR = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
@@ -31,9 +32,26 @@ class ModelSource(NamedTuple):
     model_kwargs: dict[str, Any]
 
     def find(self, file: str) -> Path | None:
-        with suppress(UserError):
+        """Return one of its files, or None if there is none. A store that fails is no reason to leave one out."""
+        try:
             return load.find_file(self.name, file, self.model_kwargs) if self.name else None
-        return None
+        except hub.UnknownModel:
+            return None
+        except StoreError:
+            raise
+        except UserError:
+            return None
+
+    def fetch(self, *, has_towers: bool) -> None:
+        """Download what an export will copy now, so that the Hub cannot fail at the end of the run."""
+        files = {name: self.find(name) for name in (*_PROCESSOR, *_TOKENIZER, "generation_config.json", "README.md")}
+        name, options = load.locate(self.name, load.hub_options(self.model_kwargs))
+        in_doubt = not Path(name).is_dir() and not all(hub.is_known(name, file, options) for file in _PROCESSOR)
+        if has_towers and in_doubt and not any(files[file] for file in _PROCESSOR):
+            raise UserError(
+                f"The cached copy of '{name}' lacks its processor files, which an export needs. Run again once the "
+                f"Hub can be reached, or after: hf download {name}"
+            )
 
     def copy(self, files: Any, folder: Path) -> list[Path]:
         found = {name: path for name in files if (path := self.find(name))}

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from lit_align._core import storage
 from lit_align._core.errors import UserError
 from lit_align._core.patching import patched
 from lit_align._export import config_files, output_folder, restore, weight_files
@@ -81,7 +82,7 @@ def _write(folder: Path, model: Any, states: Iterator[State], origin: Origin, dt
     """Write everything beside `folder` first, so that a failure leaves what was there."""
     settings, adapter = origin.settings, _is_adapter(model)
     base = model.peft_config[model.active_adapter].base_model_name_or_path if adapter else None
-    if base and Path(base).resolve() == folder.resolve():
+    if base and storage.located(base).resolve() == folder.resolve():
         raise UserError(f"Cannot save the adapter to {folder}: that holds the model it needs. Name another folder.")
     source, stops = _source(model, settings), None
     tokenizer = settings.loaded_tokenizer

@@ -7,6 +7,7 @@ from typing import Any
 from lit_align._checkpoint import reading
 from lit_align._core.errors import UserError
 from lit_align._core.plain_values import plain_value
+from lit_align._core.remote import shown
 from lit_align._export import export, output_folder, run_record
 from lit_align._export.config_files import ModelSource
 from lit_align._export.restore import restore
@@ -37,7 +38,7 @@ def export_checkpoint(
         trained = None
     model, readers = restore(origin.settings, trained, origin.compute_dtype)
     export.save(output, model, Placement(), origin, readers=readers, dtype=asked, merge=merge)
-    print(f"Wrote the {'adapter' if origin.settings.adapted and not merge else 'model'} to {output}")
+    print(f"Wrote the {'adapter' if origin.settings.adapted and not merge else 'model'} to {shown(output)}")
 
 
 def _origin_of_checkpoint(settings: ModelSettings, metadata: dict[str, Any]) -> export.Origin:

@@ -10,7 +10,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from lit_align._core import storage
+from lit_align._core import disk, storage
 from lit_align._core.errors import UserError
 from lit_align._export.config_files import ModelSource
 
@@ -32,7 +32,7 @@ _FORMAT_1_FILES = ("generation_config.json", "tokenizer.json", "tokenizer_config
 
 def check(folder: Path) -> None:
     """Refuse what can be known before the model is gathered and written."""
-    if folder.is_file():
+    if storage.fetched(folder).is_file():
         raise UserError(f"Cannot save the model to {folder}: that is a file.")
     storage.require_writable(folder, "the model", "Name another folder.")
     _refuse(folder, {name for name in _names(folder) - _ours(folder) if _MODEL_FILE.fullmatch(name)})
@@ -46,18 +46,19 @@ def filling(folder: Path, judged: dict[str, Any]) -> Iterator[Path]:
     """
     check(folder)
     folder = folder.resolve()
-    staged = storage.staging(folder)
-    storage.remove(staged)
+    staged, earlier = storage.beside(folder, ".partial"), _ours(folder)
+    disk.remove(staged)
     try:
         staged.mkdir(parents=True)
         yield staged
         for name in _names(staged):  # safetensors makes private files, and the card has the mode that the umask gives
             shutil.copymode(staged / CARD, staged / name)
         _move(staged, folder, judged)
+        storage.publish(folder, {MANIFEST, *_ours(folder)}, earlier, marks=("config.json", "adapter_config.json"))
     except OSError as error:
         raise UserError(f"Cannot write the model to {folder}: {error.strerror or error}.") from error
     finally:
-        storage.remove(staged)
+        disk.remove(staged)
 
 
 def edit_card(folder: Path, edit: Callable[[str], str]) -> None:
@@ -66,6 +67,7 @@ def edit_card(folder: Path, edit: Callable[[str], str]) -> None:
         storage.write_text(folder / CARD, edit((folder / CARD).read_text(encoding="utf-8")))
         manifest = json.loads((folder / MANIFEST).read_bytes())
         _write_manifest(folder, set(manifest.pop("files")), manifest | {"card": _hash(folder / CARD)})
+        storage.publish(folder, [MANIFEST], stale=(), marks=())
 
 
 def how_judged(source: ModelSource) -> dict[str, Any]:
@@ -90,7 +92,7 @@ def _move(staged: Path, folder: Path, judged: dict[str, Any]) -> None:
     facts = {"card": _hash(staged / CARD), "judged": judged}
     if not folder.exists():
         _write_manifest(staged, new, facts)
-        return storage.put_in_place(staged, folder)
+        return disk.put_in_place(staged, folder)
     _write_manifest(folder, ours | new, facts)  # first, so that what a kill leaves half moved is still known as ours
     for name in new:
         (folder / name).parent.mkdir(exist_ok=True)
@@ -129,7 +131,8 @@ def _ours(folder: Path) -> set[str]:
 
 
 def _write_manifest(folder: Path, names: set[str], facts: dict[str, Any]) -> None:
-    storage.write_text(folder / MANIFEST, json.dumps({"files": sorted(names), **facts}, indent=2) + "\n")
+    with disk.replacing(folder / MANIFEST) as staged:
+        staged.write_text(json.dumps({"files": sorted(names), **facts}, indent=2) + "\n", encoding="utf-8")
 
 
 def _hash(path: Path) -> str:

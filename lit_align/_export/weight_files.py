@@ -1,6 +1,7 @@
 """Writes a model's weights one file at a time, so that the host never holds the whole model."""
 
 import json
+import os
 import re
 from collections.abc import Callable, Container, Iterable, Iterator
 from functools import partial
@@ -13,6 +14,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from lit_align._core.patching import patched
+from lit_align._core.remote import shown
 from lit_align._export.rounding import MAGNITUDES, rounded
 from lit_align._models import lora, sharding, towers
 
@@ -92,7 +94,10 @@ def write_adapter(folder: Path, model: Any, states: Iterable[State]) -> None:
     weights |= {name: state[name] for name in lora.carried(model)}
     save_file({name: value.clone() for name, value in weights.items()}, folder / "adapter_model.safetensors", _METADATA)
     config = model.peft_config[model.active_adapter]
-    with patched(config, "inference_mode", True):
+    base = config.base_model_name_or_path
+    if base and os.path.isdir(base):  # the adapter may be used from another folder, or on another machine
+        base = shown(os.path.abspath(base))
+    with patched(config, "inference_mode", True), patched(config, "base_model_name_or_path", base):
         config.save_pretrained(str(folder))
 
 

@@ -5,7 +5,6 @@ import sys
 from collections.abc import Iterable
 from contextlib import nullcontext
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import lightning as L
@@ -17,9 +16,9 @@ from lit_align._core.batch import BatchSpec
 from lit_align._core.errors import UserError
 from lit_align._core.identity import hash_of
 from lit_align._core.plain_values import plain_value
-from lit_align._core.ranks import gather_ranks, is_first_rank
+from lit_align._core.ranks import gather_ranks, is_first_rank, launcher_plugins
 from lit_align._core.secrets import without_secrets
-from lit_align._core.storage import new_output
+from lit_align._core.storage import located, new_output
 from lit_align._data.prepare import uses_template
 from lit_align._data.prompts import encode_prompts, read_prompts
 from lit_align._data.settings import DataSettings
@@ -46,14 +45,16 @@ def _sample(
     given: Any, options: Options, settings: ModelSettings, tokenizer: Any, prompts: list[Asked], devices: dict[str, Any]
 ) -> None:
     dtype = Placement(precision=devices["precision"]).compute_dtype
-    fabric = L.Fabric(**{name: value for name, value in devices.items() if name != "precision"})
+    fabric = L.Fabric(
+        **{name: value for name, value in devices.items() if name != "precision"}, plugins=[*launcher_plugins()]
+    )
     fabric.launch()
     device, ranks = fabric.device, fabric.world_size
     judge = Judge(given.judge, given.judge_label, device) if given.judge else None
     model = load_for_inference(settings.policy, tokenizer, device, dtype, settings.quantize, settings.model_kwargs)
 
     chunks = [prompts[at : at + options.chunk_size] for at in range(0, len(prompts), options.chunk_size)]
-    journal = Journal(Path(given.output), _key(settings, prompts, options, dtype) if fabric.is_global_zero else "")
+    journal = Journal(located(given.output), _key(settings, prompts, options, dtype) if fabric.is_global_zero else "")
     done = fabric.broadcast(journal.open() if fabric.is_global_zero else 0)
     for start in range(done, len(chunks), ranks):
         fabric.print(f"Sampling: {start * options.chunk_size:,} of {len(prompts):,} prompts are done", flush=True)
@@ -66,7 +67,9 @@ def _sample(
         answers = [scored_by(judge, chunk) for chunk in journal.chunks()]
         journal.finish([answered.row for chunk in answers for answered in chunk])
         summary = _summary([answered for chunk in answers for answered in chunk], options)
-        print(f"Wrote {len(prompts):,} rows of {options.n} replies to {given.output}", *summary, sep="\n")
+        print(
+            f"Wrote {len(prompts):,} rows of {options.n} replies to {without_secrets(given.output)}", *summary, sep="\n"
+        )
     fabric.barrier()
 
 

@@ -12,6 +12,7 @@ from lit_align._core.errors import UserError
 from lit_align._generation import sampling
 from lit_align._generation.judge import Judge
 
+MOST_REPLIES = 1024  # to one prompt
 CHUNK_REPLIES = 128  # a device's work between two saves
 
 
@@ -29,6 +30,8 @@ class Options:
         for name in ("n", "max_new_tokens"):
             if getattr(self, name) < 1:
                 raise UserError(f"--{name} must be at least 1, not {getattr(self, name)}.")
+        if self.n > MOST_REPLIES:
+            raise UserError(f"--n can be at most {MOST_REPLIES:,}, not {self.n:,}.")
         if not 0 < self.temperature < math.inf:
             raise UserError(f"--temperature must be above 0, not {self.temperature}.")
         if not 0 < self.top_p <= 1:

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from lit_align._core import storage
 from lit_align._core.errors import UserError
 from lit_align._lightning.run_folder import newest_checkpoints
 
@@ -33,4 +34,7 @@ def best_checkpoint(root: Path, weights_only: bool | None = None) -> Path:
 
 def find_stored(stored: str, folder: Path) -> Path | None:
     """Beside the checkpoint that names it, since a run may be moved or copied, or else where it was saved."""
-    return next((path for path in (folder / Path(stored).name, Path(stored)) if stored and path.exists()), None)
+    return next(
+        (path for path in (folder / Path(stored).name, storage.located(stored)) if stored and storage.exists(path)),
+        None,
+    )

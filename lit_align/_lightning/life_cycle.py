@@ -12,7 +12,7 @@ import lightning as L
 
 from lit_align._core.errors import UserError
 from lit_align._core.ranks import gather_ranks
-from lit_align._lightning import memory, rehearsal, run
+from lit_align._lightning import cluster, memory, rehearsal, run
 from lit_align._lightning.evaluation_log import EvaluationLog
 from lit_align._lightning.models import Models
 from lit_align._lightning.monitor import StepMonitor
@@ -24,6 +24,7 @@ from lit_align._lightning.patches.saving import make_safe
 from lit_align._lightning.saved_state import SavedState
 from lit_align._lightning.scoring import Scoring
 from lit_align._lightning.signals import StopOnSignal
+from lit_align._lightning.uploads import Uploads
 from lit_align._objective.objective import Objective
 
 HELD = "lit_align_held"  # in a host's checkpoint: our part for each module that it holds, by name
@@ -131,6 +132,7 @@ def install(trainer: L.Trainer, parts: Parts) -> None:
     module = parts.module
     if vars(module)["_compiler_ctx"]:
         raise UserError("torch.compile cannot trace an AlignmentModule's whole step. Pass compile=True to the module.")
+    cluster.require_all_devices(trainer)
     if strategy := deepspeed.strategy_of(trainer):
         deepspeed.before_engine(strategy, parts.optimization.factory, parts.optimization.schedule)
     if any(isinstance(hooks, _LifeCycle) and hooks.module is module for hooks in callbacks_of(trainer)):
@@ -139,7 +141,7 @@ def install(trainer: L.Trainer, parts: Parts) -> None:
     others = [
         callback
         for callback in callbacks_of(trainer)
-        if not isinstance(callback, StepMonitor | EvaluationLog | StopOnSignal)
+        if not isinstance(callback, StepMonitor | EvaluationLog | StopOnSignal | Uploads)
         and not (isinstance(callback, _LifeCycle) and callback.module not in present)
     ]
     parts.begin_run()  # Lightning's call of `setup` has gone by
@@ -147,6 +149,6 @@ def install(trainer: L.Trainer, parts: Parts) -> None:
         set_callbacks(trainer, [*others, _Held(parts)])
         return
     logs = [StepMonitor(parts.objective, parts.module.loss), EvaluationLog(parts.objective, parts.module.loss)]
-    set_callbacks(trainer, [*others, _Trained(parts), *logs, StopOnSignal()])
+    set_callbacks(trainer, [*others, _Trained(parts), *logs, StopOnSignal(), Uploads()])
     make_safe(trainer, parts.saved_state)
     give_each_rank_its_own_rows(trainer)

@@ -13,6 +13,7 @@ from lit_align._core.batch import PreparedData, Rows, Side
 from lit_align._core.errors import UserError
 from lit_align._core.plain_values import plain_value
 from lit_align._core.ranks import from_first_rank
+from lit_align._export.config_files import ModelSource
 from lit_align._lightning.scoring import Scoring
 from lit_align._models import lora_checks, precision, sharding
 from lit_align._models.build import build_policy, build_reference
@@ -40,11 +41,13 @@ class Models:
         self._from_checkpoint = False  # at some time, a checkpoint's weights were put into the policy
 
     def download(self, placement: Placement) -> None:
-        """Fetch the files of both models."""
+        """Fetch the files of both models, and those that an export will copy."""
         settings = self.settings
         settings.check(placement)
         if is_name(settings.policy):
             model_files(settings.policy, settings.model_kwargs)
+            for name, options in filter(None, [(settings.policy, settings.model_kwargs), settings.base]):
+                ModelSource(str(name), options).fetch(has_towers=settings.has_towers and not settings.adapted)
         if is_name(settings.reference):
             model_files(settings.reference, settings.reference_kwargs)
 

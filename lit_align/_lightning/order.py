@@ -12,6 +12,7 @@ class Slot(IntEnum):
 
     POSITION = auto()  # a checkpoint that any later callback saves must know how far the loop has got
     LIFE_CYCLE = auto()  # starts the models, which later callbacks describe and use
+    UPLOADS = auto()  # at the end, the last checkpoint is whole before the export and the report say that the run is
     LOG = auto()  # logs the values that early stopping and checkpoints monitor
     RUN_FOLDER = auto()  # claims the folder before anything is written to it
     SET_UP = auto()  # at the end, frees the device for the export of the best step and for the report

@@ -3,6 +3,8 @@
 import itertools
 import json
 import re
+import uuid
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -12,12 +14,16 @@ import lightning as L
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_warn
 
+from lit_align._checkpoint import in_bucket
 from lit_align._checkpoint.reading import DamagedCheckpoint, read_metadata
+from lit_align._core import remote, storage
+from lit_align._core.disk import job_lock
 from lit_align._core.errors import UserError
-from lit_align._core.storage import job_lock
+from lit_align._lightning import cluster
 from lit_align._lightning.order import Slot
 
 LOGS = "lightning_logs"
+_OWNER = ".owner"
 _folders: WeakKeyDictionary[L.Trainer, Path] = WeakKeyDictionary()
 _continued: WeakKeyDictionary[L.Trainer, Path] = WeakKeyDictionary()
 
@@ -25,16 +31,49 @@ _continued: WeakKeyDictionary[L.Trainer, Path] = WeakKeyDictionary()
 def run_folder(trainer: L.Trainer) -> Path:
     """Return the run's folder, as the first rank chooses it. All ranks must make the first call together."""
     if trainer not in _folders:
-        _folders[trainer] = Path(trainer.strategy.broadcast(_choose(trainer) if trainer.is_global_zero else ""))
+        _folders[trainer] = storage.located(on_first_rank(trainer, lambda: storage.name_of(_open(_choose(trainer)))))
     return _folders[trainer]
 
 
-def _choose(trainer: L.Trainer) -> str:
+def on_first_rank(trainer: L.Trainer, work: Callable[[], Any]) -> Any:
+    """Return what the first rank's work gives, on all ranks. A mistake that it meets is raised on all of them."""
+    result = mistake = None
+    try:
+        result = work() if trainer.is_global_zero else None
+    except UserError as error:
+        mistake = error
+    result, mistake = trainer.strategy.broadcast((result, mistake))
+    if mistake:
+        raise mistake
+    return result
+
+
+def _choose(trainer: L.Trainer) -> Path:
     if trainer in _continued:
-        return str(_continued[trainer])
+        return _continued[trainer]
     if isinstance(trainer.logger, CSVLogger | TensorBoardLogger):
-        return trainer.logger.log_dir
-    return str(new_folder(Path(trainer.default_root_dir) / LOGS))
+        return storage.located(trainer.logger.log_dir)
+    return new_folder(storage.located(trainer.default_root_dir) / LOGS)
+
+
+def _open(folder: Path) -> Path:
+    """Take over a run folder in a bucket, and fetch all but its checkpoints."""
+    if storage.is_remote(folder):
+        with job_lock(folder / ".lock", _busy(folder)):
+            storage.fetched(folder, lambda file: not file.is_relative_to(folder / "checkpoints"))
+            storage.write_text(folder / _OWNER, uuid.uuid4().hex)
+    return folder
+
+
+def require_still_ours(trainer: L.Trainer) -> None:
+    """Refuse to write to a run folder that a later job has taken over. A bucket has no lock to keep that job out."""
+    owner = _folders[trainer] / _OWNER if trainer in _folders and trainer.is_global_zero else None
+    if owner and storage.is_remote(owner) and owner.is_file() and remote.read_bytes(owner) != owner.read_bytes():
+        raise UserError(f"Another job has resumed {owner.parent}, so this one stops.")
+
+
+def _busy(folder: Path) -> str:
+    return f"Another job is running in {folder}. Wait for it, or give this one its own trainer.default_root_dir."
 
 
 def new_folder(root: Path) -> Path:
@@ -49,10 +88,10 @@ def continue_in(trainer: L.Trainer, folder: Path) -> None:
 def abandoned_folder(root: Path) -> Path | None:
     """Return the newest run's folder, if a `fit` began there and left neither a checkpoint nor a model."""
     for _, folder in sorted(_versions(root).items(), reverse=True):
-        if (folder / "checkpoints").is_dir():
-            has_result = (folder / "model").exists() or any((folder / "checkpoints").glob("*.ckpt"))
-            return None if has_result else folder
-        if not any(folder.glob("[!.]*")):
+        names = [name for name in storage.names_in(folder) if not name.startswith(".")]
+        if "checkpoints" in names:
+            return None if "model" in names or _checkpoints(folder) else folder
+        if not names:
             return folder
     return None
 
@@ -69,16 +108,26 @@ def finished_report(folder: Path, step: int | None) -> dict[str, Any] | None:
 def remove_report(folder: Path) -> None:
     """Remove the report before its model is replaced, so that a kill never leaves it beside another model."""
     for name in ("report.json", "report.html"):
-        (folder / name).unlink(missing_ok=True)
+        if (folder / name).exists():
+            storage.remove(folder / name)
 
 
 def _versions(root: Path) -> dict[int, Path]:
-    return {int(path.name[8:]): path for path in root.glob("version_*") if path.name[8:].isdigit()}
+    return {int(name[8:]): root / name for name in storage.names_in(root) if re.fullmatch(r"version_\d+", name)}
+
+
+def _checkpoints(run: Path) -> list[Path]:
+    folder = run / "checkpoints"
+    return in_bucket.furthest(folder) if storage.is_remote(folder) else sorted(folder.glob("*.ckpt"))
 
 
 def claim_version(root: Path) -> int:
-    """Create the next `version_N` folder and return N. `mkdir` is atomic, so two jobs never share one."""
+    """Create the next `version_N` folder and return N. Creating is atomic, so two jobs never share one."""
     for version in itertools.count(max(_versions(root), default=-1) + 1):
+        if storage.is_remote(root):
+            if remote.write_bytes(root / f"version_{version}" / in_bucket.CLAIM, b"", only_new=True):
+                break
+            continue
         try:
             (root / f"version_{version}").mkdir(parents=True)
         except FileExistsError:
@@ -97,10 +146,11 @@ def newest_checkpoints(
     A damaged checkpoint is refused unless a later one is whole. A run that is `resuming` takes an earlier one too,
     because it repeats the lost steps.
     """
-    runs = [path for _, path in sorted(_versions(root).items()) if (path / "checkpoints").is_dir()]
+    newest_first = (path for _, path in sorted(_versions(root).items(), reverse=True))
+    run = next((path for path in newest_first if "checkpoints" in storage.names_in(path)), None)
     found: dict[Path, dict[str, Any]] = {}
     damaged: dict[Path, DamagedCheckpoint] = {}
-    for path in sorted((runs[-1] / "checkpoints").glob("*.ckpt")) if runs else ():
+    for path in _checkpoints(run) if run else ():
         try:
             checkpoint = read_metadata(path, weights_only)
         except DamagedCheckpoint as error:
@@ -137,22 +187,21 @@ class RunLock(L.Callback):
 
     slot = Slot.RUN_FOLDER
 
-    def __init__(self) -> None:
+    def __init__(self, root: Path) -> None:
+        self._root = root
         self._held = ExitStack()
 
     def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
+        cluster.require_shared(trainer, self._root)
         folder = run_folder(trainer)
-        if problem := trainer.strategy.broadcast(self._acquire(folder) if trainer.is_global_zero else None):
-            raise UserError(problem)
-
-    def _acquire(self, folder: Path) -> str | None:
-        busy = f"Another job is running in {folder}. Wait for it, or give this one its own trainer.default_root_dir."
-        try:
-            self._held.enter_context(job_lock(folder / ".lock", busy))
-        except UserError as error:
-            return str(error)
-        return None
+        on_first_rank(trainer, lambda: self._held.enter_context(job_lock(folder / ".lock", _busy(folder))))
 
     def release(self) -> None:
         """Give up the claim. This is no hook, because the report is written in the last one."""
         self._held.close()
+
+
+def drop_copy(trainer: L.Trainer) -> None:
+    """Free this machine's disk of a finished run that lies in a bucket."""
+    if trainer in _folders and trainer.is_global_zero:
+        storage.drop_copy(_folders[trainer])

@@ -9,7 +9,7 @@ from lightning.pytorch.core.saving import save_hparams_to_yaml
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities import rank_zero_only
 
-from lit_align._core import storage
+from lit_align._core import remote, storage
 from lit_align._core.metrics_csv import read_rows
 from lit_align._core.ranks import is_first_rank
 from lit_align._core.secrets import without_secrets
@@ -25,7 +25,7 @@ class ResumedLog(NamedTuple):
 
     def rows(self) -> list[dict[str, str]]:
         """Return the rows from before the checkpoint. The later ones will be logged again."""
-        return [row for row in read_rows(self.path) if int(row["step"]) <= self._last_step(row)]
+        return [row for row in read_rows(storage.fetched(self.path)) if int(row["step"]) <= self._last_step(row)]
 
     def _last_step(self, row: dict[str, str]) -> int:
         validates = any(value and name.startswith("val/") for name, value in row.items())
@@ -70,7 +70,8 @@ class RunLogger(CSVLogger):
         path, row["step"] = Path(self.metrics_file_path), step
         if self._hparams and ("train/loss" in metrics or not (path.parent / "hparams.yaml").exists()):
             path.parent.mkdir(parents=True, exist_ok=True)
-            save_hparams_to_yaml(path.parent / "hparams.yaml", self._hparams)
+            with storage.replacing(path.parent / "hparams.yaml") as staged:
+                save_hparams_to_yaml(staged, self._hparams)
             self._hparams = {}
         if row.keys() <= set(self._names):
             with path.open("a", newline="", encoding="utf-8") as file:
@@ -90,3 +91,10 @@ class RunLogger(CSVLogger):
 
     def save(self) -> None:
         """Each row is written as it comes."""
+
+    @rank_zero_only
+    def finalize(self, status: str) -> None:
+        """Upload the rows that were added since the last checkpoint. A failed run resumes from there in any case."""
+        path = Path(self.metrics_file_path) if self._names else None
+        if path and storage.is_remote(path) and status == "success":
+            remote.upload(path, path)

@@ -11,9 +11,10 @@ import lightning as L
 import torch
 
 from lit_align._core.ranks import sum_ranks
+from lit_align._core.remote import shown
 from lit_align._lightning.order import Slot
 from lit_align._lightning.patches.fit_loop import closes_step
-from lit_align._lightning.patches.saving import save_latest
+from lit_align._lightning.patches.saving import finish_saving, save_latest
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
@@ -120,9 +121,11 @@ class StopOnSignal(L.Callback):
             self._stop(trainer, number)
 
     def _stop(self, trainer: L.Trainer, number: int) -> None:
+        path = save_latest(trainer)
+        finish_saving(trainer)
         _leave(
             trainer,
             number,
-            f"after step {trainer.global_step}. The checkpoint is saved as {save_latest(trainer)}\n"
+            f"after step {trainer.global_step}. The checkpoint is saved as {shown(path)}\n"
             "Resume by giving it as ckpt_path, or with `--ckpt_path last`.",
         )

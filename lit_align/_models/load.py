@@ -4,17 +4,19 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub.errors import HFValidationError
 from lightning.pytorch.utilities import rank_zero_warn
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
+from lit_align._core import remote, storage
 from lit_align._core.errors import UserError
-from lit_align._models import adapters, quantized
+from lit_align._models import adapters, hub, quantized
 
 _HUB_KEYS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
 # Tensors that a language model's files may hold, and that take no part in its log-probs.
@@ -23,6 +25,8 @@ _SPARE = re.compile(
     r"|(^|\.)(visual|(vision|audio)_(tower|model|encoder)|multi_modal_projector|mm_projector)\."  # towers
     r"|\.(inv_freq|position_ids|masked_bias|causal_mask|(attn|attention)\.bias|(k|v|kv)_scale)$"  # former buffers
 )
+
+_fetched: set[str] = set()  # the models in buckets that this process has downloaded
 
 
 def is_name(source: Any) -> bool:
@@ -57,17 +61,39 @@ def explained(what: str, source: Any) -> Iterator[None]:
         raise UserError(f"Cannot load the {what} '{source}': {cause}") from error
 
 
-def find_file(source: Any, name: str, model_kwargs: dict[str, Any]) -> Path | None:
-    """A file of a model, downloaded if need be."""
-    from transformers.utils import cached_file
-
-    if not Path(source).is_dir() and (Path(source).exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(source))):
-        raise UserError(f"Cannot load the model '{source}': there is no such folder.")
+def locate(source: Any, model_kwargs: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """Return the name and options that `from_pretrained` needs for a folder, a URL or a Hub name."""
+    name = os.fspath(source)
+    if "://" in name:
+        if name not in _fetched:
+            refresh(name)
+        name = str(storage.located(name))
+    if Path(name).is_dir():
+        return name, model_kwargs
+    if Path(name).exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+        raise UserError(f"Cannot load the model '{remote.shown(name)}': there is no such folder.")
     try:
-        found = cached_file(str(source), name, **hub_options(model_kwargs))
-    except OSError:
-        return None
-    return Path(found) if found else None
+        cache_only = hub.is_cache_only(name, hub_options(model_kwargs))
+    except HFValidationError as error:
+        raise UserError(f"Cannot load the model '{name}': there is no such folder.") from error
+    return name, model_kwargs | ({"local_files_only": True} if cache_only else {})
+
+
+def refresh(source: Any) -> None:
+    """Download what has changed of a model in a bucket. Between these calls, its copy stays as it is."""
+    if remote.is_url(source):
+        storage.fetched(storage.located(source))
+        _fetched.add(source)
+
+
+def find_file(source: Any, name: str, model_kwargs: dict[str, Any]) -> Path | None:
+    """Return a file of a model, downloaded if need be, or None if it has no such file."""
+    source, options = locate(source, hub_options(model_kwargs))
+    if not Path(source).is_dir():
+        with suppress(HFValidationError):
+            return hub.find(source, name, options)
+    path = Path(source, options.get("subfolder") or "", name)
+    return path if path.is_file() else None
 
 
 def adapter_base(source: Any, model_kwargs: dict[str, Any]) -> str | None:
@@ -76,16 +102,28 @@ def adapter_base(source: Any, model_kwargs: dict[str, Any]) -> str | None:
         return None
     settings = find_file(source, "adapter_config.json", model_kwargs)
     if settings is None:
-        cause = (
-            "the folder has no config.json or adapter_config.json"
-            if Path(source).is_dir()
-            else "it is no folder, and the Hugging Face Hub did not serve it (check the name, the network, and your "
-            "token if it is private or gated)"
-        )
+        name, options = locate(source, model_kwargs)
+        cause = "it has no config.json or adapter_config.json"
+        if options.get("local_files_only") and not Path(name).is_dir():
+            cause = "it is no folder, the Hugging Face Hub is turned off, and the cache holds no copy"
+        elif Path(name).is_dir():
+            cause = "the folder has no config.json or adapter_config.json"
         raise UserError(f"Cannot load the model '{source}': {cause}.")
     if base := json.loads(settings.read_text()).get("base_model_name_or_path"):
-        return base
+        return _found_from(settings, base)
     raise UserError(f"The adapter '{source}' does not name its model: set base_model_name_or_path in {settings}.")
+
+
+def _found_from(settings: Path, base: str) -> str:
+    """Return an adapter's base. A relative path was meant from the folder of the job that made the adapter."""
+    if "://" in base or os.path.isdir(base):
+        return base
+    for folder in settings.absolute().parents:
+        if (folder / base / "config.json").is_file():
+            return str((folder / base).resolve())
+    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", base):
+        raise UserError(f"The adapter's model '{base}' is no folder. Correct base_model_name_or_path in {settings}.")
+    return base
 
 
 def for_base(model_kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -111,8 +149,9 @@ def load_config(source: Any, **model_kwargs: Any) -> Any:
     if adapter_base(source, model_kwargs):
         base, options = whole_model(source, model_kwargs)
         return load_config(base, **options)
+    name, options = locate(source, reading_options(model_kwargs))
     with explained("model", source):
-        return AutoConfig.from_pretrained(source, **reading_options(model_kwargs))
+        return AutoConfig.from_pretrained(name, **options)
 
 
 def load_model(
@@ -138,8 +177,9 @@ def load_model(
     options = {"dtype": dtype, "use_kernels": False, **reading_options(model_kwargs)}
     options |= quantized.loading_options(config, quantize, dtype, device) | model_kwargs
     options |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
+    name, options = locate(source, options)
     with explained("model", source):
-        model, found = _auto_class(config).from_pretrained(source, **options)
+        model, found = _auto_class(config).from_pretrained(name, **options)
     _check_weights(source, model, found, any_size=model_kwargs.get("ignore_mismatched_sizes", False))
     _check_unused(source, model, found["unexpected_keys"], cut="num_hidden_layers" in model_kwargs)
     quantized.keep_exact(model)
@@ -188,9 +228,8 @@ def empty_model(source: Any, *, dtype: torch.dtype, **model_kwargs: Any) -> nn.M
     """A whole model's shape, with no memory behind its weights."""
     from transformers import AutoConfig
 
-    config, _ = AutoConfig.from_pretrained(
-        source, return_unused_kwargs=True, **reading_options(model_kwargs) | model_kwargs
-    )
+    name, reading = locate(source, reading_options(model_kwargs) | model_kwargs)
+    config, _ = AutoConfig.from_pretrained(name, return_unused_kwargs=True, **reading)
     options = {key: model_kwargs[key] for key in ("attn_implementation", "trust_remote_code") if key in model_kwargs}
     with torch.device("meta"):
         return _auto_class(config).from_config(config, dtype=dtype, **options)

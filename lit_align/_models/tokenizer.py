@@ -10,7 +10,7 @@ from torch import nn
 
 from lit_align._chat.templates import Template, TemplateError
 from lit_align._core.errors import UserError
-from lit_align._models.load import adapter_base, explained, find_file, for_base, is_name, reading_options
+from lit_align._models.load import adapter_base, explained, find_file, for_base, is_name, locate, reading_options
 
 _CHATML = r"""
 {%- if tools %}
@@ -85,8 +85,9 @@ def _load(source: Any, model_kwargs: dict[str, Any]) -> Any:
 
     if not find_file(source, "tokenizer_config.json", model_kwargs) and (base := adapter_base(source, model_kwargs)):
         source, model_kwargs = base, for_base(model_kwargs)
+    name, options = locate(source, reading_options(model_kwargs))
     with explained("tokenizer of", source):
-        tokenizer = AutoTokenizer.from_pretrained(source, **reading_options(model_kwargs))
+        tokenizer = AutoTokenizer.from_pretrained(name, **options)
         # Some vision models keep their template with the processor alone.
         if not tokenizer.chat_template and (file := find_file(source, "chat_template.json", model_kwargs)):
             tokenizer.chat_template = json.loads(file.read_text(encoding="utf-8")).get("chat_template")

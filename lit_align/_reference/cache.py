@@ -11,9 +11,10 @@ import xxhash
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
-from lit_align._core import storage
+from lit_align._core import disk, storage
 from lit_align._core.batch import PreparedData, Rows
-from lit_align._core.cache import cache_folder, mark_used, prepare_to_write
+from lit_align._core.cache import mark_used
+from lit_align._core.disk import cache_folder, prepare_to_write
 from lit_align._core.identity import hash_of
 from lit_align._core.packing import pack
 from lit_align._core.ranks import from_first_rank, gather_ranks
@@ -126,7 +127,7 @@ class ScoreCache:
         values = self._table.values()
         stored = {"values": values, "known": self._table.known & np.isfinite(values), "keys": self._table.keys}
         if stored["known"].any():
-            with storage.lock(self._path.parent.with_suffix(".lock")), storage.replacing(self._path) as staged:
+            with disk.lock(self._path.parent.with_suffix(".lock")), storage.replacing(self._path) as staged:
                 save_file(stored | {"checksum": _checksum(self._path, stored)}, staged)
 
 

@@ -11,13 +11,14 @@ import torch
 
 from lit_align._core.batch import BatchSpec
 from lit_align._core.errors import UserError
+from lit_align._core.remote import shown
 from lit_align._data.plan import judged_splits
 from lit_align._data.prepare import prepare
 from lit_align._data.prompts import encode_prompts, read_prompts
 from lit_align._data.settings import DataSettings
 from lit_align._data.tokens.split import Split
 from lit_align._models.inference import load_for_inference
-from lit_align._models.load import for_base, load_config
+from lit_align._models.load import for_base, load_config, refresh
 from lit_align._models.tokenizer import load_tokenizer
 from lit_align._report import evidence
 from lit_align._report.answers import UNKNOWN_NEW_TOKENS, Answering, Wanted
@@ -70,12 +71,13 @@ def compare(before: Any, after: Any, settings: DataSettings, options: Options, l
 
 
 def _name(source: Any) -> str:
-    return f"a {type(source).__name__}" if isinstance(source, torch.nn.Module) else str(source)
+    return f"a {type(source).__name__}" if isinstance(source, torch.nn.Module) else shown(source)
 
 
 def _open(source: Any, loading: Loading) -> tuple[BatchSpec, Any]:
     """Return what batches a model needs, and a function that loads it."""
     kwargs = loading.model_kwargs or {}
+    refresh(source)
     if isinstance(source, torch.nn.Module) or Path(source).is_dir():
         kwargs = for_base(kwargs)
     positions = getattr(load_config(source, **kwargs).get_text_config(), "max_position_embeddings", None)

@@ -12,6 +12,7 @@ import numpy as np
 from lit_align._core import storage
 from lit_align._core.errors import visible
 from lit_align._core.plain_values import plain_value
+from lit_align._core.remote import shown
 from lit_align._core.secrets import without_secrets
 from lit_align._data.tokens.split import Split
 from lit_align._report import charts, proof, stats, tables
@@ -80,7 +81,7 @@ def announce(folder: Path, report: dict[str, Any]) -> None:
     lines += filter(None, [proof.summary(report.get("export"))])
     lines += [f"Warning: {problem}" for problem in report["problems"]]
     print(f"\nVerdict: {report['verdict']}", *(f"  {visible(line)}" for line in lines), sep="\n")
-    print(f"Report: {folder / 'report.html'}", flush=True)
+    print(f"Report: {shown(folder / 'report.html')}", flush=True)
 
 
 def render(report: dict[str, Any], curves: Curves) -> str:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from lit_align._core import storage
+from lit_align._core.remote import shown
 from lit_align._report import charts, stats
 from lit_align._report.curves import read_curves
 from lit_align._report.page import fill
@@ -17,8 +18,8 @@ FORMAT = 2
 def publish(folder: Path, runs: list[leaders.Run], test: leaders.Run | None = None) -> dict[str, Any]:
     ranked = leaders.rank(runs) | {"test": test}
     sweep: dict[str, Any] = {"format": FORMAT, **ranked, "findings": list(leaders.findings(ranked))}
-    curves = {run["name"]: read_curves(Path(run["folder"]) / "metrics.csv") for run in sweep["runs"]}
-    pages = {run["name"]: Path(run["folder"]) / "report.html" for run in sweep["runs"]}
+    curves = {run["name"]: read_curves(storage.located(run["folder"]) / "metrics.csv") for run in sweep["runs"]}
+    pages = {run["name"]: storage.located(run["folder"]) / "report.html" for run in sweep["runs"]}
     links = {name: page.relative_to(folder).as_posix() for name, page in pages.items() if page.is_file()}
     page = fill("sweep.html", sweep, links=links, table=table(sweep["runs"]), charts=charts.run_charts(curves))
     storage.write_text(folder / "sweep.html", page)
@@ -50,5 +51,5 @@ def announce(folder: Path, sweep: dict[str, Any]) -> None:
             print(f"{run['name']}: {run['reasons'][0]}")
     print(*sweep["findings"], sep="\n")
     if sweep["best"]:
-        print(f"Model: {Path(sweep['best']) / 'model'}")
-    print(f"Page: {folder / 'sweep.html'}", flush=True)
+        print(f"Model: {sweep['best']}/model")
+    print(f"Page: {shown(folder / 'sweep.html')}", flush=True)

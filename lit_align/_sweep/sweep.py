@@ -4,6 +4,7 @@ import argparse
 import functools
 import itertools
 import json
+import math
 import os
 import re
 import signal
@@ -16,9 +17,10 @@ from typing import Any
 import yaml
 from jsonargparse import get_loader
 
-from lit_align._core import storage
+from lit_align._core import disk, storage
 from lit_align._core.errors import UserError
 from lit_align._core.identity import hash_of
+from lit_align._core.remote import shown
 from lit_align._core.secrets import without_secrets
 from lit_align._data.settings import DataSettings
 from lit_align._data.snapshot import take_snapshots
@@ -30,6 +32,7 @@ from lit_align._models.settings import ModelSettings
 from lit_align._sweep import leaders, page
 
 _STOPS = (signal.SIGINT, signal.SIGTERM)
+MOST_POINTS = 1000
 _OURS = ("trainer.default_root_dir", "ckpt_path")
 
 
@@ -41,7 +44,7 @@ def sweep(
         raise UserError("sweep needs --grid, as in '{model.learning_rate: [1e-6, 5e-6]}', and --output DIR.")
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 or int(os.environ.get("SLURM_NTASKS", 1)) > 1:
         raise UserError("Start sweep as one process, with no launcher. Each run starts its ranks: --trainer.devices.")
-    points, folder = _points(options.grid), Path(options.output).absolute()
+    points, folder = _points(options.grid), _with_reports(storage.located(options.output).absolute())
     if taken := [key for key in _OURS if key in points[0] or any(x.startswith(f"--{key}") for x in overrides)]:
         raise UserError(f"sweep sets {taken[0]} for each run. Leave it out.")
     if not (folder / "sweep.json").is_file() and (folder.is_file() or any(folder.glob("[!.]*"))):
@@ -52,10 +55,15 @@ def sweep(
     _data_identity.cache_clear()
     _model_identity.cache_clear()
     work = _Sweep(folder, [_Point(settings, shared, fit_options) for settings in points])
-    with storage.job_lock(
+    with disk.job_lock(
         folder / ".lock", f"Another sweep is running in {folder}. Wait for it, or give another --output."
     ):
         return work.run(), next(point.require for point in work.points if not point.refusal)
+
+
+def _with_reports(folder: Path) -> Path:
+    """Return a folder of runs, ready to be read. From a bucket, no weights are fetched."""
+    return storage.fetched(folder, lambda file: not {"checkpoints", "model"} & {*file.relative_to(folder).parts})
 
 
 def _points(given: str) -> list[dict[str, Any]]:
@@ -68,6 +76,8 @@ def _points(given: str) -> list[dict[str, Any]]:
     for key, values in grid.items():
         if not (isinstance(values, list) and values):
             raise UserError(f"In --grid, {key} needs a list of values. Write nested keys with dots: model.loss.beta.")
+    if (count := math.prod(map(len, grid.values()))) > MOST_POINTS:
+        raise UserError(f"--grid has {count:,} points, and a sweep takes at most {MOST_POINTS:,}.")
     grid = json.loads(json.dumps(grid, default=str))
     points = (dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values()))
     return list({json.dumps(without_secrets(point)): point for point in points}.values())
@@ -148,12 +158,15 @@ class _Sweep:
             if run["verdict"] == leaders.NOT_RUN:
                 print(f"\n{run['name']} ({number} of {len(runs)}): {leaders.describe(run['settings'])}", flush=True)
                 root = self.folder / run["name"]
-                error = _launch(["fit", *point.arguments, f"--trainer.default_root_dir={root}", "--ckpt_path=last"])
-                run |= _result(root, leaders.without_report(leaders.FAILED, error or "It wrote no report."))
+                in_root = f"--trainer.default_root_dir={storage.name_of(root)}"
+                error = _launch(["fit", *point.arguments, in_root, "--ckpt_path=last"])
+                run |= _result(
+                    _with_reports(root), leaders.without_report(leaders.FAILED, error or "It wrote no report.")
+                )
                 sweep = page.publish(self.folder, runs)
         tests = {run["folder"]: point.test for point, run in zip(self.points, runs, strict=True)}
         if (test := tests.get(sweep["best"])) is not None:
-            sweep = page.publish(self.folder, runs, _test(Path(sweep["best"]), test))
+            sweep = page.publish(self.folder, runs, _test(storage.located(sweep["best"]), test))
         page.announce(self.folder, sweep)
         return leaders.offered_verdict(sweep)
 
@@ -186,7 +199,7 @@ class _Sweep:
 def _result(root: Path, otherwise: dict[str, Any]) -> dict[str, Any]:
     folder = max((root / LOGS).glob("version_*"), key=lambda path: (len(path.name), path.name), default=root)
     report = folder / "report.json"
-    return {"folder": str(folder)} | (
+    return {"folder": shown(folder)} | (
         leaders.outcome(json.loads(report.read_bytes())) if report.is_file() else otherwise
     )
 
@@ -201,12 +214,14 @@ def _test(winner: Path, source: Any) -> dict[str, Any] | None:
         storage.remove(output)
         models = [
             f"--model.reference={picked['models']['before']}",
-            f"--model.policy={winner / 'model'}",
+            f"--model.policy={storage.name_of(winner / 'model')}",
             _argument("data.test", source),
         ]
-        if error := _launch(["compare", f"--config={winner / 'config.yaml'}", *models, f"--output={output}"]):
+        config = f"--config={winner / 'config.yaml'}"
+        if error := _launch(["compare", config, *models, f"--output={storage.name_of(output)}"]):
             return {"folder": None, **leaders.without_report(leaders.FAILED, error)}
-    return {"folder": str(output), **leaders.outcome(json.loads((output / "report.json").read_bytes()))}
+        storage.fetched(output)
+    return {"folder": shown(output), **leaders.outcome(json.loads((output / "report.json").read_bytes()))}
 
 
 def _launch(arguments: list[str]) -> str | None:

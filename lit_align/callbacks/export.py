@@ -7,7 +7,7 @@ import lightning as L
 from lit_align._export import output_folder
 from lit_align._export.from_files import export_checkpoint
 from lit_align._lightning.order import Slot
-from lit_align._lightning.run_folder import finished_report, remove_report, run_folder
+from lit_align._lightning.run_folder import finished_report, on_first_rank, remove_report, run_folder
 from lit_align.callbacks._common import alignment_module
 from lit_align.callbacks.keep_best import exported_step, kept_best
 
@@ -24,7 +24,7 @@ class Export(L.Callback):
         self._pending = stage == "fit"
         if self._pending:
             self._folder = run_folder(trainer)
-            output_folder.check(self._folder / "model")  # now, and not after the work
+            on_first_rank(trainer, lambda: output_folder.check(self._folder / "model"))  # now, and not after the work
 
     def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         module = alignment_module(pl_module)

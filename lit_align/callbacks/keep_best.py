@@ -1,11 +1,13 @@
 """Keep the best step of a run, and make it the run's result."""
 
+import re
 from pathlib import Path
 from typing import Any
 
 import lightning as L
 from lightning.pytorch.callbacks import ModelCheckpoint
 
+from lit_align._checkpoint import in_bucket
 from lit_align._core import storage
 from lit_align._core.batch import BatchSpec
 from lit_align._core.errors import UserError, did_you_mean
@@ -13,7 +15,7 @@ from lit_align._core.identity import hash_of
 from lit_align._data.prepare import validation_splits
 from lit_align._data.tokens.split import Split
 from lit_align._lightning.best import find_stored
-from lit_align._lightning.patches.saving import finish_saving
+from lit_align._lightning.patches.saving import after_saving
 from lit_align._lightning.run_folder import run_folder
 from lit_align.callbacks._common import alignment_module, our_data, splits_of
 from lit_align.losses._description import describe_loss
@@ -62,8 +64,9 @@ class KeepBest(ModelCheckpoint):
         """Go on with the stored ranking, also in a folder that has moved, unless new values cannot compete with it."""
         if state_dict.get("rests_on", self._rests_on()) != self._rests_on():
             return
-        found = find_stored(state_dict["best_model_path"], Path(str(self._trainer.ckpt_path)).parent)
-        if path := self._trainer.strategy.broadcast(found and str(found.absolute())):
+        found = find_stored(state_dict["best_model_path"], storage.located(str(self._trainer.ckpt_path)).parent)
+        if name := self._trainer.strategy.broadcast(found and storage.name_of(found.absolute())):
+            path = str(storage.located(name))
             self.best_model_path = self.kth_best_model_path = path
             self.best_model_score = self.kth_value = state_dict["best_model_score"]
             self.best_k_models = {path: self.kth_value}
@@ -73,7 +76,6 @@ class KeepBest(ModelCheckpoint):
         super().on_validation_end(trainer, pl_module)
         if self.step == trainer.global_step:
             self._saved_here = True
-            finish_saving(trainer)
             self._remove_others()
 
     def _rests_on(self) -> str:
@@ -83,10 +85,14 @@ class KeepBest(ModelCheckpoint):
 
     def _remove_others(self) -> None:
         """Remove the best of an earlier ranking, or one that a kill has left behind."""
-        if self._trainer.is_global_zero:
-            for path in Path(str(self.dirpath)).glob("best-step=*.ckpt"):
-                if path.name != Path(self.best_model_path).name and path.stem.rpartition("=")[2].isdigit():
-                    storage.remove(path)
+        folder, best = Path(str(self.dirpath)), Path(self.best_model_path).name
+
+        def remove() -> None:
+            for name in storage.names_in(folder):
+                if name != best and re.fullmatch(r"best-step=\d+\.ckpt", name):
+                    in_bucket.remove(folder / name)
+
+        after_saving(self._trainer, remove)
 
 
 def kept_best(trainer: L.Trainer) -> KeepBest | None:

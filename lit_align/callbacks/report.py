@@ -9,12 +9,13 @@ import numpy as np
 import torch
 
 from lit_align._core.errors import UserError
+from lit_align._core.remote import StoreError, shown
 from lit_align._data.plan import judged_splits
 from lit_align._export.model_card import add_verdict
 from lit_align._generation.judge import JudgeFunction
 from lit_align._lightning.order import Slot
 from lit_align._lightning.patches.fit_loop import closes_step
-from lit_align._lightning.run_folder import finished_report, run_folder
+from lit_align._lightning.run_folder import finished_report, on_first_rank, run_folder
 from lit_align._lightning.run_logger import RunLogger
 from lit_align._report import evidence, preflight
 from lit_align._report.curves import Curves, read_curves
@@ -78,20 +79,15 @@ class Report(L.Callback):
         self.result = None
         self._points.clear()
         self._folder = run_folder(trainer)  # here, while all ranks are together
-        if problem := trainer.strategy.broadcast(self._prepare(trainer) if trainer.is_global_zero else None):
-            raise UserError(problem)
+        on_first_rank(trainer, lambda: self._prepare(trainer))
 
-    def _prepare(self, trainer: L.Trainer) -> str | None:
-        """Try the judge and read `retain` now, and not after the training. Return what is wrong with them."""
+    def _prepare(self, trainer: L.Trainer) -> None:
+        """Try the judge and read `retain` now, and not after the training."""
         module, data = alignment_module(trainer.lightning_module), our_data(trainer)
-        try:
-            retained = preflight.retained_rows(self.options, data.settings, module.batch_spec) if data else None
-            if self.options.judge and (splits := judged_splits(splits_of(trainer))):
-                preflight.try_judge(self.options, HeldOut(splits))
-        except UserError as error:
-            return str(error)
+        retained = preflight.retained_rows(self.options, data.settings, module.batch_spec) if data else None
+        if self.options.judge and (splits := judged_splits(splits_of(trainer))):
+            preflight.try_judge(self.options, HeldOut(splits))
         self._evidence = RunEvidence(module, self._folder, self.options, retained)
-        return None
 
     def on_fit_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         if trainer.is_global_zero:
@@ -122,6 +118,8 @@ class Report(L.Callback):
             return
         try:
             self.result = self._report(trainer)
+        except StoreError:
+            raise
         except Exception as error:
             # Not `warnings.warn`, which a filter can turn into an error.
             print(f"Warning: training finished, but the report failed: {evidence.describe(error)}", file=sys.stderr)
@@ -142,7 +140,7 @@ class Report(L.Callback):
             found = self._evidence.gather(trainer, splits, data.settings.slice_by)
         result = make_result(
             found,
-            models=(state.trained_with["policy"] or "the starting model", str(exported)),
+            models=(state.trained_with["policy"] or "the starting model", shown(exported)),
             splits=splits_of(trainer),
             settings={"model": state.trained_with, "run": _run_settings(trainer), "report": self.options.plain()},
             curves=self._curves(),

@@ -7,7 +7,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from lit_align import AlignmentModule
-from lit_align._core.cache import cache_folder
+from lit_align._core.disk import cache_folder
 from lit_align._lightning import models
 from lit_align._reference.frozen_model import FrozenModel
 from lit_align.losses import BCO, DPO, KTO

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from lit_align import AlignmentModule, PreferenceDataModule
-from lit_align._core import storage
+from lit_align._core import disk, storage
 from lit_align._core.errors import UserError
 from lit_align._data.batches.passes import Packer
 from lit_align._export import export
@@ -89,8 +89,8 @@ def test_without_flock_a_dead_jobs_lock_is_broken(tmp_path, monkeypatch):
     path = tmp_path / ".lock"
     killed = f"import filelock, os; lock = filelock.SoftFileLock({str(path)!r}); lock.acquire(); os._exit(0)"
     assert Process(["-c", killed]).wait() == 0 and path.exists()
-    with patch("fcntl.flock", side_effect=OSError(errno.ENOSYS, "no flock")), storage.job_lock(path, "busy"):  # noqa: SIM117
-        with pytest.raises(UserError, match="busy"), storage.job_lock(path, "busy"):
+    with patch("fcntl.flock", side_effect=OSError(errno.ENOSYS, "no flock")), disk.job_lock(path, "busy"):  # noqa: SIM117
+        with pytest.raises(UserError, match="busy"), disk.job_lock(path, "busy"):
             pass
 
 

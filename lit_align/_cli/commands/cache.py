@@ -3,7 +3,8 @@
 import argparse
 import time
 
-from lit_align._core.cache import KINDS, Entry, cache_folder, entries
+from lit_align._core.cache import KINDS, Entry, entries
+from lit_align._core.disk import cache_folder
 from lit_align._core.errors import UserError, visible
 
 _DAY = 86_400

@@ -1,10 +1,10 @@
 """Show what would be trained on. Loads the tokenizer and no weights."""
 
 import json
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lit_align._core.errors import visible
+from lit_align._core.storage import located
 
 if TYPE_CHECKING:
     from lit_align._cli.job import Job
@@ -22,7 +22,7 @@ def run(job: "Job") -> None:
     trainer = job.options.trainer
     inspection = inspect(job.module, job.data, devices=job.world_size(), accumulation=trainer.accumulate_grad_batches)
     if job.options.dump is not None:
-        dump(job.data.splits, Path(job.options.dump).expanduser())
+        dump(job.data.splits, located(job.options.dump).expanduser())
     print(json.dumps(inspection, indent=2) if job.options.json else inspection)
     if job.options.dump is not None and not job.options.json:
         print(f"Wrote the {len(job.data.splits['train']):,} training rows to {visible(job.options.dump)}")

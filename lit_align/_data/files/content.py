@@ -7,7 +7,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from lit_align._core.cache import cache_folder, prepare_to_write
+from lit_align._core.disk import cache_folder, prepare_to_write
 from lit_align._core.errors import UserError
 
 _BLOCK = 1 << 22

@@ -1,11 +1,13 @@
 """Finds the source that the user named."""
 
+import glob
 import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
+from lit_align._core import remote, storage
 from lit_align._core.errors import UserError
 from lit_align._data.files.folders import Finder
 from lit_align._data.files.sources import SUFFIXES, ArrowRecords, Files, Records, Source, suffix_of
@@ -45,7 +47,7 @@ def open_source(value: Any, role: str, encoding: str | None = None) -> Source:
     if not value or not all(isinstance(item, str | os.PathLike) for item in value):
         return Records(name, value)
     names = [os.fspath(item) for item in value]
-    found = [_local(item, finder) or _missing(item, role) for item in names]
+    found = [_local(item, finder) or _missing(item, role) for item in map(_fetched, names)]
     files = finder.joined(", ".join(names), [part for each in found for part in each.parts])
     files.add_notes([note for each in found for note in each.notes])
     return files
@@ -75,6 +77,7 @@ def _named(text: str, finder: Finder) -> Source:
         demo = finder.files("demo", [Path(__file__).with_name("demo.jsonl")])
         demo.call_files("demo")
         return demo
+    text = _fetched(text)
     parts = _WITH_SPLIT.fullmatch(text)
     on_the_hub = parts and parts["split"] and _could_be_on_the_hub(parts["name"])  # `datasets` slices its own splits
     if not on_the_hub and not os.path.exists(text) and (sliced := _SLICED.fullmatch(text)):
@@ -88,6 +91,23 @@ def _named(text: str, finder: Finder) -> Source:
     if parts and _could_be_on_the_hub(parts["name"]):
         return _dataset(text, role, **parts.groupdict(), saved=False)
     return _missing(text, role)
+
+
+def _fetched(text: str) -> str:
+    """Return a source's name with the path of its fresh copy in place of a URL."""
+    if "://" not in text or not (remote.is_url(text) or text.startswith("file://")):
+        return text
+    sliced = _SLICED.fullmatch(text)
+    name = sliced["name"] if sliced else text
+    path = storage.located(name)
+    if storage.is_remote(path):
+        whole = path.with_name(path.name.partition(":")[0]) if path.name.partition(":")[0] else path.parent
+        remote.fetch(path)
+        if not path.exists() and glob.has_magic(str(remote.url_of(path))) and not name.startswith("http"):
+            remote.fetch_matching(path)
+        elif not path.exists() and whole != path:  # a split or a sheet follows the colon
+            remote.fetch(whole)
+    return str(path) + text.removeprefix(name)
 
 
 def _local(text: str, finder: Finder) -> Files | None:
@@ -105,7 +125,7 @@ def _local(text: str, finder: Finder) -> Files | None:
 def _missing(text: str, role: str) -> NoReturn:
     where = "" if os.path.isabs(os.path.expanduser(text)) else f" (looked in {Path.cwd()})"
     what = "no file matches" if re.search(r"[*?]", text) else "there is no file or folder"
-    raise UserError(f"data.{role}: {what} {text!r}{where}.")
+    raise UserError(f"data.{role}: {what} {remote.shown(text)!r}{where}.")
 
 
 def _could_be_on_the_hub(name: str) -> bool:

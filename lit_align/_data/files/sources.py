@@ -11,6 +11,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from lit_align._core import remote
 from lit_align._core.errors import UserError
 from lit_align._data.files.content import Content, content_of, copies
 from lit_align._data.files.parquet import arrow_rows, read_parquet
@@ -46,7 +47,7 @@ def stem_of(path: Path) -> str:
 
 def writable(name: str) -> str:
     """Return a name that any UTF-8 file can hold. The bytes of a Latin-1 file name are spelled out."""
-    return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
+    return remote.shown(name).encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
 class Source(ABC):

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from lit_align._core import storage
-from lit_align._core.cache import cache_folder, mark_used, prepare_to_write
+from lit_align._core import disk, storage
+from lit_align._core.cache import mark_used
+from lit_align._core.disk import cache_folder, prepare_to_write
 
 VERSION = 7  # raise it with any change to the schema, or to what a row is read or tokenized as
 
@@ -73,7 +74,7 @@ def load_or_build(key: str, source: str, build: Callable[[Write], dict[str, Any]
     counts = _load_counts(path)
     if counts is None:
         prepare_to_write("data")
-        with storage.lock(path.with_suffix(".lock")):
+        with disk.lock(path.with_suffix(".lock")):
             counts = _load_counts(path) or _build(path, source, build)
     mark_used(path.with_suffix(".json"))
     return TokenTable(path), counts

@@ -13,15 +13,19 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.io import AsyncCheckpointIO
 from lightning.pytorch.utilities import rank_zero_warn
 
+from lit_align._checkpoint import in_bucket
 from lit_align._checkpoint.reading import kind, our_part, read_metadata
 from lit_align._checkpoint.trust import known_classes_only
 from lit_align._checkpoint.upgrade import upgrade
-from lit_align._core import storage
+from lit_align._core import disk, remote, storage
 from lit_align._core.errors import UserError
+from lit_align._core.patching import patched
+from lit_align._lightning import cluster
 from lit_align._lightning.order import Slot
 from lit_align._lightning.patches.fit_loop import closes_step
 from lit_align._lightning.run_folder import run_folder
 from lit_align._lightning.saved_state import SavedState
+from lit_align._lightning.uploads import own_value, uploads_of
 from lit_align._models import towers
 from lit_align._models.placement import Placement
 
@@ -34,8 +38,8 @@ def make_safe(trainer: L.Trainer, state: SavedState) -> None:
     _wrap(trainer, "save_checkpoint", _save_current, state)
     if background := _background_writer(trainer):  # its files are finished in its own thread
         _wrap(background.checkpoint_io, "save_checkpoint", _write_whole)
-    else:
-        _wrap(strategy, "save_checkpoint", _save_whole, trainer)
+    _wrap(strategy, "save_checkpoint", _save_anywhere, trainer)
+    _wrap(strategy, "remove_checkpoint", _remove_anywhere, trainer)
     _wrap(strategy, "load_checkpoint", _load_checked, trainer, state)
     for callback in trainer.checkpoint_callbacks:
         if getattr(callback, "save_on_exception", False) and trainer.world_size > 1:
@@ -65,30 +69,54 @@ def _background_writer(trainer: L.Trainer) -> AsyncCheckpointIO | None:
 
 
 def _write_whole(save: Callable, checkpoint: dict[str, Any], path: Any, **kwargs: Any) -> None:
-    if "://" in str(path):  # object stores have no rename
-        return save(checkpoint, path, **kwargs)
-    with storage.replacing(Path(path)) as staged:
+    with disk.replacing(Path(path)) as staged:
         save(checkpoint, staged, **kwargs)
 
 
-def _save_whole(save: Callable, trainer: L.Trainer, checkpoint: dict[str, Any], filepath: Any, **kwargs: Any) -> None:
-    """All ranks write, and the first puts the result in place."""
-    strategy = trainer.strategy
-    if "://" in str(filepath):
-        return save(checkpoint, filepath, **kwargs)
-    target = Path(strategy.broadcast(str(filepath)))
+def _save_anywhere(
+    save: Callable, trainer: L.Trainer, checkpoint: dict[str, Any], filepath: Any, **kwargs: Any
+) -> None:
+    target = storage.located(trainer.strategy.broadcast(storage.name_of(storage.located(filepath))))
+    background, sharded = _background_writer(trainer), not _in_one_file(trainer)
+
+    def write(path: Path) -> None:
+        save(checkpoint, path, **kwargs)
+        if background:
+            background.teardown()
+
     try:
-        # The first rank alone: another would pull the files from under it, and cause a second error.
-        with storage.replacing(target) if trainer.is_global_zero else nullcontext(storage.staging(target)) as staged:
-            strategy.barrier()
-            save(checkpoint, staged, **kwargs)
-            strategy.barrier()
+        if storage.is_remote(target):
+            uploads_of(trainer).save(trainer, write, target, sharded=sharded)
+        elif background:
+            save(checkpoint, target, **kwargs)
+        else:
+            if sharded:
+                cluster.require_shared(trainer, target.parent)
+            _save_whole(trainer, write, target)
     except BaseException as error:  # torch's distributed checkpoints raise no plain Exception
-        if isinstance(error, OSError) or storage.is_disk_full(error):
+        if isinstance(error, OSError) or disk.is_disk_full(error):
             raise UserError(
                 f"Cannot write the checkpoint {target}. Is the disk full? Earlier checkpoints are intact. ({error})"
             ) from error
         raise
+
+
+def _save_whole(trainer: L.Trainer, write: Callable[[Path], None], target: Path) -> None:
+    """Have all ranks write, and the first put the result in place."""
+    # The first rank alone: another would pull the files from under it, and cause a second error.
+    with disk.replacing(target) if trainer.is_global_zero else nullcontext(disk.staging(target)) as staged:
+        trainer.strategy.barrier()
+        write(staged)
+        trainer.strategy.barrier()
+
+
+def _remove_anywhere(remove: Callable, trainer: L.Trainer, filepath: Any) -> None:
+    """Remove a checkpoint in a bucket only once the one that replaces it is whole."""
+    path = storage.located(filepath)
+    if storage.is_remote(path):
+        uploads_of(trainer).afterwards(trainer, partial(in_bucket.remove, path))
+    else:
+        remove(filepath)
 
 
 def _load_checked(
@@ -96,18 +124,14 @@ def _load_checked(
 ) -> dict[str, Any]:
     """Sharded strategies load before any hook runs, and fail on a mismatch in ways that name no cause."""
     finish_saving(trainer)
-    fitting = trainer.state.fn == "fit"
-    if "://" in str(path):  # one file, which Lightning reads safely
-        checkpoint = load(path, weights_only=weights_only)
-        state.check_before_loading(our_part(checkpoint), path, fitting=fitting)
-    else:
-        local = Path(path)
-        ours = our_part(read_metadata(local, weights_only))
-        state.check_before_loading(ours, path, fitting=fitting)
-        with known_classes_only(local, weights_only, deepspeed=kind(local) == "deepspeed"):
-            checkpoint = load(path, weights_only=weights_only)
-        upgrade(checkpoint, local)
-        our_part(checkpoint)["export"] = ours["export"]  # only `read_metadata` sees which device saved the weights
+    local = storage.located(path)
+    ours = our_part(read_metadata(local, weights_only))
+    state.check_before_loading(ours, remote.shown(local), fitting=trainer.state.fn == "fit")
+    own_copy = patched(trainer.strategy, "broadcast", own_value) if storage.is_remote(local) else nullcontext()
+    with own_copy, known_classes_only(local, weights_only, deepspeed=kind(local) == "deepspeed"):
+        checkpoint = load(local, weights_only=weights_only)
+    upgrade(checkpoint, local)
+    our_part(checkpoint)["export"] = ours["export"]  # only `read_metadata` sees which device saved the weights
     module = trainer.lightning_module
     if not our_part(checkpoint)["towers_frozen"] and towers.names(module.policy):
         towers.drop_from_optimizers(checkpoint.get("optimizer_states", []), module)
@@ -115,22 +139,33 @@ def _load_checked(
 
 
 def finish_saving(trainer: L.Trainer) -> None:
+    """Wait until the last checkpoint is whole. All ranks call this together."""
     if background := _background_writer(trainer):
         background.teardown()  # waits for it; the next save starts it again
+    uploads_of(trainer).finish(trainer)
+
+
+def after_saving(trainer: L.Trainer, job: Callable[[], None]) -> None:
+    """Have the first rank do a job once the last checkpoint is whole. All ranks call this together."""
+    if background := _background_writer(trainer):
+        background.teardown()
+    uploads_of(trainer).afterwards(trainer, job)
 
 
 def save_latest(trainer: L.Trainer) -> Path:
-    """All ranks call this. An earlier one goes only when the new one is whole."""
+    """Save a checkpoint to resume from, and return its path. An earlier one goes only when the new one is whole."""
     path = run_folder(trainer) / "checkpoints" / f"latest-step={trainer.global_step}.ckpt"
     trainer.save_checkpoint(path, weights_only=False)
-    finish_saving(trainer)
-    if trainer.is_global_zero:
-        keep = next((c.keep for c in trainer.checkpoint_callbacks if isinstance(c, LatestCheckpoint)), 1)
-        steps = {file: int(found[1]) for file in path.parent.iterdir() if (found := _LATEST.fullmatch(file.name))}
-        kept = sorted((file for file in steps if steps[file] <= trainer.global_step), key=steps.__getitem__)[-keep:]
-        for other in [*steps.keys() - kept, *path.parent.glob(".*.ckpt.partial")]:
-            storage.remove(other)
+    keep = next((c.keep for c in trainer.checkpoint_callbacks if isinstance(c, LatestCheckpoint)), 1)
+    after_saving(trainer, partial(_prune, path.parent, trainer.global_step, keep))
     return path
+
+
+def _prune(folder: Path, step: int, keep: int) -> None:
+    steps = {folder / name: int(found[1]) for name in storage.names_in(folder) if (found := _LATEST.fullmatch(name))}
+    kept = sorted((file for file in steps if steps[file] <= step), key=steps.__getitem__)[-keep:]
+    for other in [*steps.keys() - kept, *folder.glob(".*.ckpt.partial")]:
+        in_bucket.remove(other)
 
 
 class LatestCheckpoint(Checkpoint):

@@ -1,0 +1,81 @@
+"""Checkpoints in a bucket, which has no rename.
+
+A checkpoint of one file is whole once it exists. A sharded one counts only once its marker, which is written last,
+lists its files. If it is saved again under the same name, the files go to another place, and the marker then moves.
+"""
+
+import json
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+from lit_align._core import disk, remote
+from lit_align._core.errors import UserError
+
+MARKER = "whole.json"
+CLAIM = ".claim"  # in a run folder that was begun in the bucket
+_PLACES = (".", "again")
+
+
+def free_place(checkpoint: Path) -> Path:
+    """Return the folder to which a sharded checkpoint's files can go, while an earlier one of that name stays whole."""
+    marker = _marker(checkpoint)
+    return checkpoint / _PLACES[bool(marker) and marker["place"] == _PLACES[0]]
+
+
+def mark_whole(checkpoint: Path, place: Path, files: Collection[str]) -> None:
+    """Write the marker, and then remove all files that it does not list."""
+    marker = {"place": place.relative_to(checkpoint).as_posix(), "files": sorted(files)}
+    remote.write_bytes(checkpoint / MARKER, json.dumps(marker, indent=2).encode())
+    for file in remote.listing(checkpoint).keys() - {checkpoint / MARKER, *(place / name for name in files)}:
+        remote.delete(file)
+
+
+def remove(checkpoint: Path) -> None:
+    """Remove a checkpoint, wherever it lies. In a bucket, the marker goes first."""
+    files = remote.listing(checkpoint) if remote.url_of(checkpoint) else {}
+    for file in sorted(files, key=lambda file: file.name != MARKER):
+        remote.delete(file)
+    disk.remove(checkpoint)
+
+
+def furthest(folder: Path) -> list[Path]:
+    """Return a folder's whole checkpoints of the highest step, by their names. Each costs a download to read."""
+    files = remote.listing(folder)
+    named = {folder / file.relative_to(folder).parts[0] for file in files if file != folder}
+    checkpoints = sorted(path for path in named if path.suffix == ".ckpt")
+    whole = [path for path in checkpoints if path in files or path / MARKER in files]
+    if checkpoints and not whole and not _was_begun_here(checkpoints[0]):
+        raise UserError(
+            f"{folder} was copied to the bucket, so nothing says that its checkpoints are whole. "
+            f"If the copy is complete, name one: --ckpt_path {checkpoints[-1]}"
+        )
+    steps = {path: int(found[1]) for path in whole if (found := re.search(r"step=(\d+)", path.name))}
+    return [path for path in steps if steps[path] == max(steps.values())] or whole
+
+
+def fetch(checkpoint: Path) -> None:
+    """Make a checkpoint's copy ready to be read, with the config.yaml of its run."""
+    files, marker = remote.listing(checkpoint), _marker(checkpoint)
+    sources = {}
+    if marker:
+        sources = {checkpoint / name: checkpoint / marker["place"] / name for name in marker["files"]}
+        if missing := sorted(set(sources.values()) - files.keys()):
+            raise UserError(f"The checkpoint {checkpoint} has lost its file {missing[0].name}.")
+        files = {file: files[source] for file, source in sources.items()}
+    elif files and checkpoint not in files and _was_begun_here(checkpoint):
+        raise UserError(f"The upload of {checkpoint} never ended. Give an earlier checkpoint, or --ckpt_path last.")
+    if not files:
+        raise UserError(f"There is no checkpoint at {checkpoint}.")
+    remote.update(files, remote.local_files(checkpoint), sources)
+    if checkpoint.parent.name == "checkpoints":
+        remote.fetch(checkpoint.parent.parent / "config.yaml")
+
+
+def _marker(checkpoint: Path) -> dict:
+    return json.loads(remote.read_bytes(checkpoint / MARKER) or "{}")
+
+
+def _was_begun_here(checkpoint: Path) -> bool:
+    claim = checkpoint.parent.parent / CLAIM
+    return remote.url_of(claim) is not None and remote.read_bytes(claim) is not None

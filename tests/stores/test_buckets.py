@@ -1,0 +1,242 @@
+"""A job on a machine that is gone afterwards: its data, checkpoints and results lie in a bucket."""
+
+import io
+import json
+import os
+import tempfile
+from functools import partial
+from pathlib import Path
+from unittest.mock import patch
+
+import datasets
+import pytest
+import s3fs
+import torch
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from safetensors.torch import load
+
+from lit_align import AlignmentModule, PreferenceDataModule, inspect
+from lit_align._core.errors import UserError
+from lit_align.callbacks import Export
+from tests import servers, single, tiny
+from tests.ranks import Process, arguments, callbacks, free_port, read_metrics, run, run_arguments, write_rows
+
+RUN = "lightning_logs/version_0"
+
+
+@pytest.fixture(scope="module")
+def store(llama, tmp_path_factory):
+    with servers.s3() as store, patch.object(s3fs.S3FileSystem, "retries", 1):
+        store.files.put(llama, "logs/llama", recursive=True)
+        store.files.put_file(write_rows(tmp_path_factory.mktemp("rows") / "a", tiny.pairs(24)), "logs/week/1.jsonl")
+        yield store
+
+
+@pytest.fixture
+def job(store, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    store.reset()
+    sources = {"model.policy": "s3://logs/llama", "data.train": "s3://logs/week/*.jsonl"}
+    return sources | {"model.loss": "DPO", "data.global_batch_size": 4, "save_every": 2, "ckpt_path": "last"}
+
+
+def on_an_empty_disk(environment, root, options, command="fit"):
+    """Each rank is a machine of its own, and keeps nothing."""
+    from lit_align._models import load
+
+    load._fetched.clear()
+    with (
+        tempfile.TemporaryDirectory() as disk,
+        patch.object(datasets.config, "HF_DATASETS_CACHE", Path(disk)),
+        patch.dict(os.environ, environment),
+    ):
+        return run(root, options, command)
+
+
+def weights_in(store, folder):
+    return load(store.files.cat_file(f"{folder}/model.safetensors"))
+
+
+def logged_in(store, root, tmp_path):
+    store.files.get_file(f"{root}/{RUN}/metrics.csv", tmp_path / "metrics.csv")
+    return read_metrics(tmp_path / "metrics.csv")
+
+
+@pytest.fixture(scope="module")
+def unbroken(llama, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken")
+    rows = write_rows(folder / "rows.jsonl", tiny.pairs(24))
+    return run(folder, {"model.policy": llama, "data.train": rows, "model.loss": "DPO", "data.global_batch_size": 4})
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "deepspeed_stage_2", "deepspeed_stage_3", "fsdp2"])
+def test_a_stopped_run_resumes_on_empty_disks(store, job, unbroken, two_ranks, tmp_path, strategy):
+    root, job = f"s3://logs/{strategy}", job | {"trainer.strategy": strategy}
+    start = partial(on_an_empty_disk, store.environment, root)
+    stopped = two_ranks.run(partial(start, job | callbacks("Terminate", step=1, ranks=[1])))
+    assert [rank.code for rank in stopped] == [143, 143], stopped[0]
+    assert f"{root}/{RUN}/checkpoints/latest-step=2.ckpt" in stopped[0].printed
+    resumed = two_ranks.run(partial(start, job))[0]
+    assert resumed.error is None and f"Report: {root}/{RUN}/report.html" in resumed.printed
+    torch.testing.assert_close(weights_in(store, f"{root}/{RUN}/model"), unbroken.weights, rtol=0, atol=1e-5)
+    assert logged_in(store, root, tmp_path) == pytest.approx(unbroken.logged, rel=1e-5, abs=1e-5)
+    kept = [Path(name).name for name in store.files.ls(f"{root}/{RUN}/checkpoints") if name.endswith(".ckpt")]
+    assert kept == ["latest-step=5.ckpt"]
+    exported = run_arguments(".", ["export", f"--ckpt_path={root}/{RUN}/checkpoints/{kept[0]}", f"--output={root}/out"])
+    assert exported.printed.endswith(f"Wrote the model to {root}/out\n")
+    torch.testing.assert_close(weights_in(store, f"{root}/out"), unbroken.weights, rtol=0, atol=1e-5)
+    assert os.listdir() == ["metrics.csv"]
+
+
+@pytest.mark.parametrize("strategy", ["auto", "deepspeed_stage_2"])
+def test_a_store_that_breaks_at_any_write_loses_nothing(store, job, unbroken, strategy, two_ranks):
+    job |= {"trainer.strategy": strategy, "data.val_fraction": 0, "trainer.max_steps": 2, "save_every": 1}
+    start = partial(on_an_empty_disk, store.environment)
+    if strategy != "auto":
+        start = lambda *given, here=start: two_ranks.run(partial(here, *given))[0]  # noqa: E731
+    assert start(f"s3://logs/whole-{strategy}", job).error is None
+    expected, writes = weights_in(store, f"logs/whole-{strategy}/{RUN}/model"), store.writes
+    # The sharded run differs from the plain one only in its checkpoints, which are its writes from the 9th on.
+    for number in range(1, writes + 1) if strategy == "auto" else range(10, writes - 12, 3):
+        root = f"s3://logs/{strategy}-{number}"
+        store.reset(breaks_at=number, vanishes=strategy == "auto" and number % 2 == 0)
+        broken = start(root, job)
+        store.reset()
+        assert broken.error.startswith("Cannot ") and "s3://logs/" in broken.error, (number, broken)
+        assert "Report:" not in broken.printed and not store.files.exists(f"{root}/{RUN}/report.json")
+        if store.files.exists(f"{root}/{RUN}/model/config.json"):
+            torch.testing.assert_close(weights_in(store, f"{root}/{RUN}/model"), expected)
+        if number % 3 == 1:
+            assert start(root, job).error is None, number
+            torch.testing.assert_close(weights_in(store, f"{root}/{RUN}/model"), expected)
+
+
+def test_two_machines_with_their_own_folders_stop_and_resume(store, job, unbroken, tmp_path):
+    def on_two_nodes(root, options):
+        port, nodes = free_port(), []
+        for node in (0, 1):
+            disk = Path(tempfile.mkdtemp(dir=tmp_path))
+            launcher = ["-m", "torch.distributed.run", "--nnodes=2", f"--node-rank={node}", f"--master-port={port}"]
+            fit = arguments(root or disk, options | {"trainer.num_nodes": 2, "trainer.strategy": "fsdp2"})
+            command = [*launcher, "--master-addr=127.0.0.1", "-m", "lit_align", *fit]
+            nodes.append(Process(command, HF_DATASETS_CACHE=str(disk), **store.environment))
+        return [node.wait() for node in nodes], nodes[0].output
+
+    codes, output = on_two_nodes("s3://logs/nodes", job | callbacks("Terminate", step=2, ranks=[0]))
+    assert all(codes) and "after step 3" in output, output
+    codes, output = on_two_nodes("s3://logs/nodes", job)
+    assert codes == [0, 0], output
+    torch.testing.assert_close(weights_in(store, f"logs/nodes/{RUN}/model"), unbroken.weights, rtol=0, atol=1e-5)
+
+
+def with_a_folder_for_each_machine(root, options):
+    machine = {"TORCHELASTIC_RUN_ID": "1", "LOCAL_WORLD_SIZE": "1", "LOCAL_RANK": "0"}
+    machine |= dict.fromkeys(["RANK", "GROUP_RANK"], os.environ["LOCAL_RANK"])
+    with patch.dict(os.environ, machine), patch("lit_align._lightning.cluster.SHARED_WITHIN", 0):
+        return run(root / machine["RANK"], options | {"trainer.devices": 1, "trainer.num_nodes": 2})
+
+
+def test_machines_that_share_no_disk_are_refused_a_local_root(llama, two_ranks, tmp_path):
+    options = {"model.policy": llama, "data.train": write_rows(tmp_path / "rows.jsonl", tiny.thumbs(4, 4))}
+    for rank in two_ranks.run(partial(with_a_folder_for_each_machine, tmp_path, options)):
+        assert "do not share" in rank.error and "s3://" in rank.error
+
+
+def test_a_slurm_job_of_one_task_uses_all_its_devices(llama, tmp_path):
+    options = {"model.policy": llama, "data.train": write_rows(tmp_path / "rows.jsonl", tiny.thumbs(4, 4))}
+    slurm = {"SLURM_NTASKS": "1", "SLURM_JOB_NAME": "weekly", "SLURM_PROCID": "0", "SLURM_LOCALID": "0"}
+    process = Process(["-m", "lit_align", *arguments(tmp_path, options | {"trainer.devices": 2})], **slurm)
+    assert process.wait() == 0, process.output
+    assert json.loads((tmp_path / RUN / "report.json").read_text())["settings"]["run"]["devices"] == 2
+
+
+def test_the_best_step_and_an_adapters_base_survive_the_machine(store, job, llama, tmp_path):
+    reversed_rows = [row | {"chosen": row["rejected"], "rejected": row["chosen"]} for row in tiny.pairs(8, seed=1)]
+    job |= {"data.val": write_rows(tmp_path / "val.jsonl", reversed_rows), "keep_best": "val/loss", "val_every": 1}
+    job |= {"model.lora": {"r": 2}}
+    local = run(tmp_path / "local", job | {"model.policy": llama})
+    assert on_an_empty_disk({}, "s3://logs/best", job | callbacks("Terminate", step=3, ranks=[0])).code == 143
+    assert "is at step 1 of 6" in on_an_empty_disk({}, "s3://logs/best", job).printed
+    adapter = f"s3://logs/best/{RUN}/model"
+    torch.testing.assert_close(load(store.files.cat_file(f"{adapter}/adapter_model.safetensors")), local.weights)
+    assert json.loads(store.files.cat_file(f"{adapter}/adapter_config.json"))["base_model_name_or_path"] == (
+        "s3://logs/llama"
+    )
+    assert on_an_empty_disk({}, "s3://logs/next", job | {"model.policy": adapter, "trainer.max_steps": 1}).error is None
+
+
+def test_a_job_stops_once_another_has_resumed_its_run(store, job, llama):
+    def take_over(*_):
+        store.files.pipe_file(f"logs/taken/{RUN}/.owner", b"another job")
+
+    saving = [Export(), ModelCheckpoint(), LambdaCallback(on_train_start=take_over)]
+    trainer = single.trainer(
+        default_root_dir="s3://logs/taken", max_steps=1, callbacks=saving, enable_checkpointing=True
+    )
+    with pytest.raises(UserError, match="Another job has resumed s3://logs/taken"):
+        trainer.fit(AlignmentModule(llama), PreferenceDataModule(tiny.thumbs(4, 4)))
+
+
+def test_python_saves_to_a_bucket_and_reads_from_one(store, job, llama):
+    module, data = AlignmentModule("s3://logs/llama"), PreferenceDataModule("s3://logs/week", batch_size=16)
+    saving = [Export(), ModelCheckpoint(every_n_train_steps=1)]
+    trainer = single.trainer(default_root_dir="s3://logs/py", max_steps=2, callbacks=saving, enable_checkpointing=True)
+    trainer.fit(module, data)
+    (checkpoint,) = store.files.ls("logs/py/checkpoints")
+    stored = torch.load(io.BytesIO(store.files.cat_file(checkpoint)))
+    assert stored["global_step"] == 2
+    for folder in ("s3://logs/py/saved", "s3://logs/py/saved", "memory://saved"):
+        module.save_pretrained(folder)
+        loaded = AlignmentModule(folder)
+        loaded.configure_model()
+        torch.testing.assert_close(loaded.policy.state_dict(), module.policy.state_dict())
+
+
+def test_a_source_is_what_the_bucket_holds_now(store, job, llama, tmp_path):
+    def rows_in(source):
+        data = PreferenceDataModule(source, val_fraction=0)
+        inspect(AlignmentModule(llama), data)
+        assert all(file.startswith(("s3://logs/now/", str(tmp_path))) for file in data.splits["train"].files)
+        return len(data.splits["train"])
+
+    def put(name, count, seed):
+        store.files.put_file(write_rows(tmp_path / "rows.jsonl", tiny.thumbs(count, 1, seed)), f"logs/now/{name}")
+
+    put("a.jsonl", 1, seed=0)
+    put("b.jsonl", 2, seed=1)
+    sources = ["s3://logs/now/", "s3://logs/now/*.jsonl", "s3://logs/now:train", "s3://logs/now/a.jsonl"]
+    assert [rows_in(source) for source in sources] == [5, 5, 5, 2]
+    put("a.jsonl", 3, seed=2)
+    store.files.rm("logs/now/b.jsonl")
+    assert [rows_in(source) for source in sources[1:]] == [4, 4, 4]
+    assert (rows_in("s3://logs/now/a.jsonl[:2]"), rows_in(f"file://{tmp_path}/rows.jsonl")) == (2, 4)
+    with pytest.raises(UserError, match="there is no file or folder 's3://logs/now/b.jsonl'"):
+        rows_in("s3://logs/now/b.jsonl")
+
+
+def test_every_output_goes_to_its_url_once(store, job, tmp_path):
+    model = ["--model.policy=s3://logs/llama", "--data.train=s3://logs/week/1.jsonl[:8]"]
+    commands = {
+        "sampled.jsonl": ["sample", *model, "--n=1", "--max_new_tokens=2"],
+        "rewards.jsonl": ["predict", *model, f"--trainer.default_root_dir=file://{tmp_path}/root"],
+        "compared/report.json": ["compare", *model, "--model.reference=s3://logs/llama", "--report.prompts=0"],
+    }
+    for file, command in commands.items():
+        command = [*command, f"--output=s3://logs/out/{file.partition('/')[0]}"]
+        done = run_arguments(".", command)
+        assert done.error is None and "s3://logs/out/" in done.printed and store.files.size(f"logs/out/{file}")
+        assert "already exists" in run_arguments(".", command).error
+    assert os.listdir() == ["root"]
+
+
+@pytest.mark.parametrize(
+    ("root", "message"),
+    [
+        ("s3://no-such-bucket/job", "Cannot write s3://no-such-bucket/job"),
+        ("gs://bucket/job", "pip install gcsfs"),
+        ("s4://bucket/job", "no known kind of storage"),
+    ],
+)
+def test_a_root_that_cannot_be_written_is_found_before_any_weights_load(job, root, message):
+    with patch("lit_align._models.load.load_model", side_effect=AssertionError):
+        assert message in run(root, job).error
