@@ -26,7 +26,7 @@ from lit_align._lightning import life_cycle, run
 from lit_align._lightning.models import Models
 from lit_align._lightning.optimizer import Optimization, Schedule, checked_rate
 from lit_align._lightning.optimizer_choice import OptimizerName
-from lit_align._lightning.patches import early_load, old_package
+from lit_align._lightning.patches import old_package, shipped_callbacks
 from lit_align._lightning.run_state import RunState
 from lit_align._lightning.saved_state import SavedState
 from lit_align._lightning.scoring import Scoring
@@ -349,7 +349,7 @@ class AlignmentModule(L.LightningModule):
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if name == "trainer" and isinstance(value, L.Trainer):  # no hook runs on all ranks before callbacks are set up
-            early_load.install(value)
+            shipped_callbacks.adapt(value)
 
     def _set_hparams(self, hp: Any) -> None:
         """A subclass's `save_hyperparameters` adds its own arguments. Ours stay plain values, as a checkpoint needs."""

@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from lit_align._core.batch import Completion, Row
+from lit_align._core.batch import Completion, Prompt, Row
 from tests import tiny
 
 
@@ -98,7 +98,7 @@ def test_the_table_gathers_comparisons(scripts, llama, shared_prompts, tmp_path)
 
 def test_the_timed_batches_are_the_typical_ones(scripts):
     def batch(*lengths):
-        return [Row(np.full(5, i), Completion(np.arange(n), np.ones(n, bool))) for i, n in enumerate(lengths)]
+        return [Row(Prompt(np.full(5, i)), Completion(np.arange(n), np.ones(n, bool))) for i, n in enumerate(lengths)]
 
     batches = [batch(5, 5), batch(50, 50), batch(1, 99), batch(30, 70), batch(70, 120)]
     assert scripts.work.typical_first(batches)[::4] == [3, 0]

@@ -161,7 +161,7 @@ def test_inspect_loads_no_weights(tmp_path, options):
     result = run_arguments(
         tmp_path, [*command, "--data.train", options["data.train"], "--dump", tmp_path / "dump.jsonl"]
     )
-    assert json.loads(result.printed) and len((tmp_path / "dump.jsonl").read_text().splitlines()) == 18
+    assert json.loads(result.printed) and len((tmp_path / "dump.jsonl").read_text().splitlines()) == 15
 
 
 def test_every_config_runs(tmp_path, llama):

@@ -45,7 +45,7 @@ CALLBACKS = {
     "TQDMProgressBar": shipped.TQDMProgressBar,
     "WeightAveraging": shipped.WeightAveraging,
 }
-REFUSED = set()
+REFUSED = {"ModelPruning", "StochasticWeightAveraging"}
 # Base classes, one for `predict`, and one that needs an attribute named `backbone`.
 NOT_FOR_TRAINING = {"Callback", "Checkpoint", "ProgressBar", "BasePredictionWriter", "BackboneFinetuning"}
 
@@ -85,7 +85,7 @@ import pytest, pytorch_lightning as pl
 from lit_align import AlignmentModule, PreferenceDataModule
 
 class Host(pl.LightningModule):
-    training_step = configure_optimizers = print
+    training_step = configure_optimizers = lambda *_: None
 
 for module in (AlignmentModule({llama!r}), Host()):
     with pytest.raises(ValueError, match="is built on lightning.pytorch"):

@@ -97,6 +97,7 @@ def test_the_best_checkpoint_is_the_model_and_the_subject_of_the_report(tmp_path
     longer = run(tmp_path / "moved", best | {"trainer.max_steps": 5})
     assert "is at step 2 of 5" in longer.printed and saved(longer) == ["best-step=2", "latest-step=5"]
     torch.testing.assert_close(longer.weights, short.weights, rtol=0, atol=0)
+    assert report_of(longer)["problems"] == []
     change = [report_of(r)["ranking"]["logp_per_token_change"]["desirable"]["value"] for r in (longer, short)]
     assert change[0] == pytest.approx(change[1], abs=1e-5)
     assert "keep_best: val/loss" in (longer.folder / "config.yaml").read_text()

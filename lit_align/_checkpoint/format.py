@@ -35,6 +35,7 @@ class ModuleState(TypedDict):
     model_kwargs: dict[str, Any] | None  # None where an earlier release did not store them
     commits: dict[str, str]  # of the Hub models, by "name@revision"
     reference_name: str | None
+    reference_changed: bool  # the user's code wrote to the reference, so the checkpoint holds its weights
     layout: dict[str, Any]  # the kind of strategy, and its number of devices
     towers_frozen: bool
     optimization: dict[str, Any]

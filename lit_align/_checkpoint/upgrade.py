@@ -73,6 +73,7 @@ def upgrade_module_state(state: dict[str, Any], hparams: dict[str, Any]) -> Modu
         extent={},
         validation={},
         reference_name=state["reference_name"],
+        reference_changed=False,
         layout=state["layout"],
         towers_frozen=state.get("towers_frozen", False),
         optimization=state["optimization"],

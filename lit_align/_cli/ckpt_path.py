@@ -2,7 +2,6 @@
 
 import argparse
 import inspect
-import json
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +55,7 @@ def settings_of(arguments: list[str]) -> list[str]:
         raise UserError("This checkpoint's policy was a model object. Name the model it started from: --model.policy.")
     return [
         "--model",
-        json.dumps({name: value for name, value in settings.items() if value is not None and name in _OURS}),
+        yaml.safe_dump({name: value for name, value in settings.items() if value is not None and name in _OURS}),
     ]
 
 

@@ -61,6 +61,13 @@ def filling(folder: Path, judged: dict[str, Any]) -> Iterator[Path]:
         disk.remove(staged)
 
 
+def is_whole(folder: Path) -> bool:
+    """Return whether the folder holds all files of an export."""
+    if not (folder / MANIFEST).is_file():
+        return folder.is_dir()
+    return set(json.loads((folder / MANIFEST).read_bytes())["files"]) <= _names(folder)
+
+
 def edit_card(folder: Path, edit: Callable[[str], str]) -> None:
     """Rewrite an export's card, unless someone has made it their own."""
     if (folder / MANIFEST).is_file() and CARD in _ours(folder):

@@ -4,7 +4,7 @@ from enum import IntEnum, auto
 from typing import Any
 
 import lightning as L
-from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.callbacks import Checkpoint, WeightAveraging
 
 
 class Slot(IntEnum):
@@ -15,10 +15,11 @@ class Slot(IntEnum):
     UPLOADS = auto()  # at the end, the last checkpoint is whole before the export and the report say that the run is
     LOG = auto()  # logs the values that early stopping and checkpoints monitor
     RUN_FOLDER = auto()  # claims the folder before anything is written to it
+    AVERAGING = auto()  # at the end, puts the averaged weights into the module that is exported
     SET_UP = auto()  # at the end, frees the device for the export of the best step and for the report
     EXPORT = auto()
     REPORT = auto()  # reads the export
-    EARLY_LOAD = auto()  # some of Lightning's callbacks read the weights in their `setup`
+    EARLY_LOAD = auto()  # Lightning's fine-tuning callbacks read the weights in their `setup`
     USER = auto()
     RANKING = auto()  # checkpoints that monitor a value
     LATEST = auto()  # the checkpoint to resume from holds the state that all others have after this step
@@ -30,6 +31,8 @@ def slot_of(callback: L.Callback) -> Slot:
     slot = getattr(callback, "slot", None)
     if isinstance(slot, Slot):
         return slot
+    if isinstance(callback, WeightAveraging):
+        return Slot.AVERAGING
     return Slot.RANKING if isinstance(callback, Checkpoint) else Slot.USER
 
 

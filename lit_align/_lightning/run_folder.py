@@ -19,6 +19,7 @@ from lit_align._checkpoint.reading import DamagedCheckpoint, read_metadata
 from lit_align._core import remote, storage
 from lit_align._core.disk import job_lock
 from lit_align._core.errors import UserError
+from lit_align._export import output_folder
 from lit_align._lightning import cluster
 from lit_align._lightning.order import Slot
 
@@ -100,7 +101,7 @@ def finished_report(folder: Path, step: int | None) -> dict[str, Any] | None:
     """Return the report of a run that ended at this step. It is written last, so such a run has nothing left to do."""
     with suppress(OSError, ValueError, KeyError):
         report = json.loads((folder / "report.json").read_bytes())
-        if step in (None, report["settings"]["run"]["steps"]) and (folder / "model").is_dir():
+        if step in (None, report["settings"]["run"]["steps"]) and output_folder.is_whole(folder / "model"):
             return report
     return None
 

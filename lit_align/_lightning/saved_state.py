@@ -93,6 +93,7 @@ class SavedState:
             commits=settings.commits.state_dict(),
             validation=self._objective.evaluations.latest,
             reference_name=without_secrets(name_of(settings.reference_source) or name_of(settings.policy)),
+            reference_changed=self._models.reference.changed,
             layout=self._layout(),
             towers_frozen=True,
             optimization=self._optimization.description,
@@ -120,6 +121,8 @@ class SavedState:
 
     def check_before_loading(self, state: ModuleState, path: Any, *, fitting: bool) -> None:
         saved.check_models(state, self._models.identity())
+        if state["reference_changed"]:  # FSDP2 reads only the weights that the module's own state has
+            self._models.reference.note_own_weights()
         if fitting:
             _check_model_kwargs(state, self._models.settings)
             _check_layout(state, self._layout(), path, has_towers=self._models.settings.has_towers)

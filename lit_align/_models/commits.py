@@ -13,16 +13,15 @@ class Commits:
 
     def __init__(self) -> None:
         self._by_name: dict[str, str] = {}  # by "name@revision", as the user gave those
-        self._fetched: set[str] = set()  # models in buckets have no commit, and are downloaded once
+        self._folders: set[Any] = set()  # these have no commit. One in a bucket is downloaded once
 
     def pinned(self, source: Any, model_kwargs: dict[str, Any]) -> dict[str, Any]:
         """Return `model_kwargs` with the commit as their revision, if `source` is on the Hub."""
-        if not is_name(source) or os.path.exists(source):
+        if not is_name(source) or source in self._folders:
             return model_kwargs
-        if "://" in str(source):
-            if source not in self._fetched:
-                refresh(source)
-                self._fetched.add(source)
+        if "://" in str(source) or os.path.exists(source):
+            refresh(source)
+            self._folders.add(source)
             return model_kwargs
         name = f"{source}@{model_kwargs.get('revision') or 'main'}"
         if name not in self._by_name:

@@ -48,6 +48,8 @@ class Reference:
 
     def prepare(self, placement: Placement, fingerprint: str) -> None:
         """Take the placement of the next run, and the fingerprint of the reference's weights."""
+        self.notice_changes()  # since the last run's last batch
+        self._watch = WeightWatch(None)
         self._placement = placement
         self._fingerprint = fingerprint
 

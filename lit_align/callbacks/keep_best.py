@@ -17,6 +17,8 @@ from lit_align._data.tokens.split import Split
 from lit_align._lightning.best import find_stored
 from lit_align._lightning.patches.saving import after_saving
 from lit_align._lightning.run_folder import run_folder
+from lit_align._models.load import is_name
+from lit_align._models.placement import Placement
 from lit_align.callbacks._common import alignment_module, our_data, splits_of
 from lit_align.losses._description import describe_loss
 
@@ -42,6 +44,8 @@ class KeepBest(ModelCheckpoint):
         self._trainer = trainer
         self._module = alignment_module(pl_module)
         self._saved_here = False
+        if Placement.of(trainer).sharded and not is_name(self._module.run_state().settings.policy):
+            raise UserError("KeepBest rebuilds a sharded policy from its files. Give the policy by name or folder.")
         if stage == "fit" and our_data(trainer):
             require_rankable(str(self.monitor), splits_of(trainer), self._module.batch_spec)
         self.dirpath = str((run_folder(trainer) / "checkpoints").absolute())

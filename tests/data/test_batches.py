@@ -82,7 +82,8 @@ def test_another_accumulation_is_refused(llama, callbacks, options, message):
 
 def test_a_loader_without_its_datamodule_must_be_accumulated_as_it_was_made(llama):
     model = module(llama)
-    loader = PreferenceDataModule(tiny.pairs(20), global_batch_size=16, spec=model.batch_spec).train_dataloader()
+    loader = PreferenceDataModule(tiny.pairs(18), val_fraction=0, global_batch_size=16, spec=model.batch_spec)
+    loader = loader.train_dataloader()
     with pytest.raises(UserError, match="made for 2 micro-steps a step, and the Trainer accumulates 1"):
         trainer().fit(model, loader)
     trainer(seen := Seen(), accumulate_grad_batches=2).fit(module(llama), loader)

@@ -1,11 +1,13 @@
 import json
+from pathlib import Path
 
 import pytest
 from sklearn.metrics import roc_auc_score
 
 from lit_align._core.batch import BatchSpec
 from lit_align._core.errors import UserError
-from lit_align._data.inspection import inspect_data
+from lit_align._data import inspection
+from lit_align._data.prepare import prepare
 from lit_align._data.settings import DataSettings
 from tests import tiny
 from tests.data.helpers import bot, jsonl, row, tokenizer, train, user, write
@@ -20,12 +22,14 @@ ROWS = [
 
 
 @pytest.fixture
-def inspect(capsys):
+def inspect():
     def run(source, *, paired=False, as_json=False, dump=None, **settings):
         spec = BatchSpec(tokenizer(), paired, not paired)
-        inspect_data(DataSettings(source, **{"val_fraction": 0} | settings), spec, as_json=as_json, dump=dump)
-        printed = capsys.readouterr().out
-        return json.loads(printed)["splits"]["train"] if as_json else printed
+        splits = prepare(DataSettings(source, **{"val_fraction": 0} | settings), spec)
+        found = inspection.Inspection(splits, spec, None, held_out="val" not in settings)
+        if dump:
+            inspection.dump(splits, Path(dump))
+        return found["splits"]["train"] if as_json else str(found)
 
     return run
 

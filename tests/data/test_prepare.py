@@ -50,7 +50,7 @@ def test_which_splits_there_are():
     assert list(splits(None, test=rows, val_fraction=0.1)) == ["test"]
     found = splits(rows, val=[row([user(rows[0]["prompt"])]), row()], val_fraction=0.1)
     assert (len(found["train"]), len(found["val"])) == (20, 2)
-    assert "data.val: 1 of 2 rows share their prompt" in found["val"].warnings[0]
+    assert splits(rows, val=[rows[0], row()])["val"].trained_on.tolist() == [True, False]
 
 
 @pytest.mark.parametrize("wrong", [{"val_fraction": 1}, {"max_length": 1}, {"chat_format": "x"}, {"val": {"a": 1}}])

@@ -5,7 +5,7 @@ from argparse import Namespace
 
 import pytest
 
-from lit_align._cli import cache
+from lit_align._cli.commands import cache
 from lit_align._core.errors import UserError
 from lit_align._data.tokens import workers
 from tests.data.helpers import jsonl, plain, row, splits, train, trl, write

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lit_align._core.batch import Completion, Row
+from lit_align._core.batch import Completion, Prompt, Row
 from lit_align._core.errors import UserError
 from lit_align._data.batches.passes import even_out
 from lit_align._data.batches.sampler import Shuffle, StepLayout, StepSampler
@@ -29,7 +29,7 @@ class Labels:
 
     def __getitem__(self, index):
         reply = np.full(self.tokens[index] - 4, index)
-        return Row(np.full(4, self.group[index]), Completion(reply, reply >= 0))
+        return Row(Prompt(np.full(4, self.group[index])), Completion(reply, reply >= 0))
 
     def fed(self, rows, shared=False):
         """The tokens of the rows' pass, and of their partners'."""

@@ -80,7 +80,9 @@ def test_extra_columns_are_exact_in_half_precision(job, two_ranks, tmp_path):
     job |= {"model.loss": f"{__name__}.WithMargin", "data.extra_columns": ["margin"]}
     job |= {"trainer.strategy": "deepspeed_stage_2", "trainer.precision": "bf16-mixed"}
     (first,) = two_ranks.run(partial(run, tmp_path, job))[0].series("train/loss")
-    assert first == pytest.approx(sum(FORMULAS["WithMargin"](row, torch.zeros(())) for row in ROWS) / 7, abs=5e-3)
+    assert first == pytest.approx(
+        sum(FORMULAS["WithMargin"](row, torch.zeros(())).item() for row in ROWS) / 7, abs=5e-3
+    )
 
 
 class SyncReference(L.Callback):

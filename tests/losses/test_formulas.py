@@ -193,4 +193,7 @@ def test_losses_import_torch_only():
     names = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
     names |= {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
     outside = {name for name in names if name.split(".")[0] not in {"torch", *sys.stdlib_module_names}}
-    assert {name for name in outside if not name.startswith("lit_align.losses.")} == {"lit_align._core.errors"}
+    assert {name for name in outside if not name.startswith("lit_align.losses.")} == {
+        "lit_align._core.errors",
+        "lit_align._core.plain_values",
+    }

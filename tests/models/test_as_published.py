@@ -100,7 +100,7 @@ def test_an_adapter_keeps_its_bases_revision(tmp_path):
     cache = {"cache_dir": str(tmp_path), "local_files_only": True}
     module = trained("maker/model", lora={"r": 2}, model_kwargs=cache | {"revision": "v1"})
     module.save_pretrained(tmp_path / "out")
-    assert read(tmp_path / "out", "adapter_config.json")["revision"] == "v1"
+    assert read(tmp_path / "out", "adapter_config.json")["revision"] == "1" * 40
     assert_same_logps(load_model(tmp_path / "out", **cache), module.policy)
     export_checkpoint(AlignmentModule(tmp_path / "out", model_kwargs=cache), None, tmp_path / "merged", merge=True)
     assert read(tmp_path / "merged", "config.json") == read(folder, "config.json")

@@ -50,6 +50,7 @@ def test_an_earlier_export_is_replaced_but_for_an_edited_card(llama, tmp_path, m
     AlignmentModule(llama).save_pretrained(tmp_path)
     if not manifest:
         (tmp_path / MANIFEST).unlink()
+        (tmp_path / "README.md").write_text((tmp_path / "README.md").read_text().partition("\n## Use")[0])
     card = (tmp_path / "README.md").read_text() + note
     (tmp_path / "README.md").write_text(card)
     model = tiny.model(seed=1)

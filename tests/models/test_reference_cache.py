@@ -104,7 +104,7 @@ def test_equal_replies_are_scored_once(llama, tmp_path, monkeypatch, cache):
     steps = fit(module, rows, {"batch_size": 2}, max_epochs=2)
     assert sum(map(len, passes)) == 3 * 4
     if cache:  # in prompt order
-        assert [len({prompt.tobytes() for prompt, _ in requests}) for requests in passes] == [1, 1, 1]
+        assert [len({prompt.key for prompt, _ in requests}) for requests in passes] == [1, 1, 1]
     split = train(rows, paired=True)
     expected = [
         0.1 * (logp(module.policy, row.prompt, row.reply) - logp(other, row.prompt, row.reply)) for row in split

@@ -66,7 +66,7 @@ def test_text_stays_text_and_the_page_fetches_nothing(tmp_path):
 
 def test_the_verdict_comes_first_and_the_rule_is_stated(tmp_path):
     text = page_with("plain", tmp_path).text
-    order = ["Better", "The rule", "Curves", "Held-out rewards", "Samples", "Data", "Settings"]
+    order = ["Better", "The rule", "Curves", "Held-out rewards", "changed most", "Data", "Settings"]
     assert sorted(order, key=text.index) == order
 
 

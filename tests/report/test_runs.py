@@ -78,7 +78,11 @@ def test_a_run_that_learns_is_better_by_an_auroc_that_plain_code_confirms(llama,
     expected = roc_auc_score(split.desirable, logps(run / "model", split) - logps(llama, split))
     logged = [row["val/rewards/auroc"] for row in csv.DictReader((run / "metrics.csv").read_text().splitlines())]
     assert (report["verdict"], report["shown"], report["problems"]) == ("better", "ranking", [])
-    assert report["ranking"]["reward"]["value"] == pytest.approx(expected) == float(logged[-1])
+    assert (
+        report["ranking"]["reward"]["value"]
+        == pytest.approx(expected)
+        == float([value for value in logged if value][-1])
+    )
     assert len({sample["prompt"] for sample in report["samples"]}) == 6
     assert "val/loss" in (run / "report.html").read_text()
 

@@ -33,7 +33,7 @@ def learned(llama, tmp_path_factory):
 
 def splits(rows, **settings):
     found = prepare(DataSettings(train=rows, **settings), BatchSpec(tiny.tokenizer(), paired=False, needs_kl=False))
-    return [[rows[split.origin(at)["row"] - 1] for at in range(len(split))] for split in found.values()]
+    return [[rows[split.origin(at)["record"]] for at in range(len(split))] for split in found.values()]
 
 
 def test_before_is_the_model_that_the_run_started_from_and_not_the_reference(llama, learned, tmp_path):

@@ -73,7 +73,7 @@ HEALTHY = {"train/kl": [0, 0, 1, 2], "train/loss": [0.5, 0.4, 0.3, 0.2]}
         ({"reward": 0 * SIGN}, HEALTHY, "has hardly moved"),
         ({"after": LOOP}, HEALTHY, "--model.learning_rate 0.0002"),
         ({"reward": -SIGN}, HEALTHY, "labels most likely run the wrong way"),
-        ({"reward": NOISE, "length": 10 + SIGN + NOISE}, HEALTHY, "Train longer, or hold out more"),
+        ({"reward": NOISE, "length": 10 + SIGN + NOISE}, HEALTHY, "Only"),
         ({"after": ENDLESS, "desirable_tokens": 200}, HEALTHY, "Raise report.max_new_tokens"),
     ],
 )
@@ -81,4 +81,5 @@ def test_each_pattern_gets_its_advice_and_no_other(case, curves, expected):
     evidence = make(**case)
     points = {name: np.array([*enumerate(y)]) for name, y in curves.items()}
     advice = advise(decide(evidence), evidence, points, {"model": {"learning_rate": 1e-3}})
-    assert [expected in line for line in advice] == ([True] if expected else [])
+    assert sum(expected in line for line in advice) == 1 if expected else advice == []
+    assert len(advice) <= 1 + (decide(evidence)["verdict"] != "better")

@@ -31,7 +31,7 @@ def alone(model, main, detached):
     model.zero_grad()
     sums = []
     for prompt, (ids, scored) in [*main, *detached]:
-        logits = model(input_ids=torch.tensor([[*prompt, *ids]]), use_cache=False).logits[0, len(prompt) - 1 : -1]
+        logits = model(input_ids=torch.tensor([[*prompt.ids, *ids]]), use_cache=False).logits[0, len(prompt) - 1 : -1]
         sums.append(logits.float().log_softmax(-1)[range(len(ids)), ids][scored].sum())
     (torch.stack(sums[: len(main)]) @ torch.linspace(-1, 2, len(main))).backward()
     return torch.stack(sums).detach(), {n: p.grad.clone() for n, p in model.named_parameters() if p.grad is not None}

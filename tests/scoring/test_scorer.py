@@ -69,7 +69,7 @@ def test_padded_equals_one_sequence_at_a_time():
     model, (main, _) = tiny.model(), requests()
     expected = []
     for prompt, (ids, scored) in main:
-        logps = model(torch.tensor([[*prompt, *ids]])).logits[0].log_softmax(-1)
+        logps = model(torch.tensor([[*prompt.ids, *ids]])).logits[0].log_softmax(-1)
         expected.append(sum(logps[len(prompt) + i - 1, token] for i, token in enumerate(ids) if scored[i]))
     torch.testing.assert_close(PADDED.logps(model, main), torch.stack(expected))
 
@@ -202,7 +202,7 @@ def test_the_padded_path_keeps_memory_linear_in_a_rows_length(monkeypatch):
 def test_the_router_loss_is_the_models_own():
     model, (main, _) = tiny.model("mixtral", router_aux_loss_coef=0.5), requests()
     prompt, (ids, _) = main[0]
-    expected = model(torch.tensor([[*prompt, *ids[:-1]]]), output_router_logits=True).aux_loss * 0.5
+    expected = model(torch.tensor([[*prompt.ids, *ids[:-1]]]), output_router_logits=True).aux_loss * 0.5
     for scorer in (Scorer.choose(model), PADDED):
         result = scorer.score(model, main[:1]).router_loss
         assert result.requires_grad
