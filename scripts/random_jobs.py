@@ -1,7 +1,7 @@
 """Seeded random jobs on real CPU ranks. Each must end on the one-process result, or on the same clear error.
 
-They draw a strategy, ranks, a batch or a global batch, a token budget, a mixture and the data. Some are stopped by a
-signal or killed, and then resumed. From the checkout:
+They draw a strategy, ranks, the batching, the data and its hold-out, and where the results go. Some are stopped by a
+signal or killed, and then resumed, perhaps after an edit. For some, the log grows at start-up. From the checkout:
 python -m scripts.random_jobs [--jobs 300] [--seed 0]
 """
 
@@ -11,6 +11,7 @@ import random
 import sys
 import tempfile
 from collections import Counter
+from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -31,6 +32,9 @@ class Job(NamedTuple):
     spread: dict[str, Any]  # its options on that many ranks
     alone: dict[str, Any]  # and in one process
     mishap: dict[str, Any] | None  # a callback that stops its first attempt
+    edit: str | None  # what happens to its log before it resumes: "touched", "moved" or "relabelled"
+    appended: list[dict[str, Any]]  # rows that its log gets while the ranks start
+    in_bucket: bool
 
 
 def draw(seed: int, policy: str, folder: Path) -> Job:
@@ -38,7 +42,7 @@ def draw(seed: int, policy: str, folder: Path) -> Job:
 
     rng = random.Random(seed)
     world, batch, accumulation = rng.choice([1, 2, 2, 2, 3, 4]), rng.randint(1, 5), rng.randint(1, 3)
-    size = rng.choice([1, 2, 3, rng.randint(4, 12), rng.randint(13, 30)])
+    size = rng.choice([rng.randint(1, 3), rng.randint(4, 12), rng.randint(4, 12), rng.randint(13, 30)])
     step = rng.choice([None, rng.randint(1, 16)])
     budget = rng.choice([None, None, rng.randint(30, 120), rng.randint(120, 600)])  # a row has 35 to 100 tokens
     job: dict[str, Any] = {"model.policy": policy, "seed_everything": seed, "trainer.max_epochs": rng.randint(1, 2)}
@@ -47,18 +51,20 @@ def draw(seed: int, policy: str, folder: Path) -> Job:
     else:
         good = round(size * rng.choice([0, 0.1, 0.3, 0.5, 0.8, 0.95, 1]))
         rows = tiny.thumbs(good, size - good, seed)
-        job["data.balance"] = rng.choice(["oversample", "undersample", "none", "none"])
+        can_balance = 0 < good < size or rng.random() < 0.1  # the others are refused
+        job["data.balance"] = rng.choice(["auto", "oversample", "undersample", "none"]) if can_balance else "none"
         job["model.loss.kl_from"] = (
             "previous_step" if accumulation > 1 or step or budget or rng.random() < 0.3 else "batch"
         )
         job["model.loss.kl_estimate"] = rng.choice(["full", "adaptive"])
+    rows = [row | {"user": at // 2, "day": at, "topic": "ab"[at % 2], "weight": 1.5} for at, row in enumerate(rows)]
     job["data.train"] = str(ranks.write_rows(folder / f"{seed}.jsonl", rows))
-    if size > 1 and rng.random() < 0.3:
+    if size > 7 and rng.random() < 0.3:
         sets = {"a": rows[::2], "b": rows[1::2]}
         job["data.train"] = {name: str(ranks.write_rows(folder / f"{seed}{name}.jsonl", sets[name])) for name in sets}
         job["data.mix"] = rng.choice([None, {"a": 0.7, "b": 0.3}, {"a": 1, "b": rng.randint(1, 9)}])
     job |= {
-        "data.val_fraction": rng.choice([0, 0.3]),
+        "data.val_fraction": rng.choice([0, 0.3, 0.3, None]),
         "data.group_by_prompt": rng.random() < 0.2,
         "model.lora": {"r": 2} if rng.random() < 0.2 else None,
         "model.cache_reference": rng.random() < 0.3,
@@ -66,8 +72,10 @@ def draw(seed: int, policy: str, folder: Path) -> Job:
         "trainer.gradient_clip_val": rng.choice([0, 0.5]),
         "trainer.enable_checkpointing": rng.random() < 0.5,
     }
+    job |= _draw_reading(rng, holds_out=job["data.val_fraction"] != 0)
     job["trainer.callbacks"] = []
-    if size > 3 and job["data.val_fraction"]:  # there is a validation to watch
+    if size > 7 and job["data.val_fraction"]:  # there is a validation to watch
+        job["keep_best"] = "val/loss" if job["trainer.enable_checkpointing"] and rng.random() < 0.6 else None
         job["trainer.max_epochs"] = rng.randint(2, 4)
         job["trainer.callbacks"] += [EARLY_STOPPING] * (rng.random() < 0.5)
         job["trainer.callbacks"] += [BEST] * (job["trainer.enable_checkpointing"] and rng.random() < 0.5)
@@ -79,31 +87,87 @@ def draw(seed: int, policy: str, folder: Path) -> Job:
         "trainer.accumulate_grad_batches": None if step else accumulation,
     }
     spread |= {"data.batch_size": batch, "data.global_batch_size": step, "data.max_tokens": budget}
+    one_log = isinstance(job["data.train"], str)
     return Job(
         world,
         job | spread | {"ckpt_path": "last"},
         job | {"data.batch_size": step or batch * world * accumulation},
         {"class_path": f"tests.mishaps.{name}", "init_args": when} if name else None,
+        edit=rng.choice([None, "touched", "moved", "relabelled"]) if one_log else None,
+        appended=rows[:2] if one_log and name is None and rng.random() < 0.2 else [],
+        in_bucket=rng.random() < 0.15,
     )
 
 
-def attempt(job: Job, processes: Any, folder: Path) -> tuple[list[Any], str]:
-    """Each rank's result in the end, and how the first attempt was stopped."""
-    from tests.ranks import run
+def _draw_reading(rng: random.Random, *, holds_out: bool) -> dict[str, Any]:
+    """Return the settings that decide how rows are read, held out and judged."""
+    choices = {
+        "data.slice_by": "topic",
+        "data.extra_columns": ["weight"],
+        "data.encoding": "cp1252",
+        "data.unrated": "desirable",
+        "data.max_length": 90,
+        "report.retain": "demo[:4]",
+        "report.judge_length": "keep",
+    }
+    if holds_out:
+        choices |= {"data.hold_out_by": "user", "data.hold_out_latest": "day"}
+    return {name: value for name, value in choices.items() if rng.random() < 0.15}
 
+
+def in_store(environment: dict[str, str], work: Callable[..., Any], root: str, options: dict[str, Any]) -> Any:
+    os.environ |= environment
+    return work(root, options)
+
+
+def attempt(job: Job, start: Callable[..., list[Any]]) -> tuple[list[Any], str]:
+    """Return each rank's result in the end, and how the first attempt was stopped."""
+    from tests import mishaps, ranks
+
+    if job.appended:
+        return start(partial(mishaps.run_while_the_log_grows, more=job.appended), job.spread), ", on a growing log"
     if job.mishap is None:
-        return processes.run(partial(run, folder, job.spread)), ""
+        return start(ranks.run, job.spread), ""
     callbacks = {"trainer.callbacks": [*job.spread["trainer.callbacks"], job.mishap]}
     try:
-        first = processes.run(partial(run, folder, job.spread | callbacks))
+        first = start(ranks.run, job.spread | callbacks)
     except AssertionError as error:  # a rank has ended, or the ranks hang
         if not job.mishap["class_path"].endswith("Die") or "the ranks hang" in str(error):
             raise
-        return processes.run(partial(run, folder, job.spread)), ", after a kill"
+        return start(ranks.run, job.spread), ", after a kill"
     assert len({rank.code for rank in first}) == 1, "the ranks ended in different ways"
     if first[0].code not in (130, 143):  # it ended before the mishap was due
         return first, ""
-    return processes.run(partial(run, folder, job.spread)), ", after a signal"
+    options = dict(job.spread)
+    if job.edit:
+        log = Path(options["data.train"])
+        rows = log.read_text()
+        if job.edit == "relabelled":
+            log.write_text(
+                rows.replace('"completion": "', '"completion": "So ').replace('"chosen": "', '"chosen": "So ')
+            )
+            assert all("data" in str(rank.error) for rank in start(ranks.run, options)), "other rows were resumed"
+        if job.edit == "moved":
+            options["data.train"] = str(log.with_suffix(".moved.jsonl"))
+        Path(options["data.train"]).write_text(rows)
+    return start(ranks.run, options), ", after a signal"
+
+
+def outcome(job: Job, processes: Any, store: Any, folder: Path) -> str:
+    """Run a job in one process and on its ranks, and return how they compare."""
+    from tests import ranks
+
+    alone = ranks.run(folder / "alone", job.alone)
+    root = f"s3://logs/{folder.name}" if job.in_bucket else str(folder / "spread")
+
+    def start(work: Callable[..., Any], options: dict[str, Any]) -> list[Any]:
+        return processes.run(partial(in_store, store.environment, work, root, options))
+
+    spread, stop = attempt(job, start)
+    if job.in_bucket and not spread[0].error:
+        store.files.get(root, str(folder / "spread"), recursive=True)
+        spread[0] = spread[0]._replace(root=folder / "spread")
+    return judge(spread, alone) + stop
 
 
 def judge(spread: list[Any], alone: Any) -> str:
@@ -126,17 +190,16 @@ def main() -> None:
         folder = Path(scratch)
         os.environ |= {"HF_DATASETS_CACHE": str(folder / "cache"), "HF_HUB_OFFLINE": "1"}  # before `datasets` loads
         from lit_align._cli.process import quiet_libraries
-        from tests import ranks, tiny
+        from tests import ranks, servers, tiny
 
         quiet_libraries()
         policy = tiny.save(folder / "model")
         jobs = {seed: draw(seed, policy, folder) for seed in range(arguments.seed, arguments.seed + arguments.jobs)}
         for world in sorted({job.world for job in jobs.values()}):
-            with closing(ranks.Ranks(world)) as processes:
+            with closing(ranks.Ranks(world)) as processes, servers.s3() as store:
                 for seed, job in ((seed, job) for seed, job in jobs.items() if job.world == world):
                     try:
-                        result, stop = attempt(job, processes, folder / f"spread{seed}")
-                        outcomes[judge(result, ranks.run(folder / f"alone{seed}", job.alone)) + stop] += 1
+                        outcomes[outcome(job, processes, store, folder / f"job{seed}")] += 1
                     except AssertionError as error:
                         outcomes["wrong"] += 1
                         print(f"seed {seed}, {job}:\n{error}")

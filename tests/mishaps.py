@@ -147,7 +147,7 @@ def census(run, rank=0):
 def run_while_the_log_grows(root, options, more):
     """Run a job whose log gets `more` rows after the first rank has read it, and before any other rank does."""
     log, rank = Path(options["data.train"]), int(os.environ["LOCAL_RANK"])
-    grown = Path(f"{root}.grown")
+    grown = log.with_suffix(".grown")
     prepare = PreferenceDataModule.prepare_splits
 
     def prepare_and_grow(self, *arguments):

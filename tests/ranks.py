@@ -153,7 +153,7 @@ class Ranks:
     def __init__(self, world_size):
         self.world_size, self.ranks = world_size, []
 
-    def run(self, job, seconds=240):
+    def run(self, job, seconds=120):
         """Call `job`, a picklable callable, on all ranks. Returns each rank's result."""
         if not self.ranks:
             shared = {"MASTER_PORT": free_port(), "WORLD_SIZE": str(self.world_size)}

@@ -34,13 +34,13 @@ class Store:
         self.reset()
 
     def reset(self, breaks_at=None, vanishes=False):
-        self.writes, self.breaks_at, self.vanishes = 0, breaks_at, vanishes
+        self.written, self.breaks_at, self.vanishes = [], breaks_at, vanishes
 
     def __call__(self, environ, start_response):
         writes = environ["REQUEST_METHOD"] not in ("GET", "HEAD")
-        self.writes += writes
+        self.written += [environ["PATH_INFO"]] * writes
         time.sleep(self.latency + int(environ.get("CONTENT_LENGTH") or 0) / self.bytes_per_second)
-        if self.breaks_at and self.writes >= self.breaks_at and (writes or self.vanishes):
+        if self.breaks_at and len(self.written) >= self.breaks_at and (writes or self.vanishes):
             if self.vanishes:
                 environ["werkzeug.socket"].shutdown(2)
             start_response("403 Forbidden", [("Content-Type", "application/xml")])

@@ -78,7 +78,11 @@ class Spoil(L.Callback):
 @pytest.fixture
 def peaked(options):
     spoil = {"class_path": f"{__name__}.Spoil"}
-    return options | {"data.val": options["data.train"], "val_every": 1, "trainer.callbacks": [spoil]}
+    rows = [json.loads(line) for line in options["data.train"].read_text().splitlines()]
+    val = write_rows(
+        options["data.train"].with_name("val.jsonl"), [row | {"prompt": f"So {row['prompt']}"} for row in rows]
+    )
+    return options | {"data.val": val, "val_every": 1, "trainer.callbacks": [spoil]}
 
 
 def report_of(result):

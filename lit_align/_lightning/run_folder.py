@@ -89,12 +89,18 @@ def continue_in(trainer: L.Trainer, folder: Path) -> None:
 def abandoned_folder(root: Path) -> Path | None:
     """Return the newest run's folder, if a `fit` began there and left neither a checkpoint nor a model."""
     for _, folder in sorted(_versions(root).items(), reverse=True):
-        names = [name for name in storage.names_in(folder) if not name.startswith(".")]
+        names = _shown_names(folder)
+        if not _shown_names(folder / "model"):
+            names.discard("model")
         if "checkpoints" in names:
             return None if "model" in names or _checkpoints(folder) else folder
         if not names:
             return folder
     return None
+
+
+def _shown_names(folder: Path) -> set[str]:
+    return {name for name in storage.names_in(folder) if not name.startswith(".")}
 
 
 def finished_report(folder: Path, step: int | None) -> dict[str, Any] | None:

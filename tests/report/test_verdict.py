@@ -73,7 +73,7 @@ HEALTHY = {"train/kl": [0, 0, 1, 2], "train/loss": [0.5, 0.4, 0.3, 0.2]}
         ({"reward": 0 * SIGN}, HEALTHY, "has hardly moved"),
         ({"after": LOOP}, HEALTHY, "--model.learning_rate 0.0002"),
         ({"reward": -SIGN}, HEALTHY, "labels most likely run the wrong way"),
-        ({"reward": NOISE, "length": 10 + SIGN + NOISE}, HEALTHY, "Only"),
+        ({"reward": NOISE}, HEALTHY, "Train longer, or hold out more"),
         ({"after": ENDLESS, "desirable_tokens": 200}, HEALTHY, "Raise report.max_new_tokens"),
     ],
 )

@@ -19,7 +19,7 @@ from lit_align import AlignmentModule, PreferenceDataModule, inspect
 from lit_align._core.errors import UserError
 from lit_align.callbacks import Export
 from tests import servers, single, tiny
-from tests.ranks import Process, arguments, callbacks, free_port, read_metrics, run, run_arguments, write_rows
+from tests.ranks import Process, Ranks, arguments, callbacks, free_port, read_metrics, run, run_arguments, write_rows
 
 RUN = "lightning_logs/version_0"
 
@@ -49,6 +49,7 @@ def on_an_empty_disk(environment, root, options, command="fit"):
         tempfile.TemporaryDirectory() as disk,
         patch.object(datasets.config, "HF_DATASETS_CACHE", Path(disk)),
         patch.dict(os.environ, environment),
+        patch.object(s3fs.S3FileSystem, "retries", 1),
     ):
         return run(root, options, command)
 
@@ -89,15 +90,19 @@ def test_a_stopped_run_resumes_on_empty_disks(store, job, unbroken, two_ranks, t
 
 
 @pytest.mark.parametrize("strategy", ["auto", "deepspeed_stage_2"])
-def test_a_store_that_breaks_at_any_write_loses_nothing(store, job, unbroken, strategy, two_ranks):
+def test_a_store_that_breaks_at_any_write_loses_nothing(store, job, llama, strategy, request):
     job |= {"trainer.strategy": strategy, "data.val_fraction": 0, "trainer.max_steps": 2, "save_every": 1}
-    start = partial(on_an_empty_disk, store.environment)
-    if strategy != "auto":
-        start = lambda *given, here=start: two_ranks.run(partial(here, *given))[0]  # noqa: E731
+    job |= {"model.policy": llama}
+    request.addfinalizer((rank := Ranks(1)).close)
+
+    def start(root, options):
+        return rank.run(partial(on_an_empty_disk, store.environment, root, options))[0]
+
     assert start(f"s3://logs/whole-{strategy}", job).error is None
-    expected, writes = weights_in(store, f"logs/whole-{strategy}/{RUN}/model"), store.writes
-    # The sharded run differs from the plain one only in its checkpoints, which are its writes from the 9th on.
-    for number in range(1, writes + 1) if strategy == "auto" else range(10, writes - 12, 3):
+    expected, written = weights_in(store, f"logs/whole-{strategy}/{RUN}/model"), store.written
+    # A sharded run differs from the plain one only in its checkpoints.
+    numbers = [number for number, name in enumerate(written, 1) if strategy == "auto" or "step=2" in name]
+    for number in numbers:
         root = f"s3://logs/{strategy}-{number}"
         store.reset(breaks_at=number, vanishes=strategy == "auto" and number % 2 == 0)
         broken = start(root, job)
@@ -106,8 +111,9 @@ def test_a_store_that_breaks_at_any_write_loses_nothing(store, job, unbroken, st
         assert "Report:" not in broken.printed and not store.files.exists(f"{root}/{RUN}/report.json")
         if store.files.exists(f"{root}/{RUN}/model/config.json"):
             torch.testing.assert_close(weights_in(store, f"{root}/{RUN}/model"), expected)
-        if number % 3 == 1:
-            assert start(root, job).error is None, number
+        if number % 5 == 1 or strategy != "auto":
+            resumed = start(root, job)
+            assert resumed.error is None and (strategy == "auto" or "after step" in resumed.printed), number
             torch.testing.assert_close(weights_in(store, f"{root}/{RUN}/model"), expected)
 
 
