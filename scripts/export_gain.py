@@ -54,7 +54,7 @@ def train_and_export(name: str, root: Path) -> tuple[float, dict[str, Path]]:
     """Return a run's validated gain, and its folders by how they were written."""
     in_root = f"--trainer.default_root_dir={root}"
     model = [f"--model.policy={MODEL}", "--model.loss=DPO", *RUNS[name]]
-    length = ["--data.batch_size=4", "--trainer.max_steps=20", "--report.prompts=0"]
+    length = ["--data.batch_size=4", "--trainer.max_steps=20", "--report.prompts=0", "--report.require=none"]
     lit_align("fit", in_root, "--data.train=demo", *model, *length)
     run = root / "lightning_logs" / "version_0"
     merge = ["--merge"] if name == "lora" else []

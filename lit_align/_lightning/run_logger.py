@@ -43,6 +43,7 @@ class RunLogger(CSVLogger):
         self._number, self._row_prefix, self._earlier = version, prefix and f"{prefix}-", earlier
         self._hparams: dict[str, Any] = {}
         self._names: list[str] = []  # of the file's columns, once it is ours
+        self._appended = False
 
     @property
     def version(self) -> int | str:
@@ -76,6 +77,7 @@ class RunLogger(CSVLogger):
         if row.keys() <= set(self._names):
             with path.open("a", newline="", encoding="utf-8") as file:
                 csv.DictWriter(file, self._names).writerow(row)
+            self._appended = True
         elif self._names:
             self._rewrite(path, [*read_rows(path), row])
         else:
@@ -92,9 +94,13 @@ class RunLogger(CSVLogger):
     def save(self) -> None:
         """Each row is written as it comes."""
 
-    @rank_zero_only
-    def finalize(self, status: str) -> None:
-        """Upload the rows that were added since the last checkpoint. A failed run resumes from there in any case."""
-        path = Path(self.metrics_file_path) if self._names else None
-        if path and storage.is_remote(path) and status == "success":
+    def upload(self) -> None:
+        """Upload the rows that were appended, if the run lies in a bucket."""
+        path = Path(self.metrics_file_path) if self._appended else None
+        if path and storage.is_remote(path):
             remote.upload(path, path)
+        self._appended = False
+
+    def finalize(self, status: str) -> None:
+        if status == "success":  # a run that failed resumes from a checkpoint, whose upload held its rows
+            self.upload()

@@ -107,6 +107,9 @@ class Uploads(L.Callback):
     def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self._in_loop = False
         self.finish(trainer)
+        for logger in trainer.loggers:
+            if isinstance(logger, RunLogger):
+                logger.upload()
 
     def on_exception(self, *_: Any, **__: Any) -> None:
         self._upload, self._marking, self._busy, self._in_loop = None, None, False, False
