@@ -67,6 +67,8 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
         label_threshold: Scores at or above this are desirable.
         skip_bad_rows: Skip and list malformed rows, rather than stop.
         group_by_prompt: Keep a prompt's rows together, so that it is computed once. Changes the order.
+        group_by_conversation: Likewise for the rated turns of a conversation.
+        rating_covers: What a turn's rating is for: that turn, or the whole exchange with its tool calls.
         chat_format: Whether plain prompts go through the chat template.
         num_workers: DataLoader workers.
         spec: A module's `batch_spec`. By default, that of the module being trained.
@@ -102,6 +104,8 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
         hold_out_by: str | None = None,
         hold_out_latest: str | None = None,
         extra_columns: list[str] | None = None,
+        rating_covers: Literal["turn", "exchange"] = "turn",
+        group_by_conversation: bool = False,
     ) -> None:
         super().__init__()
         sizes = {"batch_size": batch_size, "global_batch_size": global_batch_size, "max_tokens": max_tokens}
@@ -117,6 +121,7 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
         self.max_tokens = max_tokens and int(max_tokens)
         self.balance = balance
         self.group_by_prompt = group_by_prompt
+        self.group_by_conversation = group_by_conversation
         self.num_workers = num_workers
         self.settings = DataSettings(
             train=train,
@@ -140,8 +145,10 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
             hold_out_by=hold_out_by,
             hold_out_latest=hold_out_latest,
             extra_columns=extra_columns,
+            rating_covers=rating_covers,
         )
         batching = {"balance": balance, "group_by_prompt": group_by_prompt, "num_workers": num_workers}
+        batching["group_by_conversation"] = group_by_conversation
         given = {name: value for name, value in vars(self.settings).items() if name != "day"} | sizes | batching
         # Not `save_hyperparameters`, which copies and compares the arguments, and they may be a million rows.
         self.hparams.update(without_secrets(plain_settings(given)))
@@ -254,10 +261,14 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
                 f"All {len(labels)} training rows are {'desirable' if labels.all() else 'undesirable'}, so batches "
                 "cannot be balanced. Add rows of the other label, or set `balance: none` (--data.balance none)."
             )
-        shuffle = Shuffle(int(os.environ.get("PL_GLOBAL_SEED", 0)), balance, self.group_by_prompt or split.together)
+        seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
+        shuffle = Shuffle(seed, balance, self._keeps_together(split), self.group_by_conversation)
         if split.shares:  # refuses a mixture that cannot be balanced, before the models load
             mixture.require_all_drawn(split, shuffle.length(split), balanced=balance != "none")
         return shuffle
+
+    def _keeps_together(self, split: Split) -> bool:
+        return self.group_by_prompt or self.group_by_conversation or split.together
 
     def _choose_balance(self, split: Split) -> Balance:
         assert self._spec is not None
@@ -332,7 +343,9 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
 
     def _in_order(self, name: str) -> Any:
         split = self._split(name)
-        sampler = StepSampler(split, self._layout(), together=self.group_by_prompt or split.together)
+        sampler = StepSampler(
+            split, self._layout(), together=self._keeps_together(split), by_conversation=self.group_by_conversation
+        )
         overfits = self.trainer and self.trainer.overfit_batches  # type: ignore[attr-defined]
         return FixedBatches(sampler) if overfits else DataLoader(**loader_arguments(sampler, self.num_workers))
 

@@ -19,7 +19,7 @@ MAY_IMPORT = {
     "_reference": "_checkpoint _models _scoring",
     "_export": "_checkpoint _models",
     "_objective": "_checkpoint losses metrics",
-    "_generation": "_chat _data _models",
+    "_generation": "_chat _data _models _scoring",
     "_report": "_chat _data _generation _models _scoring",
     "_lightning": "_checkpoint _data _export _models _objective _reference _scoring losses",
     "_sweep": "_data _generation _lightning _models _report",

@@ -95,7 +95,7 @@ def upgrade_module_state(state: dict[str, Any], hparams: dict[str, Any]) -> Modu
 def upgrade_data_state(state: dict[str, Any]) -> dict[str, Any]:
     """Return the DataModule's state in today's format."""
     unknown = DataOrigin(reader=0, settings={}, inputs=None, read_at=None)
-    return {"mix": None, "day": None, "loop": None, "origin": unknown} | state
+    return {"group_by_conversation": False, "mix": None, "day": None, "loop": None, "origin": unknown} | state
 
 
 def held_out_share(origin: DataOrigin) -> float | None:

@@ -14,6 +14,7 @@ from lit_align._cli import ckpt_path, commands, help, loss_names, mistakes, yaml
 from lit_align._cli import trainer as trainer_config
 from lit_align._cli.commands import COMMANDS, WITHOUT_SETTINGS
 from lit_align._cli.commands._flags import RUN_SETTINGS, add_run_settings
+from lit_align._cli.commands.sample import ON_THE_SERVER
 from lit_align._cli.job import Job
 from lit_align._core.errors import UserError
 from lit_align._core.secrets import without_secrets
@@ -66,6 +67,8 @@ class CLI(LightningCLI):
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         try:
             implied = ckpt_path.settings_of(self.arguments)
+            if self._command == "sample" and any(word.partition("=")[0] == "--server" for word in self.arguments):
+                implied = [f"--model.policy={ON_THE_SERVER}"]
             first, *rest = ckpt_path.with_upgraded_configs(self.arguments)
             with loss_names.in_any_case():
                 self.config = parser.parse_args([first, *implied, *rest])

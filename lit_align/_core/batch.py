@@ -1,6 +1,7 @@
 """The types that the data side and the model side share. Neither imports the other."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from bisect import bisect_right
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
@@ -54,6 +55,7 @@ class Completion(NamedTuple):
         return Completion(self.ids[:length], self.scored[:length])
 
 
+SHORTEST_SHARED = 8  # sharing fewer tokens between prompts saves less than the extra attention call costs
 Request = tuple[Prompt, Completion]  # something to score
 Side = Literal["reply", "rejected", "partner"]  # the completions that a row can hold
 
@@ -171,3 +173,21 @@ class Batch:
 
     def __iter__(self) -> Iterator[torch.Tensor]:
         yield torch.zeros(len(self))  # Lightning's `self.log` infers the batch size from the first tensor it finds
+
+
+class Continuations:
+    """Finds the prompt that holds a reply, as the next prompt of a conversation does. That reply costs no tokens."""
+
+    def __init__(self, prompts: Iterable[Prompt]) -> None:
+        self._by_key = {prompt.key: prompt for prompt in prompts}
+        self.keys = sorted(self._by_key)
+
+    def holder(self, request: Request) -> Prompt | None:
+        """Return a prompt that goes on after all the tokens that scoring the reply reads, or None."""
+        prompt, reply = request
+        at = bisect_right(self.keys, prompt.key)
+        if at == len(self.keys) or not self.keys[at].startswith(prompt.key):
+            return None
+        read = prompt.key + Prompt(reply.ids[: np.flatnonzero(reply.scored)[-1]]).key
+        at = bisect_right(self.keys, read)
+        return self._by_key[self.keys[at]] if at < len(self.keys) and self.keys[at].startswith(read) else None

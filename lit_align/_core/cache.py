@@ -12,8 +12,13 @@ from typing import NamedTuple
 from lit_align._core.disk import Busy, cache_folder, job_lock
 from lit_align._core.errors import UserError
 
-KINDS = {"data": "Tokens", "reference": "Reference scores", "copies": "Copies from buckets"}
-_OURS = re.compile(r"\.?v\d+(-[0-9a-f]{32})+\.(arrow|json|safetensors)(\.partial)?")
+KINDS = {
+    "data": "Tokens",
+    "reference": "Reference scores",
+    "judge": "Answers of judges",
+    "copies": "Copies from buckets",
+}
+_OURS = re.compile(r"\.?v\d+(-[0-9a-f]{32})+\.(arrow|jsonl?|safetensors)(\.partial)?")
 
 
 def mark_used(path: Path) -> None:

@@ -1,9 +1,10 @@
 """From the user's sources to prepared splits."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import Any, cast
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from lit_align._core.batch import BatchSpec
 from lit_align._core.errors import UserError, did_you_mean, visible
 from lit_align._core.identity import hash_of
-from lit_align._data.files.reader import Reader
+from lit_align._data.files.sources import Source
 from lit_align._data.formats.limits import MAX_SLICES
 from lit_align._data.formats.parser import Parser, Use
 from lit_align._data.formats.whole_source import Learned, ReadAgain
@@ -93,10 +94,6 @@ def names_as_text() -> Iterator[None]:
         raise
 
 
-def parser_of(reader: Reader, settings: DataSettings, use: Use, chat: bool, learned: Learned) -> Parser:
-    return Parser(reader.columns, settings.label_threshold, use, chat=chat, unrated=settings.unrated, learned=learned)
-
-
 def uses_template(settings: DataSettings, tokenizer: Any) -> bool:
     if settings.chat_format == "chat" and not tokenizer.chat_template:
         raise UserError("data.chat_format is chat, and the tokenizer has no chat template. Set model.chat_template.")
@@ -115,7 +112,7 @@ def _load(snapshot: Snapshot, settings: DataSettings, spec: BatchSpec, tokenizer
 
     def build(learned: Learned, write: Write) -> dict[str, Any]:
         reader = reader_of(source, settings)
-        parser = parser_of(reader, settings, use, chat, learned)
+        parser = Parser(reader.columns, settings, use, chat=chat, learned=learned)
         encoder = Encoder(spec.tokenizer, limit, day, spec.chat_template_kwargs, cuts=cuts, formatted=formatted)
         with source.frozen():
             return Builder(reader, parser, encoder, settings).build(write)
@@ -129,7 +126,7 @@ def _load(snapshot: Snapshot, settings: DataSettings, spec: BatchSpec, tokenizer
     options: list[Any] = [limit, chat, use, day, spec.chat_template_kwargs, dict(settings.columns or {})]
     options += [settings.label_threshold, settings.skip_bad_rows, settings.pairing, settings.min_gap]
     options += [settings.duplicates, settings.has_named_sets, source.slice]
-    options += [cuts, formatted, settings.encoding, settings.unrated]
+    options += [cuts, formatted, settings.encoding, settings.unrated, settings.rating_covers]
     options += [settings.slice_by, settings.hold_out_by, settings.hold_out_latest, list(settings.extra_columns or ())]
     inputs = hash_of([snapshot.identity, tokenizer, use, spec.chat_template_kwargs])
     key = hash_of([inputs, options])
@@ -153,7 +150,26 @@ def _load(snapshot: Snapshot, settings: DataSettings, spec: BatchSpec, tokenizer
     if unused := report["unused"]:
         notes.append(f"columns not used: {', '.join(unused)}")
     notes, warnings = ([visible(line) for line in lines] for lines in (notes, warnings_of(report)))
-    return Split(table, rows, source.files, limit, spec.needs_kl, report, notes, warnings, together, inputs=inputs)
+    return Split(
+        table,
+        rows,
+        source.files,
+        limit,
+        spec.needs_kl,
+        report,
+        notes,
+        warnings,
+        together,
+        inputs=inputs,
+        source_rows=partial(_source_rows, source, settings),
+    )
+
+
+def _source_rows(source: Source, settings: DataSettings, records: Collection[int]) -> dict[int, dict[str, Any]]:
+    """Return some records of a source with all their columns, by their numbers."""
+    with source.frozen():
+        wanted = (record for record in reader_of(source, settings, keeps_raw=True) if record.place.record in records)
+        return {record.place.record: record.source_row(0) for record in islice(wanted, len(records))}
 
 
 def _join(train: dict[str, Split], shares: list[float] | None) -> Split:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from lightning.pytorch.utilities import rank_zero_warn
@@ -11,31 +11,55 @@ from lit_align._core.batch import BatchSpec, Prompt
 from lit_align._core.errors import UserError, visible
 from lit_align._data.files.locate import open_source
 from lit_align._data.formats.candidates import prompt_key
+from lit_align._data.formats.columns import Columns
 from lit_align._data.formats.example import BadRow, Dropped, Example
+from lit_align._data.formats.parser import Parser
 from lit_align._data.formats.whole_source import Learned
-from lit_align._data.prepare import names_as_text, parser_of, uses_template
+from lit_align._data.prepare import names_as_text, uses_template
 from lit_align._data.settings import DataSettings
 from lit_align._data.snapshot import reader_of
 from lit_align._data.tokens.encoder import Encoder
 
 
-def read_prompts(settings: DataSettings, tokenizer: Any) -> list[Example]:
-    """Return the different prompts of `settings.train`, in order, as examples with no completions."""
-    prompts: dict[str, Example] = {}
+class SourcePrompt(NamedTuple):
+    """A prompt as an example with no completions, and the row that it came from."""
+
+    example: Example
+    row: dict[str, Any]
+
+    def own_columns(self) -> dict[str, Any]:
+        """Return the row's columns that mean nothing to us, such as its id."""
+        knows = Columns(None).knows
+        return {
+            name: value
+            for name, value in self.row.items()
+            if not knows(name) and name not in ("snapshot", "chat", "messagesTree")
+        }
+
+    def columns(self) -> dict[str, Any]:
+        """Return the columns from which the same prompt is read again."""
+        extras = {"tools": self.example.tools, "chat_template_kwargs": self.example.template_kwargs}
+        return {"prompt": self.example.prompt} | {name: value for name, value in extras.items() if value}
+
+
+def read_prompts(settings: DataSettings, *, chat: bool) -> list[SourcePrompt]:
+    """Return the different prompts of `settings.train`, in order. `chat` says whether there is a chat template."""
+    prompts: dict[str, SourcePrompt] = {}
     with names_as_text():
         for value in settings.sources("train").values():
             source = open_source(value, "train", settings.encoding)
-            chat = uses_template(settings, tokenizer)
-            reader = reader_of(source, settings)
-            parser = parser_of(reader, settings, "prompts", chat, Learned())
+            reader = reader_of(source, settings, keeps_raw=True)
+            parser = Parser(reader.columns, settings, "prompts", chat=chat, learned=Learned())
             skipped: list[dict[str, Any]] = []
-            for place, rows, _ in reader:
-                with reader.at(place, skipped):
-                    if isinstance(rows, BadRow):
-                        raise rows
-                    for found in [found for row in rows for found in parser.parse(row)[1]]:
+            for record in reader:
+                with reader.at(record.place, skipped):
+                    if isinstance(record.rows, BadRow):
+                        raise record.rows
+                    parsed = [(at, found) for at, row in enumerate(record.rows) for found in parser.parse(row)[1]]
+                    for at, found in parsed:
                         if isinstance(found, Example) and any(t["content"].strip() for t in found.as_chat().prompt):
-                            prompts.setdefault(prompt_key(found), found._replace(completions=()))
+                            prompt = SourcePrompt(found._replace(completions=()), record.source_row(at))
+                            prompts.setdefault(prompt_key(found), prompt)
             if skipped:
                 first = f"{source.files[skipped[0]['file']]}:{skipped[0]['line']}: {skipped[0]['cause']}"
                 rank_zero_warn(visible(f"{len(skipped):,} malformed rows are skipped. The first is {first}"))

@@ -13,6 +13,7 @@ _CHOICES = {
     "pairing": ("best_worst", "all"),
     "duplicates": ("keep", "majority"),
     "unrated": ("skip", "desirable"),
+    "rating_covers": ("turn", "exchange"),
 }
 _MOST_TOKENS = 1_048_576  # in a row, for a model that states no limit of its own
 
@@ -38,6 +39,7 @@ class DataSettings:
     duplicates: str = "keep"
     encoding: str | None = None
     unrated: str = "skip"
+    rating_covers: str = "turn"
     slice_by: str | None = None
     hold_out_by: str | None = None
     hold_out_latest: str | None = None

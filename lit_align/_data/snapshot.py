@@ -36,11 +36,13 @@ def of_files(snapshots: Snapshots) -> Snapshots:
     return {key: snapshot for key, snapshot in snapshots.items() if isinstance(snapshot.source, Files)}
 
 
-def reader_of(source: Source, settings: DataSettings) -> Reader:
+def reader_of(source: Source, settings: DataSettings, *, keeps_raw: bool = False) -> Reader:
     """Return the reader of a source's records, after the user's transform."""
     columns = Columns(settings.columns, shared=settings.has_named_sets)
     transform = None if settings.transform is None else Transform(settings.transform)
-    return Reader(source, columns, SideColumns(settings), transform, skip_bad_rows=settings.skip_bad_rows)
+    return Reader(
+        source, columns, SideColumns(settings), transform, skip_bad_rows=settings.skip_bad_rows, keeps_raw=keeps_raw
+    )
 
 
 def _identity(source: Source, settings: DataSettings) -> str:

@@ -38,6 +38,6 @@ class Journal:
         """Write the output, whole, and remove the journals of all attempts at it."""
         with storage.replacing(self.output) as staged, staged.open("w", encoding="utf-8") as file:
             for row in rows:
-                print(json.dumps(row, ensure_ascii=False), file=file)
+                print(json.dumps(row, ensure_ascii=False, default=str), file=file)
         for path in self.output.parent.glob(f".{glob.escape(self.output.name)}.{'?' * 32}.journal"):
             path.unlink()

@@ -1,183 +1,141 @@
-"""Score replies with a function, or with a Hugging Face sequence classifier or reward model."""
+"""Scores replies with a function, a classifier or reward model, or a language model with a rubric."""
 
+import asyncio
 import copy
-import json
+import inspect
 import os
 import re
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 
-from lit_align._chat.control_tokens import GUARD, ControlTokens, with_guards_restored
 from lit_align._core.errors import UserError, visible
 from lit_align._core.identity import hash_of, hash_of_user_code
-from lit_align._core.packing import pack_padded
+from lit_align._core.secrets import without_secrets
 from lit_align._core.user_code import imported
+from lit_align._generation.classifier import Classifier
+from lit_align._generation.prompt_text import PromptText
+from lit_align._generation.rubric import RubricJudge
 from lit_align._models.fingerprint import fingerprint
 
-BATCH_TOKENS = 4096
-
-Prompt = str | list[dict[str, Any]]
-JudgeFunction = Callable[..., Any]  # f(prompts, replies) -> scores
+JudgeFunction = Callable[..., Any]  # f(prompts, replies) -> scores, perhaps with `rows` too
+Rows = Callable[[], Sequence[dict[str, Any]]]  # gives each prompt's source row, if the judge wants them
 
 
-def prompt_text(prompt: Prompt) -> str:
-    if isinstance(prompt, str):
-        return prompt
-    if len(prompt) == 1:
-        return _turn_text(prompt[0])
-    return "\n\n".join(f"{turn['role']}: {_turn_text(turn)}" for turn in prompt)
+@dataclass(frozen=True)
+class JudgeSettings:
+    """What names a judge."""
 
+    source: str | JudgeFunction
+    label: str | None = None
+    model: str | None = None
+    rubric: str | None = None
 
-def _turn_text(turn: dict[str, Any]) -> str:
-    functions = [call["function"] for call in turn.get("tool_calls") or ()]
-    calls = [f"calls {each['name']}({json.dumps(each['arguments'], ensure_ascii=False)})" for each in functions]
-    return "\n".join(filter(None, [turn.get("content"), *calls]))
+    @staticmethod
+    def of(given: Any) -> "JudgeSettings | None":
+        """Return what an object's `judge`, `judge_label`, `judge_model` and `judge_rubric` say, if they name one."""
+        details = {name: getattr(given, f"judge_{name}") for name in ("label", "model", "rubric")}
+        if not given.judge:
+            if set_alone := [name for name, value in details.items() if value]:
+                raise UserError(f"judge_{set_alone[0]} is set, and judge is not. Name the judge.")
+            return None
+        return JudgeSettings(given.judge, **details)
 
+    def __post_init__(self) -> None:
+        if self.kind == "endpoint" and not (self.model and self.rubric):
+            raise UserError("A judge behind an address needs judge_model, its name there, and judge_rubric.")
+        if self.kind != "endpoint" and (self.model or self.rubric):
+            raise UserError("judge_model and judge_rubric are for a judge behind an address, as in http://HOST/v1.")
+        if self.kind != "model" and self.label is not None:
+            raise UserError(f"The judge {self.name!r} has no labels. Leave judge_label out.")
 
-def judge_name(source: str | JudgeFunction) -> str:
-    return source if isinstance(source, str) else getattr(source, "__name__", type(source).__name__)
+    @property
+    def kind(self) -> str:
+        if not isinstance(self.source, str):
+            return "function"
+        if self.source.startswith(("http://", "https://")):
+            return "endpoint"
+        return "model" if os.path.exists(self.source) or not re.fullmatch(r"\w+([.:]\w+)+", self.source) else "function"
 
-
-def _names_a_model(source: str) -> bool:
-    return os.path.exists(source) or not re.fullmatch(r"\w+([.:]\w+)+", source)
-
-
-def judge_identity(source: str, label: str | None) -> str:
-    """Return a hash of a judge model's files, or of the user's code if the judge is a function."""
-    if _names_a_model(source):
-        return hash_of([fingerprint(source, {}), label])
-    imported(source, "The judge")
-    return hash_of([source, hash_of_user_code()])
-
-
-class Judge:
-    """What scores replies, higher being better: a function, its import path, or a model's name or folder."""
-
-    def __init__(self, source: str | JudgeFunction, label: str | None, device: torch.device) -> None:
-        self.name, self.label = judge_name(source), None
-        self._function: JudgeFunction
-        if isinstance(source, str) and _names_a_model(source):
-            self._function = model = _Classifier(source, label, device)
-            self.label = model.label
-        elif label is not None:
-            raise UserError(f"The judge {self.name!r} is a function, which has no labels. Leave judge_label out.")
-        else:
-            self._function = imported(source, "The judge") if isinstance(source, str) else source
-        if not callable(self._function):
-            raise UserError(f"The judge {self.name!r} is not a function. It must be f(prompts, replies) -> scores.")
+    @property
+    def name(self) -> str:
+        if isinstance(self.source, str):
+            return without_secrets(self.source)
+        return getattr(self.source, "__name__", type(self.source).__name__)
 
     def identity(self) -> str:
         """Return a hash of what decides the scores. A function may import more code when it is first called."""
-        return self._of_model or judge_identity(self.name, None)
+        if self.kind != "function":
+            return self._lasting_identity
+        if isinstance(self.source, str):
+            imported(self.source, "The judge")
+        return hash_of([self.name, hash_of_user_code()])
 
     @cached_property
-    def _of_model(self) -> str | None:
-        return judge_identity(self.name, self.label) if isinstance(self._function, _Classifier) else None
+    def _lasting_identity(self) -> str:
+        what = fingerprint(self.source, {}) if self.kind == "model" else self.name
+        return hash_of([what, self.label, self.model, self.rubric])
 
-    def scores(self, prompts: Sequence[Prompt], replies: Sequence[str]) -> np.ndarray:
-        given = self._ask(prompts, replies)
+
+class Judge:
+    """What scores replies. Higher is better."""
+
+    def __init__(self, settings: JudgeSettings, device: torch.device) -> None:
+        self.settings = settings
+        self.label: str | None = None
+        source = settings.source
+        self._function: JudgeFunction
+        if settings.kind == "endpoint":
+            self._function = RubricJudge(str(source), str(settings.model), str(settings.rubric))
+        elif settings.kind == "model":
+            self._function = model = Classifier(str(source), settings.label, device)
+            self.label = model.label
+        else:
+            self._function = imported(source, "The judge") if isinstance(source, str) else source
+        if not callable(self._function):
+            raise UserError(f"The judge {settings.name!r} is not a function. It must be f(prompts, replies) -> scores.")
+
+    def scores(self, prompts: Sequence[PromptText], replies: Sequence[str], rows: Rows) -> np.ndarray:
+        """Return each reply's score, or NaN where the judge gave none."""
+        name, answer = self.settings.name, self._ask(prompts, replies, rows)
         try:
-            scores = np.array([float(score) for score in given])
+            given = [None if score is None else float(score) for score in answer]
         except (TypeError, ValueError) as error:
-            cause = visible(error)
-            raise UserError(f"The judge {self.name!r} must return one number for each reply: {cause}.") from error
-        if len(scores) != len(replies):
-            raise UserError(f"The judge {self.name!r} returned {len(scores)} scores for {len(replies)} replies.")
-        if not np.isfinite(scores).all():
-            raise UserError(f"The judge {self.name!r} gives scores that are not finite.")
-        return scores
+            raise UserError(f"The judge {name!r} must return one number for each reply: {visible(error)}.") from error
+        if len(given) != len(replies):
+            raise UserError(f"The judge {name!r} returned {len(given)} scores for {len(replies)} replies.")
+        if not all(score is None or np.isfinite(score) for score in given):
+            raise UserError(f"The judge {name!r} gives scores that are not finite. Return None to leave a reply out.")
+        return np.array(given, float)
 
-    def _ask(self, prompts: Sequence[Prompt], replies: Sequence[str]) -> Any:
+    def _ask(self, prompts: Sequence[PromptText], replies: Sequence[str], rows: Rows) -> Any:
         """Return what the judge gives. Its error may quote a prompt, so control characters in it are spelled out."""
+        more = {"rows": copy.deepcopy(list(rows()))} if self._names_rows() else {}
         try:
-            given = self._function(copy.deepcopy(list(prompts)), list(replies))
+            given = self._function(copy.deepcopy(list(prompts)), list(replies), **more)
+            if inspect.isawaitable(given):
+                with ThreadPoolExecutor(1) as thread:  # a notebook's own thread already runs an event loop
+                    given = thread.submit(asyncio.run, _awaited(given)).result()
             return list(given) if isinstance(given, Iterator) else given
-        except (MemoryError, torch.OutOfMemoryError):
+        except (MemoryError, torch.OutOfMemoryError, UserError):
             raise
         except Exception as error:
             frame = traceback.extract_tb(error.__traceback__)[-1]
             cause = visible(f"{frame.filename}:{frame.lineno} with {type(error).__name__}: {error}")
-            raise UserError(f"The judge {self.name!r} failed at {cause}") from None
+            raise UserError(f"The judge {self.settings.name!r} failed at {cause}") from None
+
+    def _names_rows(self) -> bool:
+        with suppress(ValueError):  # a built-in function may have no signature
+            return "rows" in inspect.signature(self._function).parameters
+        return False
 
 
-class _Classifier:
-    """A reward model or classifier, as a judge's function.
-
-    A model with one output gives that output. A classifier gives the log-probability of `label`, or of its last.
-    """
-
-    def __init__(self, source: str, label: str | None, device: torch.device) -> None:
-        from transformers import AutoModelForSequenceClassification, AutoTokenizer
-
-        try:
-            self.tokenizer = AutoTokenizer.from_pretrained(source, truncation_side="left")  # keep the reply
-            model, loading = AutoModelForSequenceClassification.from_pretrained(source, output_loading_info=True)
-        except (OSError, ValueError) as error:
-            raise UserError(f"Cannot load the judge {source!r}: {str(error).splitlines()[0]}") from error
-        if loading["missing_keys"]:
-            raise UserError(
-                f"The judge {source!r} has no trained classification head, so its scores would be random. "
-                "Name a sequence classifier or a reward model."
-            )
-        self.model = model.to(device).eval()
-        self.controls = ControlTokens(self.tokenizer)
-        labels = [name for _, name in sorted(model.config.id2label.items())]
-        if label is not None and label not in labels:
-            raise UserError(f"The judge {source!r} has no label {label!r}. Set judge_label to one of {labels}.")
-        self.column = len(labels) - 1 if label is None else labels.index(label)
-        self.label = labels[self.column] if len(labels) > 1 else None
-        self.max_length = min(self.tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", 4096))
-
-    @torch.no_grad()
-    def __call__(self, prompts: Sequence[Prompt], replies: Sequence[str]) -> list[float]:
-        texts = [self._encode(prompt, reply) for prompt, reply in zip(prompts, replies, strict=True)]
-        sizes, scores = [len(text["input_ids"]) for text in texts], np.zeros(len(texts))
-        pad = self.model.config.get_text_config().pad_token_id
-        pads = pad is not None and pad == self.tokenizer.pad_token_id  # many reward models cannot find a padded end
-
-        for batch in pack_padded(sizes, BATCH_TOKENS if pads else 0):
-            inputs = self.tokenizer.pad(
-                [texts[i] for i in batch], padding=pads, padding_side="right", return_tensors="pt"
-            )
-            logits = self.model(**inputs.to(self.model.device)).logits.float().cpu()
-            scores[batch] = (logits if self.label is None else logits.log_softmax(-1))[:, self.column].tolist()
-        return scores.tolist()
-
-    def _encode(self, prompt: Prompt, reply: str) -> Any:
-        """Return the model's inputs for one reply. Control tokens in the prompt and the reply stay text."""
-        if self.tokenizer.chat_template:
-            asked = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            turns = [self._guarded(turn) for turn in (*asked, {"role": "assistant", "content": reply})]
-            chat = self.tokenizer.apply_chat_template(turns, tokenize=False)
-            return self._tokenize([with_guards_restored(chat)], add_special_tokens=False)
-        texts = [prompt + reply] if isinstance(prompt, str) else [prompt_text(prompt), reply]
-        return self._tokenize(self.controls.guard(texts), add_special_tokens=True)
-
-    def _guarded(self, turn: dict[str, Any]) -> dict[str, Any]:
-        guarded = self.controls.guard_turn(turn)
-        if turn["role"] == "assistant" and isinstance(turn.get("content"), str):
-            guarded["content"] = "".join(self.controls.split_reasoning(turn["content"]))
-        return guarded
-
-    def _tokenize(self, texts: list[str], *, add_special_tokens: bool) -> dict[str, list[int]]:
-        """Return the inputs for one text or a pair, cut from the left to the model's limit."""
-        options = {"truncation": True, "max_length": self.max_length, "add_special_tokens": add_special_tokens}
-        if not any(GUARD in text for text in texts):
-            batch = self.tokenizer(*([text] for text in texts), **options)
-            return {name: ids[0] for name, ids in batch.items()}
-        if not self.controls.has_backend:
-            return dict(self.tokenizer.prepare_for_model(*(self.controls.tokenize(t)[0] for t in texts), **options))
-        backend: Any = self.controls.guarded_backend
-        backend.enable_truncation(self.max_length, direction="left")
-        encoding = backend.encode(*texts, add_special_tokens=add_special_tokens)
-        inputs = {
-            "input_ids": encoding.ids,
-            "token_type_ids": encoding.type_ids,
-            "attention_mask": encoding.attention_mask,
-        }
-        return {name: ids for name, ids in inputs.items() if name in self.tokenizer.model_input_names}
+async def _awaited(answer: Awaitable[Any]) -> Any:
+    return await answer

@@ -2,9 +2,10 @@
 
 import json
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import lightning as L
@@ -17,13 +18,16 @@ from lit_align._core.errors import UserError
 from lit_align._core.identity import hash_of
 from lit_align._core.plain_values import plain_value
 from lit_align._core.ranks import gather_ranks, is_first_rank, launcher_plugins
+from lit_align._core.remote import shown
 from lit_align._core.secrets import without_secrets
 from lit_align._core.storage import located, new_output
 from lit_align._data.prepare import uses_template
 from lit_align._data.prompts import encode_prompts, read_prompts
 from lit_align._data.settings import DataSettings
+from lit_align._generation import server
+from lit_align._generation.endpoint import Endpoint
 from lit_align._generation.journal import Journal
-from lit_align._generation.judge import Judge
+from lit_align._generation.judge import Judge, JudgeSettings
 from lit_align._generation.sampling import prompt_room
 from lit_align._generation.scored_rows import Answered, Asked, Options, answer, scored_by
 from lit_align._models.fingerprint import fingerprint
@@ -32,87 +36,132 @@ from lit_align._models.placement import Placement
 from lit_align._models.settings import ModelSettings
 
 
-def sample(given: Any, settings: ModelSettings, spec: BatchSpec, data: DataSettings, devices: dict[str, Any]) -> None:
-    """Write the scored rows that the command's flags, `given`, ask for."""
-    options = Options(given.n, given.max_new_tokens, given.temperature, given.top_p, int(given.seed_everything or 0))
-    if given.judge_label and not given.judge:
-        raise UserError("--judge_label is set, and --judge is not. Name the judge.")
-    with new_output(given.output, folder=False) if is_first_rank() else nullcontext():
-        _sample(given, options, settings, spec.tokenizer, _prompts(spec, data, options), devices)
-
-
-def _sample(
-    given: Any, options: Options, settings: ModelSettings, tokenizer: Any, prompts: list[Asked], devices: dict[str, Any]
+def sample(
+    given: Any, settings: ModelSettings | None, spec: BatchSpec | None, data: DataSettings, devices: dict[str, Any]
 ) -> None:
+    """Write the scored rows that the command's flags, `given`, ask for. With a server, the model may be unknown."""
+    options = Options(given.n, given.max_new_tokens, given.temperature, given.top_p, int(given.seed_everything or 0))
+    judging = JudgeSettings.of(given)
+    if bool(given.server) != bool(given.server_model):
+        raise UserError("--server, an address such as http://HOST/v1, and --server_model, a name there, go together.")
+    if data.train is None:
+        raise UserError("There are no prompts to answer. Give data.train.")
     dtype = Placement(precision=devices["precision"]).compute_dtype
-    fabric = L.Fabric(
-        **{name: value for name, value in devices.items() if name != "precision"}, plugins=[*launcher_plugins()]
-    )
-    fabric.launch()
-    device, ranks = fabric.device, fabric.world_size
-    judge = Judge(given.judge, given.judge_label, device) if given.judge else None
-    model = load_for_inference(settings.policy, tokenizer, device, dtype, settings.quantize, settings.model_kwargs)
+    placing = {name: value for name, value in devices.items() if name != "precision"}
+    with new_output(given.output, folder=False) if is_first_rank() else nullcontext():
+        prompts = _prompts_as_text(spec, data) if given.server else _prompts_as_tokens(spec, data, options)
+        fabric = L.Fabric(**placing | ({"devices": 1} if given.server else {}), plugins=[*launcher_plugins()])
+        fabric.launch()
+        judge = Judge(judging, fabric.device) if judging else None
+        output = located(given.output)
+        if given.server:
+            journal = Journal(output, _key([without_secrets(given.server), given.server_model], prompts, options))
+            calls = Journal(output, hash_of([journal.path.name])).path
+            answering = partial(
+                server.answer, Endpoint(given.server, given.server_model, calls, timeout=server.TIMEOUT)
+            )
+        else:
+            assert settings is not None and spec is not None
+            journal = Journal(
+                output, _key(_model_identity(settings, dtype), prompts, options) if is_first_rank() else ""
+            )
+            model = load_for_inference(
+                settings.policy, spec.tokenizer, fabric.device, dtype, settings.quantize, settings.model_kwargs
+            )
+            answering = partial(answer, model, spec.tokenizer, given.batch_tokens)
+        _fill(journal, fabric, answering, judge, prompts, options)
 
+
+def _fill(
+    journal: Journal,
+    fabric: L.Fabric,
+    answering: Callable[[list[Asked], Options], list[Answered]],
+    judge: Judge | None,
+    prompts: list[Asked],
+    options: Options,
+) -> None:
+    """Answer the chunks that the journal lacks, and write the output."""
     chunks = [prompts[at : at + options.chunk_size] for at in range(0, len(prompts), options.chunk_size)]
-    journal = Journal(located(given.output), _key(settings, prompts, options, dtype) if fabric.is_global_zero else "")
     done = fabric.broadcast(journal.open() if fabric.is_global_zero else 0)
-    for start in range(done, len(chunks), ranks):
+    for start in range(done, len(chunks), fabric.world_size):
         fabric.print(f"Sampling: {start * options.chunk_size:,} of {len(prompts):,} prompts are done", flush=True)
-        mine = start + fabric.global_rank
-        rows = answer(model, tokenizer, judge, chunks[mine], options, given.batch_tokens) if mine < len(chunks) else []
-        for chunk in gather_ranks(rows, ranks):
+        mine = chunks[start + fabric.global_rank] if start + fabric.global_rank < len(chunks) else []
+        for chunk in gather_ranks(mine and scored_by(judge, mine, answering(mine, options)), fabric.world_size):
             if chunk and fabric.is_global_zero:
                 journal.add(chunk)
     if fabric.is_global_zero:
-        answers = [scored_by(judge, chunk) for chunk in journal.chunks()]
-        journal.finish([answered.row for chunk in answers for answered in chunk])
-        summary = _summary([answered for chunk in answers for answered in chunk], options)
-        print(
-            f"Wrote {len(prompts):,} rows of {options.n} replies to {without_secrets(given.output)}", *summary, sep="\n"
-        )
+        scored = [scored_by(judge, *each) for each in zip(chunks, journal.chunks(), strict=True)]
+        columns = [answered.columns for chunk in scored for answered in chunk]
+        summary = _summary(columns, options, judge)
+        sources = [asked.source for asked in prompts]
+        rows = [source.own_columns() | source.columns() | own for source, own in zip(sources, columns, strict=True)]
+        journal.finish(rows := [row for row in rows if row["completions"]])
+        print(f"Wrote {len(rows):,} rows of {options.n} replies to {shown(journal.output)}", *summary, sep="\n")
     fabric.barrier()
 
 
-def _prompts(spec: BatchSpec, settings: DataSettings, options: Options) -> list[Asked]:
+def _prompts_as_text(spec: BatchSpec | None, settings: DataSettings) -> list[Asked]:
+    """Return the prompts for a server, which is taken to have a chat template unless the model is known to lack one."""
+    chat = uses_template(settings, spec.tokenizer) if spec else settings.chat_format != "plain"
+    sources = read_prompts(settings, chat=chat)
+    if not sources:
+        raise UserError("data.train holds no prompt.")
+    return [Asked(each, None, number, plain=not (chat or each.example.is_chat)) for number, each in enumerate(sources)]
+
+
+def _prompts_as_tokens(spec: BatchSpec | None, settings: DataSettings, options: Options) -> list[Asked]:
     """Return the prompts in the tokens that `fit` gives them."""
-    if settings.train is None:
-        raise UserError("There are no prompts to answer. Give data.train.")
-    limit, chat = settings.token_limit(None), uses_template(settings, spec.tokenizer)
+    assert spec is not None
+    limit = settings.token_limit(None)
     if spec.max_positions:
         limit = min(limit, prompt_room(spec.max_positions, options.max_new_tokens))
-    examples, prompts = read_prompts(settings, spec.tokenizer), []
-    for number, (example, prompt) in enumerate(
-        zip(examples, encode_prompts(examples, spec, settings, limit), strict=True)
-    ):
-        if prompt is not None:
-            extras = {"tools": example.tools, "chat_template_kwargs": example.template_kwargs}
-            row = {"prompt": example.prompt} | {name: value for name, value in extras.items() if value}
-            prompts.append(Asked(row, prompt, number, plain=not (chat or example.is_chat)))
+    read = _prompts_as_text(spec, settings)
+    encoded = encode_prompts([asked.source.example for asked in read], spec, settings, limit)
+    prompts = [asked._replace(prompt=prompt) for asked, prompt in zip(read, encoded, strict=True) if prompt is not None]
     why = "data.max_length" if limit == settings.max_length else "the model's positions, less --max_new_tokens"
     if not prompts:
         raise UserError(f"data.train holds no prompt of under {limit:,} tokens ({why}).")
-    if len(prompts) < len(examples) and is_first_rank():
-        left_out = f"{len(examples) - len(prompts):,} of {len(examples):,} prompts"
+    if len(prompts) < len(read) and is_first_rank():
+        left_out = f"{len(read) - len(prompts):,} of {len(read):,} prompts"
         print(f"Warning: {left_out} are left out, being over {limit:,} tokens ({why}).", file=sys.stderr)
     return prompts
 
 
-def _key(settings: ModelSettings, prompts: list[Asked], options: Options, dtype: torch.dtype) -> str:
-    """Return a hash of all that decides the replies."""
-    how = [asdict(options), dtype, settings.quantize, plain_value(without_secrets(settings.given_kwargs))]
-    digest = xxhash.xxh3_128(hash_of([fingerprint(settings.policy, settings.model_kwargs), how]).encode())
+def _model_identity(settings: ModelSettings, dtype: torch.dtype) -> list[Any]:
+    loading = [dtype, settings.quantize, plain_value(without_secrets(settings.given_kwargs))]
+    return [fingerprint(settings.policy, settings.model_kwargs), *loading]
+
+
+def _key(model: list[Any], prompts: list[Asked], options: Options) -> str:
+    """Return a hash of all that decides the replies, or that a judge may read."""
+    digest = xxhash.xxh3_128(hash_of([model, asdict(options), list(Answered._fields)]).encode())
     for asked in prompts:
-        digest.update(json.dumps([asked.row, asked.prompt.ids.tolist(), asked.number]).encode())
+        digest.update(json.dumps([asked.source, asked.number, asked.plain], default=str).encode())
+        digest.update(b"" if asked.prompt is None else asked.prompt.key)
     return digest.hexdigest()
 
 
-def _summary(answers: Iterable[Answered], options: Options) -> list[str]:
-    cuts, scores = zip(*((each.cut, each.row.get("scores")) for each in answers), strict=True)
+def _summary(columns: list[dict[str, Any]], options: Options, judge: Judge | None) -> list[str]:
+    """Return the lines that end the command. A result with no reply or no score is refused."""
+    ended = [each for own in columns for each in own["ended"]]
+    if not ended:
+        raise UserError("The server gave no reply. Check --server and --server_model.")
     lines = ["There is no --judge, so the rows have no scores. Add them before training."]
-    if scores[0]:
-        differ = sum(min(row) < max(row) for row in scores)
+    if judge:
+        by_row = [[score for score in own["scores"] if score is not None] for own in columns]
+        scores = [score for row in by_row for score in row]
+        if not scores:
+            raise UserError(
+                f"The judge {judge.settings.name!r} gave no reply a score. Mend it, and repeat the command."
+            )
+        differ = sum(len(set(row)) > 1 for row in by_row)
         lines = [f"The mean score is {np.mean(scores):.3g}. The scores differ within {differ:,} of the rows."]
-    if sum(cuts):
-        share = sum(cuts) / (len(cuts) * options.n)
-        lines.append(f"{share:.0%} of the replies were cut at --max_new_tokens. Training takes them as finished.")
+        if len(scores) < len(ended):
+            lines.append(f"The judge gave {len(ended) - len(scores):,} of the replies no score. Training skips them.")
+    if missing := len(columns) * options.n - len(ended):
+        lines.append(f"The server refused or garbled {missing:,} of the replies, which are left out.")
+    if not all(ended):
+        lines.append(
+            f"{1 - np.mean(ended):.0%} of the replies were cut at --max_new_tokens, and train with no end token."
+        )
     return lines

@@ -1,13 +1,13 @@
 """Generate a model's replies to some prompts."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 
 from lit_align._core.batch import Prompt
 from lit_align._core.packing import pack_padded
+from lit_align._generation import decoding
 
 BATCH_TOKENS = 8192  # bounds the key-value cache
 
@@ -18,6 +18,7 @@ class Reply(NamedTuple):
     text: str
     ids: list[int]  # without the end token
     stopped: bool
+    end: int | None = None  # the token that it stopped on
 
 
 class Randomness(NamedTuple):
@@ -38,39 +39,43 @@ def generate(
     batch_tokens: int = BATCH_TOKENS,
     together: bool = False,
 ) -> list[Reply]:
-    """Greedy by default, so that two replies differ only if the models do, and with no penalty to hide a loop.
+    """Return a reply to each prompt. Of the model's generation config, only its end tokens are used.
 
+    Replies are greedy by default, so that two differ only if the models do, and no penalty hides a loop.
     With `together`, all ranks of a sharded model call this with the same prompts, and make the same forward calls.
     """
     ends = _end_tokens(model, tokenizer)
-    tokens = [prompt.ids for prompt in prompts]
     if positions := getattr(model.config.get_text_config(), "max_position_embeddings", None):
         room = prompt_room(positions, max_new_tokens)
-        tokens, max_new_tokens = [prompt[-room:] for prompt in tokens], positions - room
-    pad = ends[0] if ends else 0
+        prompts = [prompt if len(prompt) <= room else Prompt(prompt.ids[-room:]) for prompt in prompts]
+        max_new_tokens = positions - room
+    decode = decoding.shrinking if decoding.can_shrink(model) and not together else decoding.with_transformers
     replies = {}
-
-    for batch in pack_padded([len(prompt) + max_new_tokens for prompt in tokens], batch_tokens):
-        rows = [torch.tensor(tokens[i], dtype=torch.long, device=model.device) for i in batch]
-        inputs = _pad_left(rows, pad)
-        output = model.generate(
-            input_ids=inputs,
-            attention_mask=_pad_left([torch.ones_like(row) for row in rows], 0),
-            max_new_tokens=max_new_tokens,
-            eos_token_id=ends or None,
-            pad_token_id=pad,
-            do_sample=False,
-            num_beams=1,
-            repetition_penalty=1.0,
-            no_repeat_ngram_size=0,
-            use_cache=True,
-            synced_gpus=together,
-            logits_processor=_sampler(randomness, batch, model.device) if randomness else None,
-        )
-        for i, ids in zip(batch, output[:, inputs.shape[1] :].tolist(), strict=True):
-            end = next((at for at, token in enumerate(ids) if token in ends), len(ids))
-            replies[i] = Reply(tokenizer.decode(ids[:end]), ids[:end], end < len(ids))
+    for batch in _batches(prompts, max_new_tokens, batch_tokens, pads=decoding.takes_padding(model)):
+        perturb = _sampler(randomness, batch, model.device) if randomness else None
+        job = decoding.Job([prompts[i] for i in batch], max_new_tokens, ends, perturb, together)
+        for i, ids in zip(batch, decode(model, job), strict=True):
+            at = next((at for at, token in enumerate(ids) if token in ends), len(ids))
+            end = ids[at] if at < len(ids) else None
+            replies[i] = Reply(tokenizer.decode(ids[:at]), ids[:at], end is not None, end)
     return [replies[i] for i in range(len(prompts))]
+
+
+def _batches(prompts: Sequence[Prompt], max_new_tokens: int, budget: int, *, pads: bool) -> Iterator[list[int]]:
+    """Yield the numbers of each batch's prompts. Equal prompts stay together, as far as the budget allows."""
+    equal: dict[bytes, list[int]] = {}
+    for number, prompt in enumerate(prompts):
+        equal.setdefault(prompt.key, []).append(number)
+    groups = []
+    for numbers in equal.values():
+        most = max(1, budget // (len(prompts[numbers[0]]) + max_new_tokens))
+        groups += [numbers[at : at + most] for at in range(0, len(numbers), most)]
+    if not pads:
+        yield from groups
+        return
+    widths = [len(prompts[group[0]]) + max_new_tokens for group in groups]
+    for batch in pack_padded(widths, budget // max(map(len, groups), default=1)):
+        yield [number for at in batch for number in groups[at]]
 
 
 def prompt_room(positions: int, max_new_tokens: int) -> int:
@@ -78,20 +83,20 @@ def prompt_room(positions: int, max_new_tokens: int) -> int:
     return positions - min(max_new_tokens, positions // 2)
 
 
-def _sampler(randomness: Randomness, batch: list[int], device: torch.device) -> Any:
-    """Adds Gumbel noise to the logits, after which the greedy choice is a sample."""
-    from transformers import LogitsProcessorList, TopPLogitsWarper
+def _sampler(randomness: Randomness, batch: list[int], device: torch.device) -> decoding.Perturb:
+    """Return a function that adds Gumbel noise to the logits, after which the greedy choice is a sample."""
+    from transformers import TopPLogitsWarper
 
     generators = [torch.Generator(device).manual_seed(randomness.seeds[i]) for i in batch]
 
-    def perturb(ids: Any, logits: Any) -> torch.Tensor:
+    def perturb(rows: Sequence[int], logits: torch.Tensor) -> torch.Tensor:
         logits = logits / randomness.temperature
         if randomness.top_p < 1:
-            logits = TopPLogitsWarper(randomness.top_p)(ids, logits)
-        uniform = torch.stack([torch.rand(logits.size(1), generator=each, device=device) for each in generators])
+            logits = TopPLogitsWarper(randomness.top_p)(None, logits)
+        uniform = torch.stack([torch.rand(logits.size(1), generator=generators[row], device=device) for row in rows])
         return logits - uniform.log_().neg_().log_()
 
-    return LogitsProcessorList([perturb])
+    return perturb
 
 
 def continuation(tokenizer: Any, prompt: Prompt, reply: Reply) -> str:
@@ -105,7 +110,3 @@ def _end_tokens(model: Any, tokenizer: Any) -> list[int]:
     configured = model.generation_config.eos_token_id
     ends = [tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])]
     return sorted({token for token in ends if token is not None})
-
-
-def _pad_left(rows: list[torch.Tensor], value: int) -> torch.Tensor:
-    return nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=value, padding_side="left")

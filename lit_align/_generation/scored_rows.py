@@ -9,8 +9,10 @@ import numpy as np
 
 from lit_align._core.batch import Prompt
 from lit_align._core.errors import UserError
+from lit_align._data.prompts import SourcePrompt
 from lit_align._generation import sampling
 from lit_align._generation.judge import Judge
+from lit_align._generation.prompt_text import prompt_text
 
 MOST_REPLIES = 1024  # to one prompt
 CHUNK_REPLIES = 128  # a device's work between two saves
@@ -46,58 +48,50 @@ class Options:
 class Asked(NamedTuple):
     """One prompt to answer."""
 
-    row: dict[str, Any]  # its columns in the output, `prompt` among them
-    prompt: Prompt
+    source: SourcePrompt
+    prompt: Prompt | None  # a server tokenizes for itself
     number: int  # its place in the source
     plain: bool  # the reply continues its text, with no chat template
 
+    def seeds(self, options: Options) -> list[int]:
+        """Return a seed for each of its replies."""
+        return np.random.SeedSequence([options.seed, self.number]).generate_state(options.n).tolist()
+
 
 class Answered(NamedTuple):
-    """One prompt's scored row."""
+    """One prompt's replies."""
 
-    row: dict[str, Any]
-    cut: int  # how many of its replies had not ended at the limit
+    columns: dict[str, Any]  # `completions`, `ended`, and perhaps `completion_ids` and `scores`
     judge: str | None = None  # the identity of the judge that gave its scores
 
 
-def answer(
-    model: Any, tokenizer: Any, judge: Judge | None, prompts: Sequence[Asked], options: Options, batch_tokens: int
-) -> list[Answered]:
-    n, each = options.n, [asked for asked in prompts for _ in range(options.n)]
-    seeds = [
-        int(seed)
-        for asked in prompts
-        for seed in np.random.SeedSequence([options.seed, asked.number]).generate_state(n)
-    ]
-    randomness = sampling.Randomness(seeds, options.temperature, options.top_p)
-    replies = sampling.generate(
-        model,
-        tokenizer,
-        [asked.prompt for asked in each],
-        options.max_new_tokens,
-        randomness,
-        batch_tokens=batch_tokens,
+def answer(model: Any, tokenizer: Any, batch_tokens: int, prompts: Sequence[Asked], options: Options) -> list[Answered]:
+    """Return the model's replies to each prompt, with their tokens."""
+    randomness = sampling.Randomness(
+        [seed for asked in prompts for seed in asked.seeds(options)], options.temperature, options.top_p
     )
-    texts = [
-        sampling.continuation(tokenizer, asked.prompt, reply) if asked.plain else reply.text
-        for asked, reply in zip(each, replies, strict=True)
-    ]
-    answers = [
-        Answered(asked.row | {"completions": texts[at : at + n]}, sum(not r.stopped for r in replies[at : at + n]))
-        for asked, at in zip(prompts, range(0, len(each), n), strict=True)
-    ]
-    return scored_by(judge, answers)
+    each = [asked.prompt for asked in prompts if asked.prompt is not None for _ in range(options.n)]
+    replies = sampling.generate(model, tokenizer, each, options.max_new_tokens, randomness, batch_tokens=batch_tokens)
+    answers = []
+    for asked, at in zip(prompts, range(0, len(each), options.n), strict=True):
+        own = replies[at : at + options.n]
+        texts = [sampling.continuation(tokenizer, each[at], reply) if asked.plain else reply.text for reply in own]
+        ids = [[*reply.ids, reply.end] if reply.stopped else reply.ids for reply in own]
+        answers.append(Answered({"completions": texts, "ended": [r.stopped for r in own], "completion_ids": ids}))
+    return answers
 
 
-def scored_by(judge: Judge | None, answers: list[Answered]) -> list[Answered]:
-    """Return the rows with this judge's scores. Those of another judge, or of an earlier edit, are replaced."""
-    identity = judge.identity() if judge else None
+def scored_by(judge: Judge | None, prompts: Sequence[Asked], answers: list[Answered]) -> list[Answered]:
+    """Return the replies with this judge's scores. Those of another judge, or of an earlier edit, are replaced."""
+    identity = judge.settings.identity() if judge else None
     if all(answered.judge == identity for answered in answers):
         return answers
-    rows = [{name: value for name, value in answered.row.items() if name != "scores"} for answered in answers]
+    columns = [{name: value for name, value in answered.columns.items() if name != "scores"} for answered in answers]
     if judge:
-        prompts = [row["prompt"] for row in rows for _ in row["completions"]]
-        scores = iter(judge.scores(prompts, [reply for row in rows for reply in row["completions"]]).tolist())
-        identity = judge.identity()
-        rows = [row | {"scores": [next(scores) for _ in row["completions"]]} for row in rows]
-    return [answered._replace(row=row, judge=identity) for answered, row in zip(answers, rows, strict=True)]
+        sources = [asked.source for asked, own in zip(prompts, columns, strict=True) for _ in own["completions"]]
+        replies = [prompt_text(reply) for own in columns for reply in own["completions"]]
+        given = judge.scores([each.example.prompt for each in sources], replies, lambda: [each.row for each in sources])
+        scores = (None if math.isnan(score) else score for score in given.tolist())
+        identity = judge.settings.identity()
+        columns = [own | {"scores": [next(scores) for _ in own["completions"]]} for own in columns]
+    return [Answered(own, identity) for own in columns]

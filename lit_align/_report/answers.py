@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from contextlib import suppress
 from difflib import SequenceMatcher
+from functools import cache, partial
 from itertools import islice
 from typing import Any, NamedTuple, NotRequired, TypedDict
 
@@ -12,8 +13,10 @@ import torch
 
 from lit_align._chat.templates import Template, TemplateError
 from lit_align._core.batch import Completion, Prompt, Request
+from lit_align._core.errors import UserError
 from lit_align._data.formats.example import Example
-from lit_align._generation.judge import Judge, judge_name, prompt_text
+from lit_align._generation.judge import Judge, JudgeSettings, Rows
+from lit_align._generation.prompt_text import prompt_text
 from lit_align._generation.sampling import Reply
 from lit_align._report import replies, stats, win_rate
 from lit_align._report.contender import Contender
@@ -51,6 +54,7 @@ class Judged(TypedDict):
     model: str
     label: str | None
     prompts: int
+    unscored: int  # prompts that are left out, because the judge gave a reply no score
     win_rate: Estimate  # the one that decides
     plain_win_rate: Estimate  # with length left in
 
@@ -67,13 +71,15 @@ class Answering:
     """Some prompts, in each model's tokens, and the replies that have come so far: first before, then after."""
 
     def __init__(
-        self, examples: Sequence[Example], prompts: Sequence[Sequence[Prompt]], limit: int, wanted: Wanted
+        self, examples: Sequence[Example], prompts: Sequence[Sequence[Prompt]], limit: int, wanted: Wanted, rows: Rows
     ) -> None:
         self.greedy: list[list[Reply]] = []
         self._examples = examples
         self._prompts = prompts
         self._limit = limit  # of a reply's tokens
         self._wanted = wanted
+        self._rows = cache(rows)
+        self._own_logps: list[np.ndarray] = []  # of the first model's replies, under each model
         self._sampled: list[list[Reply]] = []
         self._end_logps: list[np.ndarray] = []
         self._scores: np.ndarray | None = None
@@ -93,7 +99,9 @@ class Answering:
         wanted = _wanted(before, after, rows.take(np.array(good)))
         limit = options.max_new_tokens or int(np.clip(1.5 * wanted.tokens + 16, FEWEST_NEW_TOKENS, MOST_NEW_TOKENS))
         prompts = [[old[row].prompt for row in asked.before], [new[row].prompt for row in asked.after]]
-        return Answering([new.example(row) for row in asked.after], prompts, limit, wanted)
+        return Answering(
+            [new.example(row) for row in asked.after], prompts, limit, wanted, partial(new.source_rows, asked.after)
+        )
 
     def ask(self, contender: Contender) -> None:
         """Get the next model's replies."""
@@ -104,6 +112,9 @@ class Answering:
         if endings := self._wanted.endings[side]:
             self._end_logps.append(contender.score(endings))  # type: ignore[arg-type]
         self.greedy.append(greedy)
+        has_labels = any(example.completions for example in self._examples)
+        if not has_labels and all(old.key == new.key for old, new in zip(*self._prompts, strict=True)):
+            self._own_logps.append(contender.score(map(_as_request, self._prompts[0], self.greedy[0])))
 
     def summary(self, tokenizer: Any) -> Replies:
         """Return the measures of both models' replies."""
@@ -111,6 +122,9 @@ class Answering:
         found = replies.summarize(self.greedy[0], self.greedy[1], self._limit, sampled)
         found["desirable_tokens"] = self._wanted.tokens
         found["desirable_same"] = self._wanted.same
+        if self._own_logps and np.isfinite(self._own_logps).all():
+            tokens = np.array([len(reply.ids) + reply.stopped for reply in self.greedy[0]])
+            found["drift"] = stats.mean(self._own_logps[0] - self._own_logps[1], np.arange(len(tokens)), per=tokens)
         # When no reply stops within the limit, this tells a model that takes longer from one that has forgotten how.
         if (
             self._end_logps
@@ -130,17 +144,23 @@ class Answering:
 
     def judge(self, options: Options, device: torch.device) -> Judged:
         """Return the win rate of the new replies."""
-        assert options.judge is not None
+        settings = JudgeSettings.of(options)
+        assert settings is not None
         print("For the report, the judge is reading the replies", flush=True)
-        judge = Judge(options.judge, options.judge_label, device)
+        judge = Judge(settings, device)
         prompts = [example.prompt for example in self._examples]
-        self._scores = scores = np.array([judge.scores(prompts, [r.text for r in side]) for side in self.greedy])
+        self._scores = np.array([judge.scores(prompts, [r.text for r in side], self._rows) for side in self.greedy])
+        scored = np.flatnonzero(np.isfinite(self._scores).all(0))
+        if not len(scored):
+            raise UserError(f"The judge {settings.name!r} gave no prompt a score for both replies.")
+        scores, replies = self._scores[:, scored], [[side[at] for at in scored] for side in self.greedy]
         plain = stats.win_rate(scores[1], scores[0])
         return Judged(
-            model=judge_name(options.judge),
+            model=settings.model or settings.name,
             label=judge.label,
-            prompts=len(prompts),
-            win_rate=plain if options.judge_length == "keep" else win_rate.beyond_length(scores, self.greedy),
+            prompts=len(scored),
+            unscored=len(prompts) - len(scored),
+            win_rate=plain if options.judge_length == "keep" else win_rate.beyond_length(scores, replies),
             plain_win_rate=plain,
         )
 
@@ -149,11 +169,16 @@ class Answering:
         samples = []
         for at, (example, old, new) in enumerate(zip(self._examples, *self.greedy, strict=True)):
             shown = [Shown(text=reply.text, stopped=reply.stopped) for reply in (old, new)]
-            for side in range(2) if self._scores is not None else ():
+            for side in range(2) if self._scores is not None and np.isfinite(self._scores[:, at]).all() else ():
                 shown[side]["judge"] = float(self._scores[side, at])  # type: ignore[index]
             changed = 1 - SequenceMatcher(None, old.ids, new.ids, autojunk=False).ratio()
             samples.append(Sample(prompt=prompt_text(example.prompt), before=shown[0], after=shown[1], changed=changed))
         return sorted(samples, key=lambda sample: -sample["changed"])[:MAX_SAMPLES]
+
+
+def _as_request(prompt: Prompt, reply: Reply) -> Request:
+    ids = np.array([*reply.ids, *[reply.end] * reply.stopped], np.int64)
+    return prompt, Completion(ids, np.ones(len(ids), bool))
 
 
 def _wanted(before: Contender, after: Contender, rows: Shared) -> Wanted:

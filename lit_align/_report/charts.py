@@ -75,6 +75,11 @@ def run_charts(runs: dict[str, Curves]) -> list[Chart]:
     return charts
 
 
+def line_chart(title: str, name: str, points: np.ndarray) -> Chart:
+    """Return the chart of one line."""
+    return _chart(title, [Series(name, "plain", "line", points)])
+
+
 def reward_chart(histogram: dict[str, Any]) -> Chart:
     """Each label as a share of its own rows, so that a rare label still shows."""
     series = []

@@ -12,8 +12,9 @@ import torch
 from lit_align._core.batch import BatchSpec
 from lit_align._core.errors import UserError
 from lit_align._core.remote import shown
+from lit_align._data.formats.parser import RATED_TURNS
 from lit_align._data.plan import judged_splits
-from lit_align._data.prepare import prepare
+from lit_align._data.prepare import prepare, uses_template
 from lit_align._data.prompts import encode_prompts, read_prompts
 from lit_align._data.settings import DataSettings
 from lit_align._data.tokens.split import Split
@@ -107,6 +108,8 @@ def _held_out(settings: DataSettings, spec: BatchSpec) -> dict[str, Split]:
         settings = replace(settings, val=_judged_source(settings), test=None, hold_out_by=None, hold_out_latest=None)
     try:
         splits = prepare(settings, spec)
+        if spec.paired and any(RATED_TURNS in split.read_report["format"] for split in splits.values()):
+            splits = prepare(settings, replace(spec, paired=False))  # only a few of those make pairs
     except UserError:  # the rows are not all pairs; any other mistake is raised again
         try:
             splits = prepare(settings, replace(spec, paired=False))
@@ -133,12 +136,15 @@ def _has_no_replies(settings: DataSettings, spec: BatchSpec) -> bool:
 
 def _bare_prompts(settings: DataSettings, specs: list[BatchSpec], options: Options) -> Answering:
     """Return the first prompts of the data that both models can take."""
-    examples = read_prompts(_as_prompts(settings), specs[1].tokenizer)[: 4 * options.prompts]
+    read = read_prompts(_as_prompts(settings), chat=uses_template(settings, specs[1].tokenizer))[: 4 * options.prompts]
+    examples = [prompt.example for prompt in read]
     encoded = [encode_prompts(examples, spec, settings, settings.token_limit(spec.max_positions)) for spec in specs]
-    usable = [each for each in zip(examples, *encoded, strict=True) if None not in each[1:]][: options.prompts]
+    usable = [each for each in zip(read, *encoded, strict=True) if None not in each[1:]][: options.prompts]
     if not usable:
         raise UserError(
             "The data holds only prompts, and none can be answered. Is report.prompts 0, or are they too long?"
         )
     asked, before, after = zip(*usable, strict=True)
-    return Answering(asked, [before, after], options.max_new_tokens or UNKNOWN_NEW_TOKENS, Wanted())
+    limit = options.max_new_tokens or UNKNOWN_NEW_TOKENS
+    examples = [prompt.example for prompt in asked]
+    return Answering(examples, [before, after], limit, Wanted(), lambda: [prompt.row for prompt in asked])

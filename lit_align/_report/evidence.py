@@ -9,7 +9,7 @@ import torch
 import xxhash
 
 from lit_align._core.errors import UserError
-from lit_align._generation.judge import prompt_text
+from lit_align._generation.prompt_text import prompt_text
 from lit_align._report import ranking, stats
 from lit_align._report.answers import Answering, Judged, Sample
 from lit_align._report.contender import Contender, LogpsBySide

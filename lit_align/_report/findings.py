@@ -29,6 +29,8 @@ def of_all(evidence: Evidence, *, damaged: bool) -> Iterator[str]:
         return
     if evidence["judge"]:
         yield _of_judge(evidence["judge"])
+        if unscored := evidence["judge"].get("unscored"):
+            yield f"{unscored:,} more prompts are left out, because the judge gave a reply no score."
     elif not held_out:
         yield "The prompts have no labelled replies, and there is no judge, so no gain can be shown."
     if evidence["ranking"]:

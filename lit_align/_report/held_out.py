@@ -1,8 +1,8 @@
 """The held-out rows that a report rests on, with their slices."""
 
 import json
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -45,6 +45,15 @@ class HeldOut:
     def example(self, index: int) -> Example:
         split, at = self._rows[index]
         return split.example(at)
+
+    def source_rows(self, indices: Iterable[int]) -> list[dict[str, Any]]:
+        """Return the rows as their source has them, with all columns."""
+        places = [(split, split.origin(at)["record"]) for split, at in map(self._rows.__getitem__, indices)]
+        found = {}
+        for split in dict.fromkeys(split for split, _ in places):
+            assert split.source_rows is not None
+            found[split] = split.source_rows({record for owner, record in places if owner is split})
+        return [found[split][record] for split, record in places]
 
     def in_turns(self, rows: np.ndarray) -> np.ndarray:
         """Return an order of `rows` whose start covers many prompts, of every stratum, with two rows for each."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from lit_align._core.errors import UserError
 from lit_align._data.batches.hparams import plain_settings
-from lit_align._generation.judge import JudgeFunction, judge_name
+from lit_align._generation.judge import JudgeFunction, JudgeSettings
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,8 @@ class Options:
     require: str = "not_worse"
     retain: Any = None
     judge_length: str = "control"
+    judge_model: str | None = None
+    judge_rubric: str | None = None
 
     def __post_init__(self) -> None:
         for name, least in (("prompts", 0), ("max_new_tokens", 1), ("max_rows", 1)):
@@ -30,9 +32,9 @@ class Options:
                 raise UserError(f"report.{name} must be one of {', '.join(choices)}, not {value!r}.")
         if self.judge and not self.prompts:
             raise UserError("A judge needs replies to read. Set report.prompts above 0, or leave report.judge out.")
-        if self.judge_label and not self.judge:
-            raise UserError("report.judge_label is set, and report.judge is not. Name the judge.")
+        JudgeSettings.of(self)
 
     def plain(self) -> dict[str, Any]:
         """Return the settings as report.json holds them."""
-        return vars(self) | {"judge": self.judge and judge_name(self.judge), "retain": plain_settings(self.retain)}
+        judge = JudgeSettings.of(self)
+        return vars(self) | {"judge": judge and judge.name, "retain": plain_settings(self.retain)}

@@ -8,7 +8,8 @@ from lit_align._core.batch import BatchSpec
 from lit_align._core.errors import UserError
 from lit_align._data.prepare import prepare
 from lit_align._data.settings import DataSettings
-from lit_align._generation.judge import Judge, prompt_text
+from lit_align._generation.judge import Judge, JudgeSettings
+from lit_align._generation.prompt_text import prompt_text
 from lit_align._report.held_out import HeldOut
 from lit_align._report.options import Options
 
@@ -34,7 +35,7 @@ def retained_rows(options: Options, data: DataSettings, spec: BatchSpec) -> Held
 
 def try_judge(options: Options, held_out: HeldOut) -> None:
     """Have the judge score one held-out reply, and raise what goes wrong."""
-    if options.judge:
+    if settings := JudgeSettings.of(options):
         example = held_out.example(0)
-        judge = Judge(options.judge, options.judge_label, torch.device("cpu"))
-        judge.scores([example.prompt], [prompt_text(example.completions[0])])
+        judge = Judge(settings, torch.device("cpu"))
+        judge.scores([example.prompt], [prompt_text(example.completions[0])], lambda: held_out.source_rows([0]))

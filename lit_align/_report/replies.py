@@ -38,6 +38,7 @@ class Replies(TypedDict):
     desirable_tokens: float  # the median, in the data
     desirable_same: float  # the share of the data's desirable replies that are its commonest
     end_logp_change: Estimate | None
+    drift: Estimate | None  # on bare prompts: the nats per token by which the old replies became less likely
 
 
 def repetition(ids: Sequence[int]) -> float:
@@ -86,4 +87,5 @@ def summarize(
         desirable_tokens=0.0,
         desirable_same=0.0,
         end_logp_change=None,
+        drift=None,
     )

@@ -15,7 +15,7 @@ from lit_align._scoring.plan import Stream
 
 BLOCK = 512  # the most queries that share a mask, or a table of weights
 # All but cuDNN's, which compiles for each new shape.
-_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.OVERRIDEABLE, SDPBackend.MATH]
+KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.OVERRIDEABLE, SDPBackend.MATH]
 
 
 class _Piece(NamedTuple):
@@ -64,7 +64,7 @@ def by_segment(
     # One split, not a slice each: the gradient of a slice is as large as the whole stream.
     keys, values = key.split(lengths, 2), value.split(lengths, 2)
     outputs = []
-    with sdpa_kernel(_KERNELS):
+    with sdpa_kernel(KERNELS):
         for tile, q in zip(tiles, query.split([tile.queries for tile in tiles], 2), strict=True):
             k, v = [keys[i] for i in tile.pieces], [values[i] for i in tile.pieces]
             if fused:

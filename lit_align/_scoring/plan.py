@@ -2,6 +2,7 @@
 
 Prompts form a tree of trunks, split where they stop being equal. Each distinct completion is a branch on its prompt's
 trunk. A branch starts with the prompt's last token and lacks its own last, so that every position predicts a target.
+A reply that a later prompt of its conversation holds needs no branch: it is scored where it lies in the trunks.
 """
 
 from collections.abc import Sequence
@@ -12,11 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lit_align._core.batch import Prompt, Request
+from lit_align._core.batch import SHORTEST_SHARED, Continuations, Prompt, Request
 from lit_align._core.ranks import to_device
-
-# Sharing fewer tokens than this saves less than the extra attention call costs.
-SHORTEST_SHARED = 8
 
 
 class PassResult(NamedTuple):
@@ -46,8 +44,9 @@ class Stream:
     positions: Tensor
     keep: Tensor  # the positions whose next token is scored
     targets: Tensor
-    counts: list[int]  # scored tokens of each branch
-    order: list[int]  # the branch that answers each request
+    counts: list[int]  # scored tokens of each distinct request
+    order: list[int]  # for each request, which of those it is
+    trunks: int  # how many of the segments are trunks
     memo: dict[Any, Any] = field(default_factory=dict)  # masks and indices, made once for all layers
     remembering: bool = False  # whether a later pass will go on from these trunks
     memories: list[Any] = field(default_factory=list)  # for it: their keys, values and states, in the layers' order
@@ -65,11 +64,6 @@ class Stream:
     def recall(self) -> Any:
         """What the same layer remembered in the pass that fed the trunks."""
         return self.memories.pop(0)
-
-    @property
-    def trunks(self) -> int:
-        """How many of the segments are trunks."""
-        return len(self.segments) - len(self.counts)
 
     @property
     def lengths(self) -> list[int]:
@@ -94,8 +88,11 @@ class Plan:
         self.device = device
         self.trunks: list[Segment] = []
         self._paths: dict[tuple[bytes, bool], tuple[int, ...]] = {}
+        self._continuations: dict[bool, Continuations] = {}
         for kind in (False, True):
-            self._grow([prompt for prompt, is_long in _marked(prompts, long) if is_long == kind], kind)
+            of_kind = [prompt for prompt, is_long in _marked(prompts, long) if is_long == kind]
+            self._grow(of_kind, kind)
+            self._continuations[kind] = Continuations(of_kind)
 
     def _grow(self, prompts: list[Prompt], long: bool) -> None:
         pending: list[tuple[list[Prompt], int, tuple[int, ...]]] = [(prompts, 0, ())]
@@ -121,21 +118,32 @@ class Plan:
         branches: dict[tuple[bytes, ...], int] = {}
         order, keep, targets = [], [], []
         offset = self.trunk_tokens if feed_trunks else 0
-        for (prompt, (ids, scored)), is_long in _marked(requests, long):
+        for (prompt, reply), is_long in _marked(requests, long):
+            ids, scored = reply
             key = (prompt.key, _key(ids), _key(scored))
             if key not in branches:
                 branches[key] = len(branches)
-                path = self._paths[key[0], is_long]
-                segments.append(Segment(np.concatenate([prompt.ids[-1:], ids[:-1]]), len(prompt) - 1, path, is_long))
-                keep.append(offset + np.flatnonzero(scored))
+                holder = self._continuations[is_long].holder((prompt, reply)) if feed_trunks else None
+                if holder is None:
+                    fed_ids = np.concatenate([prompt.ids[-1:], ids[:-1]])
+                    segments.append(Segment(fed_ids, len(prompt) - 1, self._paths[prompt.key, is_long], is_long))
+                    keep.append(offset + np.flatnonzero(scored))
+                    offset += len(ids)
+                else:
+                    keep.append(self._places(holder, is_long)[len(prompt) - 1 + np.flatnonzero(scored)])
                 targets.append(ids[scored])
-                offset += len(ids)
             order.append(branches[key])
         first = 0 if feed_trunks else len(self.trunks)
         fed = segments[first:]
         columns = ([s.ids for s in fed], [s.position + np.arange(len(s.ids)) for s in fed], keep, targets)
         tokens, positions, kept, wanted = (to_device(np.concatenate(column), self.device) for column in columns)
-        return Stream(segments, first, tokens[None], positions[None], kept, wanted, [len(k) for k in keep], order)
+        counts = [len(places) for places in keep]
+        return Stream(segments, first, tokens[None], positions[None], kept, wanted, counts, order, len(self.trunks))
+
+    def _places(self, prompt: Prompt, long: bool) -> np.ndarray:
+        """Return where each of a prompt's tokens but its last lies in a stream that feeds the trunks."""
+        starts = np.cumsum([0, *(len(trunk.ids) for trunk in self.trunks)])
+        return np.concatenate([np.arange(starts[at], starts[at + 1]) for at in self._paths[prompt.key, long]])
 
 
 def _marked(rows: Sequence[Any], long: Sequence[bool]) -> list[tuple[Any, bool]]:

@@ -42,10 +42,14 @@ def table(runs: list[leaders.Run]) -> list[list[str]]:
     return rows
 
 
-def announce(folder: Path, sweep: dict[str, Any]) -> None:
-    rows = table(sweep["runs"])
+def print_table(rows: list[list[str]]) -> None:
+    """Print rows in aligned columns, between blank lines."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     print("", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows), "", sep="\n")
+
+
+def announce(folder: Path, sweep: dict[str, Any]) -> None:
+    print_table(table(sweep["runs"]))
     for run in sweep["runs"]:
         if run["verdict"] in ("worse", leaders.FAILED):
             print(f"{run['name']}: {run['reasons'][0]}")

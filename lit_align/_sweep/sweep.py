@@ -1,15 +1,10 @@
 """The `sweep` command: `fit` for each point of a grid, each in a process of its own, and a ranking of the runs."""
 
 import argparse
-import functools
 import itertools
 import json
 import math
 import os
-import re
-import signal
-import subprocess
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -22,18 +17,9 @@ from lit_align._core.errors import UserError
 from lit_align._core.identity import hash_of
 from lit_align._core.remote import shown
 from lit_align._core.secrets import without_secrets
-from lit_align._data.settings import DataSettings
-from lit_align._data.snapshot import take_snapshots
-from lit_align._data.tokens.encoder import tokenizer_digest
-from lit_align._generation.judge import judge_identity
-from lit_align._lightning.run_folder import LOGS
-from lit_align._models.fingerprint import fingerprint
-from lit_align._models.settings import ModelSettings
-from lit_align._sweep import leaders, page
+from lit_align._sweep import jobs, leaders, page
 
-_STOPS = (signal.SIGINT, signal.SIGTERM)
 MOST_POINTS = 1000
-_OURS = ("trainer.default_root_dir", "ckpt_path")
 
 
 def sweep(
@@ -42,28 +28,15 @@ def sweep(
     """Run the sweep, and return its verdict and `report.require`. `fit_options` parses the arguments of `fit`."""
     if not (options.grid and options.output):
         raise UserError("sweep needs --grid, as in '{model.learning_rate: [1e-6, 5e-6]}', and --output DIR.")
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1 or int(os.environ.get("SLURM_NTASKS", 1)) > 1:
-        raise UserError("Start sweep as one process, with no launcher. Each run starts its ranks: --trainer.devices.")
-    points, folder = _points(options.grid), _with_reports(storage.located(options.output).absolute())
-    if taken := [key for key in _OURS if key in points[0] or any(x.startswith(f"--{key}") for x in overrides)]:
-        raise UserError(f"sweep sets {taken[0]} for each run. Leave it out.")
-    if not (folder / "sweep.json").is_file() and (folder.is_file() or any(folder.glob("[!.]*"))):
-        raise UserError(f"{folder} already exists, and holds no sweep. Remove it, or give another --output.")
-    storage.require_writable(folder, "the sweep", "Give another --output.")
+    points = _points(options.grid)
+    folder = jobs.open_output("sweep", options.output, [*points[0], *overrides])
     # The cache comes first, so that a config can still turn it off.
     shared = ["--model.cache_reference=true", *(f"--config={path}" for path in options.config), *overrides]
-    _data_identity.cache_clear()
-    _model_identity.cache_clear()
     work = _Sweep(folder, [_Point(settings, shared, fit_options) for settings in points])
     with disk.job_lock(
         folder / ".lock", f"Another sweep is running in {folder}. Wait for it, or give another --output."
     ):
         return work.run(), next(point.require for point in work.points if not point.refusal)
-
-
-def _with_reports(folder: Path) -> Path:
-    """Return a folder of runs, ready to be read. From a bucket, no weights are fetched."""
-    return storage.fetched(folder, lambda file: not {"checkpoints", "model"} & {*file.relative_to(folder).parts})
 
 
 def _points(given: str) -> list[dict[str, Any]]:
@@ -93,10 +66,10 @@ class _Point:
         self.test: Any = None
         self.require = "none"
         keys = sorted(settings, key=lambda key: key.count("."))  # a loss before its arguments
-        self.arguments = [*shared, *(_argument(key, settings[key]) for key in keys)]
+        self.arguments = [*shared, *(jobs.argument(key, settings[key]) for key in keys)]
         try:
             parsed = fit_options(self.arguments)
-            inputs = _inputs(parsed)
+            inputs = jobs.inputs(parsed)
         except (UserError, argparse.ArgumentError) as error:
             self.refusal = str(error)
             return
@@ -106,41 +79,7 @@ class _Point:
         self.test = parsed.data.test
         if parsed.keep_best and self.test is not None:  # or the test rows would pick the winner
             self.arguments.append("--data.test=null")
-        # A CSVLogger's own folder would put all runs in one place, where one would resume from another.
-        loggers = parsed.trainer.logger if isinstance(parsed.trainer.logger, list) else [parsed.trainer.logger]
-        others = [logger for logger in loggers if not getattr(logger, "class_path", "").endswith("CSVLogger")]
-        if len(others) < len(loggers):
-            self.arguments.append(_argument("trainer.logger", [logger.as_dict() for logger in others] or True))
-
-
-def _inputs(parsed: Any) -> list[Any]:
-    """Return the identity of each input of a run, so that a new one under an old name is noticed."""
-    data, model, report = parsed.data, parsed.model, parsed.report
-    sources = {name: data[name] for name in ("train", "val", "test", "transform", "encoding", "skip_bad_rows")}
-    models = {name: model[name] for name in ("policy", "reference", "tokenizer", "chat_template")}
-    return [
-        _data_identity(json.dumps(sources, default=str)),
-        _model_identity(json.dumps(models | {"given_kwargs": model.model_kwargs or {}}, default=str)),
-        report.judge and judge_identity(str(report.judge), report.judge_label),
-    ]
-
-
-@functools.cache
-def _data_identity(settings: str) -> list[str]:
-    return [snapshot.identity for snapshot in take_snapshots(DataSettings(**json.loads(settings))).values()]
-
-
-@functools.cache
-def _model_identity(given: str) -> list[str]:
-    settings = ModelSettings(**json.loads(given))
-    parts = [fingerprint(settings.policy, settings.model_kwargs), tokenizer_digest(settings.loaded_tokenizer)]
-    if settings.reference is not None:
-        parts.append(fingerprint(settings.reference, settings.reference_kwargs))
-    return parts
-
-
-def _argument(key: str, value: Any) -> str:
-    return f"--{key}={value if isinstance(value, str) else json.dumps(value)}"
+        self.arguments += jobs.without_csv_logger(parsed)
 
 
 class _Sweep:
@@ -159,9 +98,9 @@ class _Sweep:
                 print(f"\n{run['name']} ({number} of {len(runs)}): {leaders.describe(run['settings'])}", flush=True)
                 root = self.folder / run["name"]
                 in_root = f"--trainer.default_root_dir={storage.name_of(root)}"
-                error = _launch(["fit", *point.arguments, in_root, "--ckpt_path=last"])
+                error = jobs.launch(["fit", *point.arguments, in_root, "--ckpt_path=last"])
                 run |= _result(
-                    _with_reports(root), leaders.without_report(leaders.FAILED, error or "It wrote no report.")
+                    jobs.with_reports(root), leaders.without_report(leaders.FAILED, error or "It wrote no report.")
                 )
                 sweep = page.publish(self.folder, runs)
         tests = {run["folder"]: point.test for point, run in zip(self.points, runs, strict=True)}
@@ -197,7 +136,7 @@ class _Sweep:
 
 
 def _result(root: Path, otherwise: dict[str, Any]) -> dict[str, Any]:
-    folder = max((root / LOGS).glob("version_*"), key=lambda path: (len(path.name), path.name), default=root)
+    folder = jobs.newest_run(root)
     report = folder / "report.json"
     return {"folder": shown(folder)} | (
         leaders.outcome(json.loads(report.read_bytes())) if report.is_file() else otherwise
@@ -215,40 +154,10 @@ def _test(winner: Path, source: Any) -> dict[str, Any] | None:
         models = [
             f"--model.reference={picked['models']['before']}",
             f"--model.policy={storage.name_of(winner / 'model')}",
-            _argument("data.test", source),
+            jobs.argument("data.test", source),
         ]
         config = f"--config={winner / 'config.yaml'}"
-        if error := _launch(["compare", config, *models, f"--output={storage.name_of(output)}"]):
+        if error := jobs.launch(["compare", config, *models, f"--output={storage.name_of(output)}"]):
             return {"folder": None, **leaders.without_report(leaders.FAILED, error)}
         storage.fetched(output)
     return {"folder": shown(output), **leaders.outcome(json.loads((output / "report.json").read_bytes()))}
-
-
-def _launch(arguments: list[str]) -> str | None:
-    """Run a command to its end, and return why it failed, if it did. A stop ends the sweep once the run has saved."""
-    child = subprocess.Popen([sys.executable, "-m", "lit_align", *arguments], stderr=subprocess.PIPE)
-    stops, tail = [], b""
-
-    def stop(number: int, _: Any) -> None:
-        stops.append(number)
-        child.terminate()  # not SIGINT: the terminal has sent that too, and a second one does not wait
-
-    handlers = {number: signal.signal(number, stop) for number in _STOPS}
-    with child:
-        assert child.stderr is not None
-        while text := os.read(child.stderr.fileno(), 1 << 16):
-            os.write(2, text)
-            tail = (tail + text)[-4096:]
-    for number, handler in handlers.items():
-        signal.signal(number, handler)
-    if stopped := stops or [number for number in _STOPS if child.returncode in (-number, 128 + number)]:
-        print("\nThe sweep is stopped. The same command continues it.", file=sys.stderr)
-        raise SystemExit(128 + stopped[0])
-    if child.returncode == 3:  # its verdict is in its report
-        return None
-    if child.returncode <= 0:
-        return f"It was killed by signal {-child.returncode}, as when memory runs out." if child.returncode else None
-    said = tail.decode(errors="replace").strip()
-    if ours := re.search("^error: (.*)", said, re.MULTILINE | re.DOTALL):
-        return " ".join(ours[1].splitlines()[:3])
-    return said.rpartition("\n")[2] or f"It exited with code {child.returncode}."

@@ -64,7 +64,10 @@ class RunEvidence:
         retained = self._retained
         needs_models = options.prompts or retained or not both
         if shortage := memory.shortage(self._bytes[dtype], device) if needs_models else None:
-            options, retained = replace(options, prompts=0, judge=None, judge_label=None), None
+            options, retained = (
+                replace(options, prompts=0, judge=None, judge_label=None, judge_model=None, judge_rubric=None),
+                None,
+            )
         load_start = partial(self._load_start, device, dtype)
         load_export = partial(self._load_export, device, dtype, for_base(state.settings.model_kwargs))
         before = Contender(

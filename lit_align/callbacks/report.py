@@ -36,9 +36,11 @@ class Report(L.Callback):
     Args:
         prompts: How many held-out prompts to generate from, before and after. 0 turns generation off.
         max_new_tokens: The longest reply to generate. By default, half as long again as the typical desirable one.
-        judge: What says which replies are better: the name or folder of a sequence classifier or reward model, or
-            a function `f(prompts, replies) -> scores` or its import path.
+        judge: What says which replies are better: the name or folder of a sequence classifier or reward model, a
+            function `f(prompts, replies) -> scores` or its import path, or an OpenAI-compatible address.
         judge_label: The classifier's label that means "good".
+        judge_model: The name of the language model behind the judge's address.
+        judge_rubric: What that model grades a reply by.
         max_rows: The most held-out rows to score. By default `fit` reuses a validation of the exported step, or else
             scores 64 prompts on a CPU and 1,024 on an accelerator; `compare` scores all.
         require: The command line exits with 3 if the verdict is lower: not_worse, better or none.
@@ -59,6 +61,8 @@ class Report(L.Callback):
         require: Literal["not_worse", "better", "none"] = "not_worse",
         retain: Any = None,
         judge_length: Literal["control", "keep"] = "control",
+        judge_model: str | None = None,
+        judge_rubric: str | None = None,
     ) -> None:
         self.options = Options(
             prompts=prompts,
@@ -69,6 +73,8 @@ class Report(L.Callback):
             require=require,
             retain=retain,
             judge_length=judge_length,
+            judge_model=judge_model,
+            judge_rubric=judge_rubric,
         )
         self.result: dict[str, Any] | None = None  # on the first rank, after a fit
         self._points: defaultdict[str, list[tuple[int, float]]] = defaultdict(list)  # of the curves, by logged name

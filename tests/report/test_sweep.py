@@ -11,8 +11,7 @@ import pytest
 
 from lit_align._reference.frozen_model import FrozenModel
 from lit_align._report import ranking
-from lit_align._sweep import leaders
-from lit_align._sweep import sweep as sweeping
+from lit_align._sweep import jobs, leaders
 from tests import tiny
 from tests.ranks import arguments, run_arguments, write_rows
 from tests.report.test_length import replies
@@ -33,7 +32,7 @@ def launched(monkeypatch):
             raise SystemExit(result.code)
         return result.error
 
-    monkeypatch.setattr(sweeping, "_launch", launch)
+    monkeypatch.setattr(jobs, "launch", launch)
     return commands
 
 
@@ -84,9 +83,9 @@ def test_six_runs_score_the_reference_once_and_pass_over_a_ruinous_rate(sweep, l
 
 def test_a_sweep_goes_on_after_a_stop_and_a_failure_and_refuses_other_data(sweep, launched, tmp_path, monkeypatch):
     grid = "{model.loss: [KTO, DPO, Nothing], trainer.max_steps: [2]}"
-    launch = sweeping._launch
+    launch = jobs.launch
     with monkeypatch.context() as patch:
-        patch.setattr(sweeping, "_launch", lambda command: sys.exit(143) if launched else launch(command))
+        patch.setattr(jobs, "launch", lambda command: sys.exit(143) if launched else launch(command))
         stopped = sweep(grid)
     assert stopped.code == 143 and "1 of 3 runs are still to come" in read(stopped)["findings"][0]
     runs = {run["settings"]["model.loss"]: run for run in read(sweep(grid))["runs"]}
@@ -121,7 +120,7 @@ def child(tmp_path, monkeypatch):
     def launch(script):
         (tmp_path / "lit_align.py").write_text(f"import os, signal, sys, time\n{script}")
         monkeypatch.chdir(tmp_path)
-        return sweeping._launch(["fit"])
+        return jobs.launch(["fit"])
 
     return launch
 

@@ -7,9 +7,9 @@ import argparse
 import importlib
 from types import ModuleType
 
-COMMANDS = ("fit", "inspect", "validate", "test", "predict", "export", "compare", "sample", "sweep", "cache")
+COMMANDS = ("fit", "inspect", "validate", "test", "predict", "export", "compare", "sample", "rounds", "sweep", "cache")
 WITH_TRAINER = ("fit", "validate", "test", "predict")
-WITHOUT_SETTINGS = ("sweep", "cache")  # their job is only their own flags, and any others as `overrides`
+WITHOUT_SETTINGS = ("rounds", "sweep", "cache")  # their job is only their own flags, and any others as `overrides`
 
 
 def module_of(command: str) -> ModuleType:

@@ -24,6 +24,8 @@ _SETTINGS = [
     "data.unrated",
     "data.balance",
     "data.group_by_prompt",
+    "data.group_by_conversation",
+    "data.rating_covers",
     "data.mix",
     "data.hold_out_by",
     "data.hold_out_latest",

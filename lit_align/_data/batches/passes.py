@@ -1,5 +1,6 @@
 """Sharing rows out among forward passes, by their tokens. Every rank works out the same answer."""
 
+from bisect import bisect_left
 from collections.abc import Hashable, Sequence
 from heapq import heappop, heappush, heapreplace
 from itertools import pairwise
@@ -7,7 +8,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from lit_align._core.batch import Rows
+from lit_align._core.batch import Row, Rows
+from lit_align._data.batches.conversations import tokens_of
 
 
 class Labelled(Rows, Protocol):
@@ -32,6 +34,9 @@ class Labelled(Rows, Protocol):
 
     @property
     def group(self) -> np.ndarray: ...
+
+    @property
+    def conversation(self) -> np.ndarray: ...
 
     def same_rows(self, fingerprint: str) -> bool: ...
 
@@ -75,10 +80,12 @@ class Packer:
     """Fills passes of at most `budget` tokens. A longer row goes alone.
 
     With `together`, a prompt's rows share a pass where they fit, and the prompt and each distinct reply count once.
+    With `by_conversation` too, so do a conversation's.
     """
 
-    def __init__(self, split: Labelled, budget: int, *, together: bool) -> None:
+    def __init__(self, split: Labelled, budget: int, *, together: bool, by_conversation: bool = False) -> None:
         self.split, self.budget, self.together = split, budget, together
+        self.by_conversation = by_conversation
         self._pieces: dict[int, dict[Hashable, int]] = {}
 
     def tokens(self, rows: np.ndarray) -> int:
@@ -168,6 +175,8 @@ class Packer:
         partners = self.split.partner_tokens[rows].astype(np.int64)
         if not self.together:
             return _Bundles(np.arange(len(rows)), self.split.tokens[rows].astype(np.int64), partners)
+        if self.by_conversation:
+            return self._conversation_bundles(rows, partners)
         of_row: list[int] = []
         pieces: list[dict[Hashable, int]] = []  # by bundle
         seconds: list[int] = []
@@ -182,6 +191,30 @@ class Packer:
             seconds[at] += second
             of_row.append(at)
         return _Bundles(np.array(of_row), np.array([sum(held.values()) for held in pieces]), np.array(seconds))
+
+    def _conversation_bundles(self, rows: np.ndarray, partners: np.ndarray) -> _Bundles:
+        """Return each conversation's rows as one bundle, or as the fewest runs of turns that keep to the budget."""
+        of_row, sizes, seconds = np.zeros(len(rows), np.int64), [], []
+        members: dict[int, list[int]] = {}
+        for at in np.argsort(rows, kind="stable").tolist():
+            members.setdefault(self.split.conversation[rows[at]], []).append(at)
+        for places in members.values():
+            while places:
+                held = [self.split[rows[at]] for at in places]
+                count = self._most_that_fit(held, partners[places])
+                of_row[places[:count]] = len(sizes)
+                sizes.append(tokens_of(held[:count]))
+                seconds.append(partners[places[:count]].sum())
+                places = places[count:]
+        return _Bundles(of_row, np.array(sizes), np.array(seconds))
+
+    def _most_that_fit(self, rows: list[Row], partners: np.ndarray) -> int:
+        def is_too_many(count: int) -> bool:
+            return max(tokens_of(rows[:count]), partners[:count].sum()) > self.budget
+
+        if not is_too_many(len(rows)):
+            return len(rows)
+        return max(1, bisect_left(range(1, len(rows) + 1), True, key=is_too_many))
 
     def _pieces_of(self, index: int) -> dict[Hashable, int]:
         if index not in self._pieces:

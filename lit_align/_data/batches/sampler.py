@@ -4,9 +4,10 @@ One order per (seed, epoch) serves the whole job; ranks and micro-steps take sli
 the same rows however the job is spread, and the place to resume from is one number.
 """
 
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from heapq import nlargest
 from itertools import chain, cycle, pairwise
 from typing import Literal, NamedTuple
@@ -16,6 +17,7 @@ from torch.utils.data import DistributedSampler
 
 from lit_align._core.batch import MicroStep
 from lit_align._data.batches import mixture
+from lit_align._data.batches.conversations import balanced_places
 from lit_align._data.batches.passes import Labelled, Packer, even_out
 
 Balance = Literal["oversample", "undersample", "none"]
@@ -46,6 +48,7 @@ class Shuffle:
     seed: int
     balance: Balance = "none"
     group_by_prompt: bool = False
+    group_by_conversation: bool = False  # a whole conversation is one group
 
     def length(self, split: Labelled) -> int:
         if self.balance == "none":
@@ -56,12 +59,16 @@ class Shuffle:
     def order(self, split: Labelled, epoch: int) -> np.ndarray:
         rng = np.random.default_rng([self.seed, epoch])
         # A random rank for each prompt: sorting by it gathers a prompt's rows.
-        groups = np.unique(split.group, return_inverse=True)[1] if self.group_by_prompt else np.arange(len(split))
+        groups = np.arange(len(split))
+        if self.group_by_prompt:
+            groups = np.unique(split.conversation if self.group_by_conversation else split.group, return_inverse=True)[
+                1
+            ]
         place = rng.permutation(len(split))[groups]
         if split.shares:
             return self._mixed(split, epoch, groups, place)
         if self.balance == "none":
-            rows = rng.permutation(len(split))
+            rows = np.arange(len(split)) if self.group_by_conversation else rng.permutation(len(split))
             return rows[np.argsort(place[rows], kind="stable")]
         smaller, larger = sorted((np.flatnonzero(~split.desirable), np.flatnonzero(split.desirable)), key=len)
         count = self.length(split) // 2
@@ -70,7 +77,12 @@ class Shuffle:
             larger = ring.take(epoch * count + np.arange(count), mode="wrap")
         larger = rng.permutation(larger)
         smaller = np.concatenate([rng.permutation(smaller) for _ in range(-(-count // len(smaller)))])[:count]
-        if self.group_by_prompt:
+        if (
+            self.group_by_conversation
+        ):  # the early turns come first, because they need only the start of their conversation
+            place = balanced_places(groups, place, larger, smaller)
+            larger, smaller = (rows[np.lexsort((rows, place[rows]))] for rows in (larger, smaller))
+        elif self.group_by_prompt:
             larger, smaller = (rows[np.argsort(place[rows], kind="stable")] for rows in (larger, smaller))
             smaller = _beside(smaller, place[smaller], place[larger])
         return np.stack([larger, smaller], 1).ravel()
@@ -87,6 +99,12 @@ class Shuffle:
             for part in np.unique(parts):
                 bad, good = (np.flatnonzero(wanted == 2 * part + label) for label in (0, 1))
                 bad, good = bad[: len(good)], good[: len(bad)]
+                if self.group_by_conversation:
+                    level = balanced_places(groups, place, order[good], order[bad])
+                    order[good], order[bad] = (
+                        rows[np.lexsort((rows, level[rows]))] for rows in (order[good], order[bad])
+                    )
+                    continue
                 lead, rest = (rows[np.argsort(place[rows], kind="stable")] for rows in (order[good], order[bad]))
                 order[good], order[bad] = lead, _beside(rest, place[rest], place[lead])
         return order
@@ -109,13 +127,21 @@ class StepSampler(DistributedSampler):
     """
 
     def __init__(
-        self, split: Labelled, layout: StepLayout, shuffle: Shuffle | None = None, *, together: bool = False
+        self,
+        split: Labelled,
+        layout: StepLayout,
+        shuffle: Shuffle | None = None,
+        *,
+        together: bool = False,
+        by_conversation: bool = False,
     ) -> None:
         super().__init__(split, layout.world_size, layout.rank, shuffle=False)  # type: ignore[arg-type]
         self.split, self.layout, self.shuffler = split, layout, shuffle
         self.resume_at = (0, 0)  # an epoch, and the micro-steps of it that are done
         self._together = shuffle.group_by_prompt if shuffle else together
-        self._packer = Packer(split, layout.max_tokens, together=self._together) if layout.max_tokens else None
+        by_conversation = shuffle.group_by_conversation if shuffle else by_conversation
+        self._new_packer = partial(Packer, split, together=self._together, by_conversation=by_conversation)
+        self._packer = self._new_packer(layout.max_tokens) if layout.max_tokens else None
 
     def resume(self, epoch: int, done: int) -> None:
         """Start in this epoch, after so many of its micro-steps."""
@@ -170,7 +196,7 @@ class StepSampler(DistributedSampler):
         heaviest = nlargest(_CANDIDATE_STEPS, coming, key=lambda rows: tokens[rows].sum())
         longest = nlargest(_CANDIDATE_STEPS, coming, key=lambda rows: tokens[rows].max())
         passes = [rows for step in heaviest + longest for rows in self._passes(step) if rows]
-        packer = self._packer or Packer(self.split, 0, together=self._together)
+        packer = self._packer or self._new_packer(sys.maxsize if self._together else 0)
         return max(passes, key=lambda rows: packer.tokens(np.array(rows)), default=[])
 
     def __iter__(self) -> Iterator[MicroStep]:

@@ -1,6 +1,6 @@
 """A source's records, each with its place, after the user's transform."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from copy import deepcopy
 from typing import Any, NamedTuple
@@ -12,7 +12,10 @@ from lit_align._data.files.transform import Transform
 from lit_align._data.formats.cells import ArrowRow
 from lit_align._data.formats.columns import Columns, ids_of, is_id
 from lit_align._data.formats.example import BadRow
+from lit_align._data.formats.exports import is_export_column
 from lit_align._data.formats.side_columns import SideColumns
+
+SOURCE_ROW = "source_row"  # a column that holds the row from which a prompt was taken
 
 
 class RecordOrigin(NamedTuple):
@@ -32,19 +35,34 @@ class Record(NamedTuple):
     place: RecordOrigin
     rows: list[Any] | BadRow
     side_values: Sequence[str | None] = ()  # for each row
+    raw: Any = None  # the record with all its columns, before the transform, if the reader keeps it
+
+    def source_row(self, index: int) -> dict[str, Any]:
+        """Return all columns of the record, and of one of the rows that its transform gave."""
+        parts = [self.raw, *([] if isinstance(self.rows, BadRow) else self.rows[index : index + 1])]
+        row = {name: value for part in parts if isinstance(part, Mapping) for name, value in part.items()}
+        return row[SOURCE_ROW] if isinstance(row.get(SOURCE_ROW), dict) else row
 
 
 class Reader:
     """The reader of one source's records, which also knows what becomes of a malformed one."""
 
     def __init__(
-        self, source: Source, columns: Columns, side: SideColumns, transform: Transform | None, *, skip_bad_rows: bool
+        self,
+        source: Source,
+        columns: Columns,
+        side: SideColumns,
+        transform: Transform | None,
+        *,
+        skip_bad_rows: bool,
+        keeps_raw: bool = False,
     ) -> None:
         self.source = source
         self.columns = columns
         self.side = side
         self.transform = transform
         self.skip_bad_rows = skip_bad_rows
+        self.keeps_raw = keeps_raw
 
     def __iter__(self) -> Iterator[Record]:
         previous = None
@@ -57,7 +75,9 @@ class Reader:
                 previous = file, line
 
     def _needs(self, column: str) -> bool:
-        return self.transform is not None or self.columns.knows(column) or is_id(column) or self.side.reads(column)
+        if self.transform is not None or self.keeps_raw:
+            return True
+        return self.columns.knows(column) or is_id(column) or self.side.reads(column) or is_export_column(column)
 
     def _record(self, origin: RecordOrigin, row: Any) -> Record:
         rows = row if isinstance(row, BadRow) else self._transformed(row)
@@ -68,13 +88,16 @@ class Reader:
         except BadRow as error:
             return Record(origin, error)
         rewritten = rows if len(rows) == 1 and rows[0] is not row else []
-        return Record(origin._replace(own_ids=ids_of(row, *rewritten)), rows, side_values)
+        return Record(
+            origin._replace(own_ids=ids_of(row, *rewritten)), rows, side_values, row if self.keeps_raw else None
+        )
 
     def _transformed(self, row: Any) -> list[Any] | BadRow:
         if self.transform is None:
             return [row]
         try:
-            rows = self.transform(deepcopy(row) if type(self.source) is Records else row)  # it may change its row
+            is_kept = self.keeps_raw or type(self.source) is Records
+            rows = self.transform(deepcopy(row) if is_kept else row)  # it may change its row
         except BadRow as error:
             return error
         return [ArrowRow(each) for each in rows] if isinstance(row, ArrowRow) else rows

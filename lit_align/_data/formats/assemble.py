@@ -6,6 +6,7 @@ from lit_align._data.formats import turns as chat
 from lit_align._data.formats.cells import decoded
 from lit_align._data.formats.columns import Fields
 from lit_align._data.formats.example import BadRow, Example, Missing, Text, Turn
+from lit_align._data.formats.trees import Tree
 
 
 def assemble(fields: Fields, values: list[Any], *, templated: bool) -> Example:
@@ -56,8 +57,10 @@ def find_prompt(fields: Fields, replies: list[Any]) -> Text | None:
 
 
 def read_messages(fields: Fields) -> list[Turn]:
+    """Return the conversation that leads to the last of the row's messages."""
     with fields.reading("messages") as value:
-        return chat.read_turns(value)
+        tree = Tree(value)
+        return list(tree.path(len(tree.turns) - 1))
 
 
 def read_tools(fields: Fields) -> list[Any] | None:

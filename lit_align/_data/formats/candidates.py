@@ -7,9 +7,10 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from lit_align._core.errors import UserError
+from lit_align._core.identity import hash_of
 from lit_align._data.formats.cells import decoded
 from lit_align._data.formats.columns import Fields
-from lit_align._data.formats.example import BadRow, Dropped, Example, Scored, quote
+from lit_align._data.formats.example import BadRow, Dropped, Example, Generated, Scored, quote
 from lit_align._data.formats.labels import TIE, as_score
 from lit_align._data.formats.limits import MAX_PAIRED, MAX_TURNS
 
@@ -51,6 +52,23 @@ def read_candidates(fields: Fields, column: str) -> Candidates:
     return Candidates(replies, [None] * len(replies) if any(map(fields.has_column, names)) else None, False, "nothing")
 
 
+def read_generated(fields: Fields, replies: list[Any]) -> dict[str, Generated] | None:
+    """Return how a row's replies were generated, where the row says so, or the replies show it."""
+    if "ended" in fields:
+        ended = _list(fields, "ended")
+        ids = _list(fields, "completion_ids") if "completion_ids" in fields else [None] * len(replies)
+        if not len(ended) == len(ids) == len(replies) or not all(isinstance(each, bool) for each in ended):
+            raise BadRow("`ended` and `completion_ids` need one value for each reply, as `sample` writes them")
+        written = zip(replies, ids, ended, strict=True)
+        return {reply: Generated(own, ends) for reply, own, ends in written if isinstance(reply, str)}
+    if not all(isinstance(reply, str) for reply in replies):
+        return None
+    # Replies that close a block of reasoning which they never opened came straight from a model. The others were cut.
+    closing = ["</think>" in reply and "<think>" not in reply for reply in replies]
+    cut = [reply for reply in replies if "</think>" not in reply]
+    return dict.fromkeys(cut, Generated(None, ended=False)) if any(closing) and cut else None
+
+
 def _list(fields: Fields, column: str) -> list[Any]:
     value = decoded(fields[column])
     if isinstance(value, list):
@@ -76,7 +94,7 @@ def _reply(fields: Fields, column: str, item: Any) -> Any:
 
 def prompt_key(example: Example) -> str:
     """Equal for examples whose replies answer the same thing."""
-    return json.dumps([example.prompt, example.tools, example.template_kwargs], sort_keys=True)
+    return hash_of([example.prompt, example.tools, example.template_kwargs])
 
 
 def make_pairs(scored: Scored, pairing: str, min_gap: float) -> list[tuple[int, Example | Dropped]]:

@@ -34,11 +34,11 @@ _NAMES = {
     "audios": ("audio",),
     **dict.fromkeys(("score", "ranks", "winner", "reward_a", "reward_b", "question"), ()),
     **dict.fromkeys(("system", "tools", "instruction", "input", "history", "chat_template_kwargs"), ()),
-    **dict.fromkeys(("preferred_output", "non_preferred_output"), ()),
+    **dict.fromkeys(("preferred_output", "non_preferred_output", "ended", "completion_ids"), ()),
 }
 MEDIA = ("images", "videos", "audios")
 _VERDICTS = ("label", "score", "winner", "a_wins", "b_wins", "reward_a", "reward_b")
-_LISTS = ("messages", "tools", "history", "completions", "scores", "ranks", *MEDIA)
+_LISTS = ("messages", "tools", "history", "completions", "scores", "ranks", "ended", "completion_ids", *MEDIA)
 _OPTIONAL = (*_VERDICTS, "system", "tools", "input", "history", "chat_template_kwargs")
 _PAIRED = ("chosen", "rejected", "output_a", "output_b", "preferred_output", "non_preferred_output")
 _RANK = re.compile(r"(.*_)?(rank|ranks|ranking|rankings)")

@@ -1,8 +1,5 @@
 """The one shape that every format is read into."""
 
-import json
-from functools import lru_cache
-from hashlib import blake2b
 from typing import Any, NamedTuple
 
 Turn = dict[str, Any]
@@ -24,6 +21,18 @@ class Dropped(NamedTuple):
     label: str = "unknown"
 
 
+class Generated(NamedTuple):
+    """How a model wrote a reply."""
+
+    ids: list[int] | None  # with its end token, if it has one. A server gives none
+    ended: bool
+
+
+def is_scored(turn: Turn) -> bool:
+    """Return whether a turn of a reply is learned from. Any other is context."""
+    return turn["role"] == "assistant" and "weight" not in turn
+
+
 class Example(NamedTuple):
     """One labelled reply, or one pair, as text."""
 
@@ -33,6 +42,7 @@ class Example(NamedTuple):
     tools: list[Any] | None = None
     turn: int | None = None  # in a chat log with ratings on single turns, the index of the rated one
     template_kwargs: dict[str, Any] | None = None  # for the chat template, over the run's own
+    generated: dict[str, Generated] | None = None  # by the reply's text, for replies that `sample` wrote
 
     @property
     def is_chat(self) -> bool:
@@ -48,6 +58,19 @@ class Example(NamedTuple):
         replies = tuple([{"role": "assistant", "content": text}] for text in self.completions)
         return self._replace(prompt=[{"role": "user", "content": self.prompt}], completions=replies)
 
+    def without_masked_ends(self) -> "Example | None":
+        """Return the example with each reply from its first scored turn to its last, or None if one has none."""
+        if not self.is_chat or not any("weight" in turn for reply in self.completions for turn in reply):
+            return self
+        scored = [[at for at, turn in enumerate(reply) if is_scored(turn)] for reply in self.completions]
+        if not all(scored):
+            return None
+        first, start = self.completions[0], min(places[0] for places in scored)
+        if any(reply[:start] != first[:start] for reply in self.completions):
+            start = 0
+        replies = tuple(reply[start : places[-1] + 1] for reply, places in zip(self.completions, scored, strict=True))
+        return self._replace(prompt=self.prompt + first[:start], completions=replies)
+
     def sides(self) -> list["Example"]:
         """A pair as its desirable and its undesirable reply."""
         return [self._replace(completions=(reply,), desirable=not at) for at, reply in enumerate(self.completions)]
@@ -60,16 +83,6 @@ class Example(NamedTuple):
         extras = {"tools": self.tools, "chat_template_kwargs": self.template_kwargs}
         return row | {name: value for name, value in extras.items() if value}
 
-    def prompt_keys(self) -> list[int]:
-        """A hash of the prompt as it stood before each assistant turn in it, and last, of all of it."""
-        keys, state = [], blake2b(digest_size=7)
-        for turn in self.as_chat().prompt:
-            if turn["role"] == "assistant":
-                keys.append(int.from_bytes(state.digest()))
-            simple = len(turn) == 2 and len(turn["content"]) < 10_000
-            state.update(_simple_turn(turn["role"], turn["content"]) if simple else _serialized(turn))
-        return [*keys, int.from_bytes(state.digest())]
-
 
 class Scored(NamedTuple):
     """Replies to one prompt, of which pairs are still to be made."""
@@ -77,16 +90,6 @@ class Scored(NamedTuple):
     examples: list[Example]  # of one reply each
     scores: list[float]  # higher is better
     complete: bool = True  # if not, other rows hold more replies to the prompt
-
-
-def _serialized(turn: Turn) -> bytes:
-    return json.dumps(turn, sort_keys=True).encode()
-
-
-@lru_cache(maxsize=1024)
-def _simple_turn(role: str, content: str) -> bytes:
-    """Remembered, since each rated turn of a chat is a row that holds all the turns before it."""
-    return _serialized({"role": role, "content": content})
 
 
 def quote(value: Any) -> str:

@@ -11,7 +11,7 @@ from lit_align._data.formats.example import BadRow
 
 MAX_CHARACTERS = 4_000_000
 MAX_DEPTH = 64
-MAX_TURNS = 1_000
+MAX_TURNS = 4_000
 # A character may be written as a six-character escape, and a row has columns that we do not use.
 MAX_LINE = 8 * MAX_CHARACTERS
 MAX_COLUMNS = 16_384  # of a table, as in Excel

@@ -1,35 +1,39 @@
 """Recognises each row's format from its columns, and reads it into examples."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 from lit_align._data.formats import turns as chat
 from lit_align._data.formats.assemble import assemble, find_prompt, read_messages, read_tools, with_system
-from lit_align._data.formats.candidates import Candidates, read_candidates
+from lit_align._data.formats.candidates import Candidates, read_candidates, read_generated
 from lit_align._data.formats.cells import decoded, without_nulls
 from lit_align._data.formats.columns import MEDIA, Columns, Fields, Seen, listed, normalized
-from lit_align._data.formats.example import BadRow, Dropped, Example, Missing, Scored, quote
+from lit_align._data.formats.example import BadRow, Dropped, Example, Missing, Scored, Turn, quote
+from lit_align._data.formats.exports import rewritten
 from lit_align._data.formats.labels import TIE, UNRATED, Labels, as_score
+from lit_align._data.formats.trees import Tree
 from lit_align._data.formats.votes import a_wins
 from lit_align._data.formats.whole_source import Learned, refuse_unread_rating
+from lit_align._data.settings import DataSettings
 
 Parsed = tuple[str, Sequence[Example | Scored | Dropped]]  # the format's name, and what the row holds
 # What the rows are for: a paired loss, an unpaired one, supervised learning, or sampling.
 Use = Literal["pairs", "labels", "replies", "prompts"]
 
+RATED_TURNS = "chat logs with rated turns"
+
 
 class Parser:
     """The reader of one source's rows, in any format that we know."""
 
-    def __init__(
-        self, columns: Columns, threshold: float | None, use: Use, *, chat: bool, unrated: str, learned: Learned
-    ) -> None:
+    def __init__(self, columns: Columns, settings: DataSettings, use: Use, *, chat: bool, learned: Learned) -> None:
         self.columns = columns
-        self.labels = Labels(threshold, zero_is_tie=learned.zero_is_tie)
+        self.labels = Labels(settings.label_threshold, zero_is_tie=learned.zero_is_tie)
         self.use = use
         self.learned = learned
-        self.trains_unrated = use == "replies" and unrated == "desirable"
+        self.trains_unrated = use == "replies" and settings.unrated == "desirable"
+        self.covers_exchange = settings.rating_covers == "exchange"
         self.chat = chat  # whether plain text will go through the chat template
         self._seen: Seen = Counter()
 
@@ -38,7 +42,10 @@ class Parser:
             row = {"prompt": row}
         if chat.is_chat(row):
             row = {"messages": row}
-        fields = self.columns.pick(row, self._seen)
+        product, plain_row = rewritten(row)
+        if product and self.columns.mapping.keys() - {"system", "tools"}:  # the user's own reading goes first
+            product, plain_row = None, row
+        fields = self.columns.pick(plain_row, self._seen)
         for name in MEDIA:
             if fields.holds_something(name):
                 raise BadRow(
@@ -54,7 +61,7 @@ class Parser:
             raise BadRow(f"there is no {missing}; {self._how_to_name(fields)}") from None
         if not all(isinstance(item, Dropped) for item in found):
             self._seen["serialized turns", fields.has_serialized_turns] += 1
-        return name, [_finished(item, fields, kwargs) for item in found]
+        return f"{product} {name}" if product else name, [_finished(item, fields, kwargs) for item in found]
 
     def take_seen(self) -> Seen:
         """What was met since the last call."""
@@ -149,7 +156,8 @@ class Parser:
         name = f"replies {'ranked' if candidates.ranked else 'scored'} by {candidates.by}"
         if self.use == "prompts":
             return name, [self._example(fields, candidates.replies[:1] or [""])]
-        examples = [self._example(fields, [reply]) for reply in candidates.replies]
+        generated = read_generated(fields, candidates.replies)
+        examples = [self._example(fields, [reply])._replace(generated=generated) for reply in candidates.replies]
         if any(example.is_chat for example in examples):
             examples = [example.as_chat() for example in examples]
         if any(example.prompt != examples[0].prompt for example in examples):
@@ -214,30 +222,50 @@ class Parser:
             fields.hide("messages")
             return self._single(fields)
         with fields.reading("messages") as value:
-            raw = chat.raw_turns(value)
-            turns = chat.read_turns(raw)
-        tools = read_tools(fields)
-        examples: list[Example | Dropped] = []
-        for at, turn in enumerate([] if self.use == "prompts" else turns):
-            label = self.labels.read(_rating(raw[at]) if turn["role"] == "assistant" else None)
-            if isinstance(label, bool):
-                examples.append(Example(with_system(fields, turns[:at]), ([turn],), label, tools, at))
-            elif label == TIE:
-                examples.append(label)
-        if examples:
+            tree = Tree(value)
+        self._seen.update(("column", f"{fields.name('messages')}.{key}"[:80]) for key in tree.unused_keys())
+        if self.use != "prompts" and (rated := self._rated_turns(fields, tree)):
             self._seen["label", True] += 1
-            return "chat logs with rated turns", examples
+            return RATED_TURNS, rated
         how, verdict = self._verdict(fields)
-        name = f"{'ShareGPT rows' if raw and 'from' in raw[0] else 'messages'} {how}"
+        name = f"{'ShareGPT rows' if tree.raw and 'from' in tree.raw[0] else 'messages'} {how}"
         if isinstance(verdict, Dropped):
             return name, [verdict]
-        start = None
-        if self.use == "prompts" and turns and turns[-1]["role"] != "assistant":
-            start, turns = len(turns), [*turns, {"role": "assistant", "content": ""}]
-        elif self.use == "replies" and verdict is None:  # every reply of the chat is learned
-            start = next((at for at, turn in enumerate(turns) if turn["role"] == "user"), 0)
-        prompt, replies = chat.split_turns([turns], start)
-        return name, [_judged(Example(with_system(fields, prompt), replies, tools=tools), verdict)]
+        if verdict is not None and len(tree.leaves()) > 1:
+            raise BadRow("the conversation branches, so it is not clear which reply its label rates; rate the turns")
+        return name, [_judged(example, verdict) for example in self._branches(fields, tree, whole=verdict is None)]
+
+    def _rated_turns(self, fields: Fields, tree: Tree) -> list[Example | Scored | Dropped]:
+        """Return an example for each rated turn. Under a paired loss, replies to the same context make pairs."""
+        labels = {at: self.labels.read(tree.rating(at)) for at in tree.depth_first()}
+        rated = {at for at, label in labels.items() if label != UNRATED}
+        tools = read_tools(fields)
+        found: list[Example | Scored | Dropped] = []
+        for at, label in labels.items():
+            if isinstance(label, bool):
+                start = tree.exchange_start(at, rated) if self.covers_exchange else at
+                prompt = tree.path(tree.parents[start])
+                example = Example(with_system(fields, prompt), (tree.path(at)[len(prompt) :],), True, tools, at)
+                found.append(_judged(example, float(label) if self.use == "pairs" else label))
+            elif label == TIE:
+                found.append(label)
+        return found
+
+    def _branches(self, fields: Fields, tree: Tree, *, whole: bool) -> Iterator[Example]:
+        """Yield each branch's last reply. For SFT on a `whole` chat, yield all replies that no earlier branch had."""
+        earlier: list[Turn] = []
+        for leaf in tree.leaves() or [-1]:
+            turns, start = list(tree.path(leaf)), None
+            if self.use == "prompts" and turns and turns[-1]["role"] != "assistant":
+                start, turns = len(turns), [*turns, {"role": "assistant", "content": ""}]
+            elif self.use == "replies" and whole:
+                shared = sum(mine is theirs for mine, theirs in zip(turns, earlier, strict=False))
+                start = max(shared, next((at for at, turn in enumerate(turns) if turn["role"] == "user"), 0))
+                if earlier and all(turn["role"] != "assistant" for turn in turns[start:]):
+                    continue
+                earlier = list(turns)
+            prompt, replies = chat.split_turns([turns], start)
+            yield Example(with_system(fields, prompt), replies, tools=read_tools(fields))
 
 
 def _judged(example: Example, verdict: bool | float | None) -> Example | Scored:
@@ -267,10 +295,6 @@ def _need(fields: Fields, *names: str) -> list[Any]:
         if name not in fields:
             raise Missing(name)
     return [fields[name] for name in names]
-
-
-def _rating(turn: dict[str, Any]) -> Any:
-    return turn.get("rating", turn.get("label"))
 
 
 def _is_log(fields: Fields) -> bool:

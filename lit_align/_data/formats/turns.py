@@ -18,6 +18,8 @@ _ROLES = {
     **dict.fromkeys(("observation", "function", "ipython", "tool_response"), "tool"),
 }
 _FOR_TEMPLATES = ("name", "tool_call_id", "reasoning_content", "reasoning", "thinking")
+_MASKS = ("weight", "loss", "train")
+TURN_KEYS = ("role", "from", "content", "value", "text", "tool_calls", *_FOR_TEMPLATES, *_MASKS)
 _UNSPACED_PUNCTUATION = re.compile("[。？！：；，、」』）]")
 # Thai, Lao, Myanmar, Khmer, kana and Han.
 _UNSPACED_LETTER = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
@@ -110,7 +112,17 @@ def _turn(raw: dict[str, Any]) -> Turn:
     turn: Turn = {"role": _ROLES[speaker], "content": "" if content in (None, []) else read_text(content)}
     if calls:
         turn["tool_calls"] = [_tool_call(call) for call in _as_list(calls)]
+    if turn["role"] == "assistant" and any(_masks(key, raw[key]) for key in _MASKS if key in raw):
+        turn["weight"] = 0
     return turn | {key: raw[key] for key in _FOR_TEMPLATES if key in raw}
+
+
+def _masks(key: str, value: Any) -> bool:
+    """Return whether the value says that a turn is only context."""
+    spelling = str(value).strip().lower()
+    if spelling not in ("0", "0.0", "false", "1", "1.0", "true"):
+        raise BadRow(f"a turn's {key} must be 0 or 1, or false or true, and is {quote(value)}")
+    return spelling in ("0", "0.0", "false")
 
 
 def _tool_call(call: Any) -> dict[str, Any]:

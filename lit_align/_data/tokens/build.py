@@ -1,9 +1,8 @@
 """From a source's records to cached rows, with each one counted."""
 
-import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from hashlib import blake2b
+from itertools import groupby
 from typing import Any
 
 import pyarrow as pa
@@ -12,16 +11,18 @@ from tqdm.auto import tqdm
 from lit_align._chat.templates import REASONING
 from lit_align._core.errors import UserError, did_you_mean, visible
 from lit_align._data.files.reader import Reader, Record
-from lit_align._data.formats.candidates import make_pairs, prompt_key
+from lit_align._data.formats.candidates import make_pairs
 from lit_align._data.formats.example import BadRow, Dropped, Example, Scored, Turn
 from lit_align._data.formats.parser import Parser
 from lit_align._data.formats.whole_source import Learned, ReadAgain, refuse_guesses
 from lit_align._data.settings import DataSettings
 from lit_align._data.tokens import one_label
 from lit_align._data.tokens.across_rows import Placed, by_majority, label_of, paired_by_prompt
+from lit_align._data.tokens.as_generated import sampled_tokens, stretches
 from lit_align._data.tokens.encoder import Encoder, Fitted
-from lit_align._data.tokens.likeness import likeness_keys
+from lit_align._data.tokens.long_prompts import LongPrompts, NoShortcut
 from lit_align._data.tokens.read_report import Tally, by_reason
+from lit_align._data.tokens.row_writer import RowWriter
 from lit_align._data.tokens.store import SCHEMA, Write
 from lit_align._data.tokens.workers import in_chunks
 
@@ -33,6 +34,15 @@ class _Part:
     tally: Tally = field(default_factory=Tally)
     rows: Any = field(default_factory=list)  # dicts, and in the end one Arrow batch
     held: list[Placed] = field(default_factory=list)  # what waits until the whole source is read
+    writer: RowWriter | None = None
+
+    def lend_writer(self) -> RowWriter:
+        """Return the writer of the next rows. If they fail, it is not taken back, and no later row refers to them."""
+        writer, self.writer = self.writer or RowWriter(), None
+        return writer
+
+    def take_back(self, writer: RowWriter | None) -> None:
+        self.writer = writer
 
 
 class Builder:
@@ -82,7 +92,7 @@ class Builder:
     def _read(self, records: list[Record]) -> _Part:
         part = _Part()
         tally = part.tally
-        for origin, rows, side_values in records:
+        for origin, rows, side_values, _ in records:
             tally.count_record()
             with self.reader.at(origin, tally.malformed):
                 if isinstance(rows, BadRow):
@@ -137,43 +147,74 @@ class Builder:
 
     def _tokenize(self, settled: list[Placed]) -> _Part:
         part = _Part()
-        for placed in settled:
-            with self.reader.at(placed.place, part.tally.malformed):
-                self._add([placed], part)
+        for _, of_record in groupby(settled, key=lambda placed: placed.place.record):
+            items = list(of_record)
+            with self.reader.at(items[0].place, part.tally.malformed):
+                self._add(items, part)
         return _finished(part)
 
     def _add(self, items: list[Placed], part: _Part) -> None:
-        """All of a record is encoded before any of it counts, so a bad one leaves nothing behind."""
-        for (place, example, side), outcome in [(placed, self._fit(placed.item)) for placed in items]:
+        """Add a record's rows to the part. A record that turns out to be bad leaves nothing behind."""
+        try:
+            added = self._encoded(items, part, shortcuts=True)
+        except NoShortcut:
+            added = self._encoded(items, part, shortcuts=False)
+        part.rows.extend(added.rows)
+        part.tally.add(added.tally)
+
+    def _encoded(self, items: list[Placed], part: _Part, *, shortcuts: bool) -> _Part:
+        added = _Part(writer=part.lend_writer())
+        ready = [placed._replace(item=each) for placed in items for each in self._to_score(placed.item)]
+        last = max((at for at, placed in enumerate(ready) if isinstance(placed.item, Example)), default=0)
+        long_prompts = LongPrompts(self.encoder)
+        for at, (place, example, side) in enumerate(ready):
             if not isinstance(example, Example):
-                assert isinstance(outcome, Dropped)
-                part.tally.dropped[outcome.reason][outcome.label] += 1
+                assert isinstance(example, Dropped)
+                added.tally.dropped[example.reason][example.label] += 1
                 continue
             # Each row to make: its label, the completions that it holds, and which side of a pair it is.
             rows: list[tuple[str, slice, str | None]] = [(label_of(example), slice(2), side)]
             if example.is_pair and self.use != "pairs":
                 rows = [("desirable", slice(1), "chosen"), ("undesirable", slice(1, 2), "rejected")]
+            was_plain = not example.is_chat
+            outcome: Fitted | Dropped | None = self._why_dropped(example)
+            if outcome is None:
+                example = self.encoder.as_chat(example) if self.parser.chat else example
+                whole = sampled_tokens(example, self.encoder)
+                if whole is None and shortcuts:
+                    whole = long_prompts.tokens(example, is_last=at == last)
+                outcome = self.encoder.fit(example, whole)
             if isinstance(outcome, Dropped):
-                part.tally.dropped[outcome.reason].update(label for label, _, _ in rows)
+                added.tally.dropped[outcome.reason].update(label for label, _, _ in rows)
                 continue
-            part.tally.count_plain(0 if example.is_chat else len(rows))
-            example, where = example.as_chat() if self.parser.chat else example, place._asdict()
+            added.tally.count_plain(len(rows) if was_plain else 0)
             for label, held, side in rows:
-                part.rows.append(_row(example, outcome, label, held, part.tally) | where | {"side": side})
+                added.rows.append(_row(example, outcome, label, held, added) | place._asdict() | {"side": side})
+        part.take_back(added.writer)
+        return added
 
-    def _fit(self, example: Any) -> Fitted | Dropped:
-        if isinstance(example, Dropped):
-            return example
+    def _to_score(self, example: Any) -> Sequence[Example | Dropped]:
+        """Return the parts of an example that are scored, each as it was generated."""
+        if isinstance(example, Dropped) or not example.is_chat or self._why_dropped(example):
+            return [example]
+        if example.is_pair and self.use != "pairs" and any(len(reply) > 1 for reply in example.completions):
+            sides = [part for side in example.sides() for part in self._to_score(side)]
+            if sides != example.sides():
+                return sides
+        unmasked = example.without_masked_ends()
+        return stretches(unmasked, self.encoder) if unmasked else [Dropped("masked", label_of(example))]
+
+    def _why_dropped(self, example: Example) -> Dropped | None:
         if example.is_pair and example.completions[0] == example.completions[1]:
             return Dropped("tie")
         if self.use == "replies" and not example.desirable:
             return Dropped("not for SFT")
         chat = example.as_chat()
-        if not any(turn["content"].strip() for turn in chat.prompt):
+        if all(not turn["content"] or turn["content"].isspace() for turn in chat.prompt):
             return Dropped("empty prompt")
         if example.desirable and all(map(_is_blank, chat.completions[0])):
             return Dropped("blank reply")
-        return self.encoder.fit(self.encoder.as_chat(example) if self.parser.chat else example)
+        return None
 
     def _why_empty(self, tally: Tally) -> str:
         source = self.reader.source
@@ -217,40 +258,20 @@ def _leave_out(rows: pa.Table, tally: Tally) -> list[int]:
     return sorted(reasons)
 
 
-def _hash(value: Any) -> int:
-    return int.from_bytes(blake2b(json.dumps(value).encode(), digest_size=7).digest())
-
-
 def _finished(part: _Part) -> _Part:
     if part.tally.malformed:
         part.tally.dropped["malformed"]["unknown"] += len(part.tally.malformed)
-    return replace(part, rows=pa.RecordBatch.from_pylist(part.rows, schema=SCHEMA))
+    return replace(part, rows=pa.RecordBatch.from_pylist(part.rows, schema=SCHEMA), writer=None)
 
 
-def _row(example: Example, fitted: Fitted, label: str, held: slice, tally: Tally) -> dict[str, Any]:
+def _row(example: Example, fitted: Fitted, label: str, held: slice, part: _Part) -> dict[str, Any]:
     example = example._replace(completions=example.completions[held], desirable=label != "undesirable")
-    prompt, replies = fitted.tokens.prompt, fitted.tokens.replies[held]
+    tally = part.tally
     tally.kept[label] += 1
     if fitted.cut:
         tally.cut[fitted.cut][label] += 1
     tally.flags.update(sorted(fitted.tokens.flags))
     if any(reply in ("", [{"role": "assistant", "content": ""}]) for reply in example.completions):
         tally.flags["empty reply"] += 1
-    ids = sum((reply.ids for reply in replies), prompt)
-    *earlier, group = example.prompt_keys()
-    return {
-        "ids": ids,
-        "scored": sum((reply.scored for reply in replies), []),
-        "prompt_length": len(prompt),
-        "first_length": len(replies[0].ids),
-        "tokens": len(ids),
-        "uncut": fitted.uncut,
-        "desirable": example.desirable,
-        "digest": _hash([prompt, replies]),
-        "text": _hash([prompt_key(example), example.completions]),
-        "cut": fitted.cut,
-        **likeness_keys(example),
-        "group": group,
-        "earlier": earlier,
-        "example": json.dumps(example),
-    }
+    assert part.writer is not None
+    return part.writer.row(example, fitted, fitted.tokens.replies[held])

@@ -2,7 +2,7 @@
 
 import json
 from bisect import bisect_left
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, cached_property, lru_cache
 from hashlib import sha256
@@ -142,14 +142,18 @@ class Encoder:
             raise BadRow(_FORMATTED)
         return example.as_chat()
 
-    def fit(self, example: Example) -> Fitted | Dropped:
+    def fit(self, example: Example, whole: Tokens | None = None) -> Fitted | Dropped:
         """Return the example's tokens within the limit, or the reason to drop it.
 
-        A cut removes the oldest turns, then the end of a reply. The last question is never cut.
+        A cut removes the oldest turns, then the end of a reply. The last question is never cut. `whole` are the
+        example's tokens, if the caller has them.
         """
         if reserved := (example.template_kwargs or {}).keys() & _RESERVED:
             raise BadRow(f"chat_template_kwargs cannot set {min(reserved)}, which is no variable of a template")
-        tokens, uncut, cut = self._newest_turns(example)
+        if whole and (whole.needed <= self.limit or not self.cuts):
+            tokens, uncut, cut = whole, whole.needed, None
+        else:
+            tokens, uncut, cut = self._newest_turns(example)
         if not self.cuts and (cut or tokens.needed > self.limit):
             return Dropped("too long for the model")
         if _UNKNOWN in tokens.flags:
@@ -172,12 +176,12 @@ class Encoder:
     def _newest_turns(self, example: Example) -> tuple[Tokens, int, str | None]:
         """The tokens with as many exchanges as fit, the length with all of them, and how the prompt was cut."""
         prompt = example.prompt
-        kept, starts = _exchanges(prompt) if example.is_chat else (0, [0])
+        kept, starts = exchanges(prompt) if example.is_chat else (0, [0])
         last = len(starts) - 1
 
         @cache
         def without(dropped: int) -> Tokens:
-            return self._encode(example._replace(prompt=prompt[:kept] + prompt[starts[dropped] :]))
+            return self.encode(example._replace(prompt=prompt[:kept] + prompt[starts[dropped] :]))
 
         guess, lengths = 0, []
         if last > _FEW_EXCHANGES:  # each rated turn of a long chat is a row, so none may cost the whole chat
@@ -200,28 +204,26 @@ class Encoder:
         """The tokens that the template adds to a turn, on average."""
         asks, replies = ({"role": role, "content": "a"} for role in ("user", "assistant"))
         examples = (Example(prompt, ([replies],)) for prompt in ([asks], [asks, replies, asks]))
-        short, long = (self._encode(example).needed for example in examples)
+        short, long = (self.encode(example).needed for example in examples)
         return (long - short) / 2 - 1
 
-    def _encode(self, example: Example) -> Tokens:
+    def encode(self, example: Example) -> Tokens:
+        """Return the example's tokens, however many they are."""
         flags: set[str] = set()
-        if example.is_chat:
-            rendered = render(self.template, guarded_chat(example, self.controls, self.template), flags)
-        else:
-            rendered = [self._plain(example.prompt, reply) for reply in example.completions]
+        rendered = self.render(example, flags)
         if set(example.template_kwargs or ()) - (self._variables if example.is_chat else set()):
             flags.add("template kwargs unused")
         if any(GUARD in side.text for side in rendered):
             flags.add("special tokens")
-        sides = [self._side(side, example.is_chat, flags) for side in rendered]
-        # A token may straddle the boundary on one side only. It then belongs to the reply on both.
-        starts = [side.scored.index(True) for side in sides]
-        prompt: Any = commonprefix([side.ids[:start] for side, start in zip(sides, starts, strict=True)])
-        replies = [
-            ReplyTokens(side.ids[len(prompt) :], [True] * (start - len(prompt)) + side.scored[start:])
-            for side, start in zip(sides, starts, strict=True)
-        ]
+        sides, starts = zip(*(self._side(side, example.is_chat, flags) for side in rendered), strict=True)
+        prompt, replies = behind_one_prompt(sides, starts)
         return Tokens(prompt or [self.eos if self.bos is None else self.bos], replies, flags)
+
+    def render(self, example: Example, flags: set[str]) -> list[Rendered]:
+        """Return the text of each reply behind the prompt."""
+        if example.is_chat:
+            return render(self.template, guarded_chat(example, self.controls, self.template), flags)
+        return [self._plain(example.prompt, reply) for reply in example.completions]
 
     def _plain(self, prompt: str, reply: str) -> Rendered:
         """Join a prompt and its reply with no template. A logged end token ends the reply."""
@@ -244,8 +246,9 @@ class Encoder:
             raise BadRow(_FORMATTED)
         return prompt.removesuffix(rest) + self.controls.guard(rest)
 
-    def _side(self, rendered: Rendered, chat: bool, flags: set[str]) -> ReplyTokens:
-        text, spans, missing_end = rendered
+    def _side(self, rendered: Rendered, chat: bool, flags: set[str]) -> tuple[ReplyTokens, int]:
+        """Return the tokens of a prompt and its reply, and where the reply starts among them."""
+        text, spans, missing_end, masked = rendered
         ids, before = self._tokenize_behind(text, spans[0][0]) if chat else self._tokenize(text)
         scored = [False] * len(ids)
         for start, end in spans:
@@ -253,18 +256,19 @@ class Encoder:
             if first == before(start - 1):  # no token ends where the reply starts
                 flags.add("boundary moved")
             last = len(ids) if end == len(text) else before(end)
-            scored[first:last] = [True] * (last - first)
+            scored[first:last] = [(start, end) not in masked] * (last - first)
         if self._unknown_id in ids:
             unknown = sum(id == self._unknown_id for id in compress(ids, scored))
             if unknown > text.count(self._unknown_token, spans[0][0]):  # it may also serve as the end token
                 flags.add(_UNKNOWN)
+        begins = before(spans[0][0])
         if not chat and ids[: len(self.lead)] != self.lead:
             ids, scored = self.lead + ids, [False] * len(self.lead) + scored
         if missing_end:
             ids, scored = [*ids, self.tokenizer.convert_tokens_to_ids(missing_end)], [*scored, True]
         if True not in scored:
             raise BadRow("the chat template leaves out the reply; set model.chat_template")
-        return ReplyTokens(ids, scored)
+        return ReplyTokens(ids, scored), begins if spans[0] in masked else scored.index(True)
 
     def _tokenize_behind(self, text: str, cut: int) -> tuple[list[int], Callable[[int], int]]:
         """As `_tokenize`, but the text up to `cut` gets the tokens that it has alone, as it does in generation."""
@@ -282,7 +286,20 @@ class Encoder:
         return self.controls.tokenize(text)
 
 
-def _exchanges(prompt: list[Turn]) -> tuple[int, list[int]]:
+def behind_one_prompt(sides: Sequence[ReplyTokens], starts: Sequence[int]) -> tuple[list[int], list[ReplyTokens]]:
+    """Return the prompt that whole sequences share, and their replies, which begin at `starts`.
+
+    A token may straddle the boundary on one side only. It then belongs to the reply on both.
+    """
+    prompt: Any = commonprefix([side.ids[:start] for side, start in zip(sides, starts, strict=True)])
+    replies = [
+        ReplyTokens(side.ids[len(prompt) :], [True] * (start - len(prompt)) + side.scored[start:])
+        for side, start in zip(sides, starts, strict=True)
+    ]
+    return prompt, replies
+
+
+def exchanges(prompt: list[Turn]) -> tuple[int, list[int]]:
     """How many system turns lead the prompt, and where each exchange after them starts."""
     system = next((i for i, turn in enumerate(prompt) if turn["role"] not in ("system", "developer")), 0)
     return system, [system, *(i for i in range(system + 1, len(prompt)) if prompt[i]["role"] == "user")]

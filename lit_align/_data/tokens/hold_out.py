@@ -58,7 +58,7 @@ def _parts(whole: Split, held: np.ndarray, settings: DataSettings) -> tuple[Spli
 
 def _families(splits: Sequence[Split], settings: DataSettings) -> np.ndarray:
     """Return a number for each row. Rows that must stay on one side share theirs."""
-    family = np.concatenate([_conversations(split) for split in splits])
+    family = np.concatenate([split.conversation for split in splits])
     everyone = np.arange(len(family))
     links = [(family.copy(), everyone), (np.concatenate([split.column("alike") for split in splits]), everyone)]
     links += _same_replies(splits)
@@ -88,16 +88,6 @@ def _same_replies(splits: Sequence[Split]) -> Links:
     _, which, counts = np.unique(question, return_inverse=True, return_counts=True)
     is_rare = (counts[which] <= _FIXED_QUESTION * len(question))[rows]
     yield (3 * question[rows] + answers)[is_rare], rows[is_rare]
-
-
-def _conversations(split: Split) -> np.ndarray:
-    """Return, for each row, the first prompt of its conversation that is some row's prompt too."""
-    keys, owners = split.list_column("earlier")
-    known = np.isin(keys, split.group)
-    rows, first = np.unique(owners[known], return_index=True)
-    roots = split.group.copy()
-    roots[rows] = keys[known][first]
-    return roots
 
 
 def _choose(split: Split, family: np.ndarray, settings: DataSettings) -> np.ndarray:

@@ -6,7 +6,7 @@ from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from lit_align._chat.templates import KEEP_INDENT, MARK, OPEN_BLOCK, REASONING, Template, TemplateError
-from lit_align._data.formats.example import BadRow, Example, Turn
+from lit_align._data.formats.example import BadRow, Example, Turn, is_scored
 
 _PIECES = re.compile(r"<[^<>\s]+>|\w+|.", re.DOTALL)  # tags and words, which a boundary must not split
 _WORD = "Zq7xKv9"  # stands in for a text, and comes through any quoting unchanged
@@ -21,6 +21,7 @@ class Rendered(NamedTuple):
     text: str
     spans: list[Span]  # the characters of each of the reply's assistant turns
     missing_end: str | None  # the end token, if the text lacks it
+    masked: tuple[Span, ...] = ()  # those of the spans that are only context
 
 
 def writes_the_date(tokenizer: Any) -> bool:
@@ -82,7 +83,8 @@ class _Chat:
         if not all(_shown(_reasoning(turn), said) for turn in reply):
             self.flags.add("reasoning left out")
         self._require_context(turns, first, said)
-        return Rendered(self.opening + said, spans, missing_end)
+        masked = tuple(span for span, at in zip(spans, speaking, strict=True) if not is_scored(turns[at]))
+        return Rendered(self.opening + said, spans, missing_end, masked)
 
     def _text(self, turns: list[Turn], *, opening: bool = False) -> str:
         text = self.template.text(turns, self.tools, self.options, opening=opening)

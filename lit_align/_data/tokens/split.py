@@ -1,6 +1,7 @@
 """A prepared split: some rows of a cached table, each with its KL partner."""
 
 import json
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from hashlib import sha256
@@ -33,13 +34,15 @@ class Split:
     shares: list[float] | None = None  # of each set in a step's rows. They sum to 1
     inputs: str = ""  # a hash of the source, the transform, the tokenizer and the kind of row
     trained_on: np.ndarray | None = None  # of held-out rows: which of them the training data holds too
+    source_rows: Callable[[Collection[int]], dict[int, Any]] | None = None  # reads whole records again, by number
     fingerprint: str = field(init=False)
 
     def __post_init__(self) -> None:
         self.fingerprint = self._fingerprint()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self.__dataclass_fields__}  # the arrays below are derived
+        # The arrays below are derived, and a DataLoader's worker never reads the source.
+        return {name: getattr(self, name) for name in self.__dataclass_fields__} | {"source_rows": None}
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -48,7 +51,7 @@ class Split:
         row = self._row(index)
         if self._partners is None:
             return row
-        return row._replace(partner=self._row(self._partners[index]).reply.cut(self.limit - len(row.prompt)))
+        return row._replace(partner=self._reply(self._partners[index]).cut(self.limit - len(row.prompt)))
 
     def same_rows(self, fingerprint: str) -> bool:
         """Whether that is this split's fingerprint under any loss: only one with a KL term hashes the partners."""
@@ -56,8 +59,10 @@ class Split:
 
     def example(self, index: int) -> Example:
         """The row's texts, before truncation."""
-        prompt, completions, *rest = json.loads(self._cell("example", index))
-        return Example(prompt, tuple(completions), *rest)
+        tools, *prompt = map(json.loads, self.table.whole_list("texts", int(self.rows[index])))
+        completions, desirable, turn, template_kwargs = json.loads(self._cell("example", index))
+        is_plain = isinstance(completions[0], str)
+        return Example(prompt[0] if is_plain else prompt, tuple(completions), desirable, tools, turn, template_kwargs)
 
     def origin(self, index: int) -> dict[str, Any]:
         """`file`, `line` and the 0-based `record` of the source; `side` for half a pair, `turn` for a rated turn.
@@ -103,6 +108,16 @@ class Split:
         return self.column("group")
 
     @cached_property
+    def conversation(self) -> np.ndarray:
+        """For each row, the first prompt of its conversation that is some row's prompt too."""
+        keys, owners = self.list_column("earlier")
+        known = np.isin(keys, self.group)
+        rows, first = np.unique(owners[known], return_index=True)
+        roots = self.group.copy()
+        roots[rows] = keys[known][first]
+        return roots
+
+    @cached_property
     def part(self) -> np.ndarray:
         """Each row's set, as an index into `part_names`. All 0 where there are no named sets."""
         return np.searchsorted(self.table.starts, self.rows, side="right") - 1
@@ -128,8 +143,14 @@ class Split:
     def _cell(self, name: str, index: int) -> Any:
         return self.table.cell(name, int(self.rows[index]))
 
+    def _reply(self, index: int) -> Completion:
+        """Return a row's first completion, without reading its prompt."""
+        scored, first = self._cell("scored", index), self._cell("first_length", index)
+        return Completion(self._cell("ids", index)[-len(scored) :][:first].astype(np.int64), scored[:first])
+
     def _row(self, index: int) -> Row:
-        ids, scored = self._cell("ids", index).astype(np.int64), self._cell("scored", index)
+        ids = self.table.whole_list("ids", int(self.rows[index])).astype(np.int64)
+        scored = self._cell("scored", index)
         prompt, rest = np.split(ids, [self._cell("prompt_length", index)])
         first = self._cell("first_length", index)
         rejected = Completion(rest[first:], scored[first:]) if len(rest) > first else None

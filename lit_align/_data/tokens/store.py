@@ -13,11 +13,13 @@ from lit_align._core import disk, storage
 from lit_align._core.cache import mark_used
 from lit_align._core.disk import cache_folder, prepare_to_write
 
-VERSION = 7  # raise it with any change to the schema, or to what a row is read or tokenized as
+VERSION = 8  # raise it with any change to the schema, or to what a row is read or tokenized as
 
 SCHEMA = pa.schema(
     {
-        "ids": pa.list_(pa.int32()),  # the prompt, then each completion
+        "ids": pa.list_(pa.int32()),  # the prompt, then each completion, but for a start that an earlier row holds
+        "ids_back": pa.int32(),  # how many rows earlier
+        "ids_shared": pa.int32(),  # the length of that start
         "scored": pa.list_(pa.bool_()),  # of the completions
         "prompt_length": pa.int32(),
         "first_length": pa.int32(),  # of the first completion
@@ -29,11 +31,14 @@ SCHEMA = pa.schema(
         "cut": pa.string(),  # how the row was shortened
         "group": pa.int64(),  # a hash of the prompt's text
         "earlier": pa.list_(pa.int64()),  # the same for each earlier prompt of its conversation
-        "alike": pa.int64(),  # these three are `likeness_keys`
-        "question": pa.int64(),
+        "alike": pa.int64(),  # of the prompt without its times
+        "question": pa.int64(),  # of the prompt without its system turns
         "answers": pa.list_(pa.int64()),
         "side_values": pa.string(),
-        "example": pa.large_string(),
+        "texts": pa.list_(pa.large_string()),  # the tools and the prompt's turns as JSON, shared as `ids` are
+        "texts_back": pa.int32(),
+        "texts_shared": pa.int32(),
+        "example": pa.large_string(),  # its other fields
         "file": pa.int32(),
         "line": pa.int64(),
         "record": pa.int64(),
@@ -53,6 +58,7 @@ class TokenTable:
         tables = [pa.ipc.open_file(pa.memory_map(str(path))).read_all() for path in paths]
         self.arrow = pa.concat_tables(tables)
         self.starts = np.cumsum([0, *map(len, tables[:-1])])  # each source's first row
+        self._links: dict[str, tuple[np.ndarray, np.ndarray]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return TokenTable, self.paths
@@ -62,6 +68,17 @@ class TokenTable:
 
     def column(self, name: str) -> np.ndarray:
         return self.arrow[name].to_numpy()
+
+    def whole_list(self, name: str, row: int) -> np.ndarray:
+        """Return a row's `ids` or `texts`, with the start that earlier rows hold."""
+        if name not in self._links:
+            self._links[name] = self.column(f"{name}_back"), self.column(f"{name}_shared")
+        back, shared = self._links[name]
+        parts = [self.cell(name, row)]
+        while shared[row]:
+            needed, row = shared[row], row - int(back[row])
+            parts.append(self.cell(name, row)[: needed - shared[row]])
+        return np.concatenate(parts[::-1])
 
     def cell(self, name: str, row: int) -> Any:
         value = self.arrow[name][row]

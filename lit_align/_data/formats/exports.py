@@ -1,0 +1,126 @@
+"""The exports of chat products and annotation tools, rewritten as rows of a format that we read."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from lit_align._data.formats.cells import decoded
+from lit_align._data.formats.example import BadRow, quote
+
+_COLUMNS = ("snapshot", "meta", "data", "chat", "messagesTree")
+_ARGILLA_STATUS = ".responses.status"
+_SHOWN_REASONING = re.compile(r'<details type="reasoning".*?</summary>(.*?)</details>\s*', re.DOTALL)
+
+
+def is_export_column(name: str) -> bool:
+    """Return whether some export needs a column of this name."""
+    return name in _COLUMNS or str(name).endswith(_ARGILLA_STATUS)
+
+
+def rewritten(row: Any) -> tuple[str | None, Any]:
+    """Return the product whose export this row is, if any, and the row in one of our formats."""
+    if not isinstance(row, dict):
+        return None, row
+    if chat := _at(row, "snapshot", "chat", "chat"):
+        return "Open WebUI", _replaced(row, ("snapshot", "meta", "data"), _open_webui_feedback(row, chat))
+    if _at(row, "chat", "history", "messages"):
+        return "Open WebUI", _replaced(row, ("chat",), _open_webui_chat(decoded(row["chat"])))
+    for name in ("messagesTree", "messages"):
+        messages = row.get(name)
+        if messages and isinstance(messages, list) and _at(messages[0], "isCreatedByUser") is not None:
+            turns = [turn for message in _flattened(messages) for turn in _librechat_turns(message)]
+            return "LibreChat", _replaced(row, (name,), {"messages": turns})
+    return None, _without_withdrawn_votes(row)
+
+
+def _at(value: Any, *keys: str) -> Any:
+    for key in keys:
+        value = decoded(value.get(key)) if isinstance(value, Mapping) else None
+    return value
+
+
+def _replaced(row: dict[str, Any], gone: tuple[str, ...], new: dict[str, Any]) -> dict[str, Any]:
+    return type(row)({name: value for name, value in row.items() if name not in gone} | new)
+
+
+def _open_webui_feedback(row: dict[str, Any], chat: Any) -> dict[str, Any]:
+    """Return one rated reply behind its ancestors. Each other rating in the snapshot has a row of its own."""
+    conversation = _open_webui_chat(chat)
+    turns, rated = conversation["messages"], _at(row, "meta", "message_id")
+    if rated is None or all(turn["id"] != rated for turn in turns):
+        raise BadRow(f"the rated message, {quote(rated)}, is not in the snapshot of its chat")
+    rating = _at(row, "data", "rating")
+    turns = [turn | {"rating": rating if turn["id"] == rated else None} for turn in turns]
+    return conversation | {"messages": turns, "label": None}
+
+
+def _open_webui_chat(chat: Any) -> dict[str, Any]:
+    """Return all branches. `messages` holds only the one that was on the screen."""
+    history = _at(chat, "history", "messages")
+    messages = list(history.values()) if isinstance(history, Mapping) else _at(chat, "messages")
+    turns = []
+    for message in _mappings(messages):
+        turn = {key: message.get(key) for key in ("id", "parentId", "role", "content")}
+        turn["rating"] = _at(message, "annotation", "rating")
+        if turn["role"] == "assistant" and (shown := _SHOWN_REASONING.match(str(turn["content"]))):
+            turn["reasoning_content"] = re.sub(r"(?m)^> ?", "", shown[1]).strip()
+            turn["content"] = shown.string[shown.end() :]
+        turns.append(turn)
+    system = _at(chat, "params")
+    return {"messages": turns, "system": system.get("system") if isinstance(system, Mapping) else None}
+
+
+def _mappings(items: Any) -> list[Any]:
+    items = [item for item in items if item is not None] if isinstance(items, list) else [items]
+    if not all(isinstance(item, Mapping) for item in items):
+        raise BadRow(f"expected a list of messages, and found {quote(items)}")
+    return items
+
+
+def _flattened(messages: list[Any]) -> Iterator[Mapping[str, Any]]:
+    waiting = _mappings(messages)[::-1]
+    while waiting:
+        yield (message := waiting.pop())
+        children = [child for child in message.get("children") or () if isinstance(child, Mapping)]
+        waiting += [{"parentMessageId": message.get("messageId"), **child} for child in children[::-1]]
+
+
+def _librechat_turns(message: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Return a message's turns. One of an agent holds its tool calls and their results too."""
+    role = "user" if message.get("isCreatedByUser") else "assistant"
+    turns: list[dict[str, Any]] = [{"role": role, "content": ""}]
+    for part in _mappings(message.get("content") or [{"type": "text", "text": message.get("text")}]):
+        kind = part.get("type")
+        value = part.get(str(kind))
+        if kind == "tool_call" and isinstance(value, Mapping):
+            turns[-1]["tool_calls"] = [
+                {"id": value.get("id"), "name": value.get("name"), "arguments": value.get("args")}
+            ]
+            result = {"role": "tool", "tool_call_id": value.get("id"), "content": value.get("output") or ""}
+            turns += [result, {"role": role, "content": ""}]
+        elif kind in ("text", "think"):
+            key = "content" if kind == "text" else "reasoning_content"
+            text = value.get("value") if isinstance(value, Mapping) else value
+            turns[-1][key] = turns[-1].get(key, "") + str(text or "")
+        elif kind not in ("error", "agent_update"):
+            raise BadRow(f"a message has a part of type {quote(kind)}, which holds no plain text")
+    turns[-1]["rating"] = _at(message, "feedback", "rating")
+    if message.get("error") or message.get("unfinished"):  # the model did not write it, or did not end it
+        turns[-1]["weight"] = 0
+    if (own := message.get("messageId")) is None:
+        return turns
+    ids = [message.get("parentMessageId"), *(f"{own}/{at}" for at in range(1, len(turns))), own]
+    return [turn | {"parent_id": ids[at], "id": ids[at + 1]} for at, turn in enumerate(turns)]
+
+
+def _without_withdrawn_votes(row: dict[str, Any]) -> dict[str, Any]:
+    """Return the row without Label Studio's cancelled annotations, and Argilla's drafts and discarded responses."""
+    changes = {}
+    if isinstance(annotations := row.get("annotations"), list):
+        changes["annotations"] = [each for each in annotations if not _at(each, "was_cancelled")]
+    for name in (name for name in row if str(name).endswith(_ARGILLA_STATUS)):
+        column = name.removesuffix(".status")
+        votes, states = decoded(row.get(column)), decoded(row[name])
+        if isinstance(votes, list) and isinstance(states, list) and len(votes) == len(states):
+            changes[column] = [vote for vote, state in zip(votes, states, strict=True) if state == "submitted"]
+    return _replaced(row, (), changes) if changes else row

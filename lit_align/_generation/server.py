@@ -1,0 +1,53 @@
+"""Samples replies from a running OpenAI-compatible server, such as vLLM, SGLang or llama.cpp."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from lit_align._core.errors import UserError
+from lit_align._data.formats.example import BadRow
+from lit_align._data.formats.turns import read_turns
+from lit_align._generation.endpoint import Endpoint, NoAnswer, as_messages
+from lit_align._generation.scored_rows import Answered, Asked, Options
+
+TIMEOUT = 600  # seconds
+
+
+def answer(endpoint: Endpoint, prompts: Sequence[Asked], options: Options) -> list[Answered]:
+    """Return the server's replies to each prompt. An answer that holds no reply is left out."""
+    requests = [_request(asked, options, seed) for asked in prompts for seed in asked.seeds(options)]
+    replies = endpoint.ask(requests, _reply)
+    if failed := [reply for reply in replies if isinstance(reply, NoAnswer) and not reply.is_refusal]:
+        raise UserError(f"The server failed on {len(failed)} requests: {failed[0].cause} The same command goes on.")
+    answers = []
+    for at in range(0, len(replies), options.n):
+        own = [reply for reply in replies[at : at + options.n] if isinstance(reply, dict)]
+        answers.append(Answered({"completions": [r["reply"] for r in own], "ended": [r["ended"] for r in own]}))
+    return answers
+
+
+def _request(asked: Asked, options: Options, seed: int) -> dict[str, Any]:
+    example = asked.source.example
+    request: dict[str, Any] = {"max_tokens": options.max_new_tokens, "seed": seed >> 1}
+    request |= {"temperature": options.temperature, "top_p": options.top_p}
+    if asked.plain:
+        return request | {"prompt": example.prompt}
+    if example.tools:
+        request["tools"] = example.tools
+    if example.template_kwargs:
+        request["extra_body"] = {"chat_template_kwargs": example.template_kwargs}
+    return request | {"messages": as_messages(example.prompt)}
+
+
+def _reply(choice: dict[str, Any]) -> dict[str, Any] | None:
+    """Return a choice as text, or as a turn if the server has parsed reasoning or tool calls out of it."""
+    ended = choice.get("finish_reason") in ("stop", "tool_calls")
+    if isinstance(choice.get("text"), str):
+        return {"reply": choice["text"], "ended": ended}
+    try:
+        (turn,) = read_turns([{"role": "assistant"} | choice["message"]])
+    except (BadRow, KeyError, TypeError):
+        return None
+    turn = {name: value for name, value in turn.items() if value or name == "content"}
+    if len(turn) == 2:
+        return {"reply": turn["content"], "ended": ended}
+    return {"reply": [turn], "ended": True} if ended else None  # the tokens of a cut turn cannot be told any more

@@ -1,0 +1,163 @@
+"""The `rounds` command: sample, train, judge and repeat. Each phase leaves a file, and is skipped if that is there."""
+
+import argparse
+import json
+from collections.abc import Callable
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from lit_align._core import disk, storage
+from lit_align._core.errors import UserError
+from lit_align._core.identity import hash_of
+from lit_align._core.remote import shown
+from lit_align._core.secrets import without_secrets
+from lit_align._data.files.reader import SOURCE_ROW
+from lit_align._data.formats.example import Example
+from lit_align._data.prepare import uses_template
+from lit_align._data.prompts import SourcePrompt, read_prompts
+from lit_align._data.settings import DataSettings
+from lit_align._data.tokens.likeness import TextKeys
+from lit_align._generation.judge import JudgeSettings
+from lit_align._generation.scored_rows import Options
+from lit_align._models.settings import ModelSettings
+from lit_align._report.stats import MIN_PROMPTS
+from lit_align._sweep import jobs, rounds_page
+
+MOST_HELD_OUT = 200  # prompts, and at most a quarter of them
+# These say how the user's own files are read. The files that the rounds write need none of them.
+_OF_THE_SOURCE = ("val", "test", "mix", "columns", "transform", "hold_out_by", "hold_out_latest", "slice_by")
+
+
+def rounds(
+    options: argparse.Namespace, sampling: dict[str, Any], fit_options: Callable[[list[str]], Any]
+) -> tuple[str | None, str]:
+    """Run the rounds, and return the verdict on the best model and `report.require`."""
+    if not (options.judge and options.output):
+        raise UserError("rounds needs --judge, which scores the replies, and --output DIR.")
+    if options.rounds < 1 or options.n < 2:
+        raise UserError("rounds needs --rounds of 1 or more, and an --n of 2 or more, so that replies can be compared.")
+    if options.server and options.rounds > 1:
+        raise UserError("A server cannot be given each round's weights. Leave --server out, or set --rounds 1.")
+    Options(options.n, options.max_new_tokens, options.temperature, options.top_p, seed=0)
+    folder = jobs.open_output("rounds", options.output, options.overrides)
+    shared = [*(f"--config={path}" for path in options.config), *options.overrides]
+    parsed = fit_options(shared)
+    with disk.job_lock(folder / ".lock", f"Other rounds are running in {folder}. Wait, or give another --output."):
+        work = _Rounds(folder, shared, parsed, sampling)
+        return work.run(options.rounds, _key(parsed, sampling)), parsed.report.require
+
+
+def _key(parsed: Any, sampling: dict[str, Any]) -> str:
+    """Return a hash of every setting and input. How many rounds there are may change."""
+    settings = parsed.clone()
+    for name in ("config", "report.require"):
+        settings.pop(name)
+    judge = JudgeSettings.of(argparse.Namespace(**sampling))
+    return hash_of([without_secrets([settings.as_dict(), sampling]), jobs.inputs(parsed), judge and judge.identity()])
+
+
+class _Rounds:
+    """The rounds in one folder."""
+
+    def __init__(self, folder: Path, shared: list[str], parsed: Any, sampling: dict[str, Any]) -> None:
+        self._folder = folder
+        self._parsed = parsed
+        self._sampling = sampling
+        self._shared = [*shared, *(f"--data.{name}=null" for name in _OF_THE_SOURCE)]
+        self._first = str(parsed.model.policy)
+
+    def run(self, count: int, key: str) -> str | None:
+        """Return the verdict on the best model, or else on the last."""
+        record = self._folder / "rounds.json"
+        if record.is_file() and json.loads(record.read_bytes())["key"] != key:
+            raise UserError(
+                f"The rounds in {self._folder} began with other settings, data or weights. Give another --output."
+            )
+        prompts, held_out = self._divide()
+        done: list[dict[str, Any]] = []
+        result = rounds_page.publish(self._folder, key, done) if not record.is_file() else {}
+        for name, part in (("prompts", prompts), ("held_out", held_out)):
+            lines = [json.dumps(each.columns() | {SOURCE_ROW: each.row}, default=str) + "\n" for each in part]
+            storage.write_text(self._folder / f"{name}.jsonl", "".join(lines))
+        for number in range(1, count + 1):
+            print(f"\nRound {number} of {count}", flush=True)
+            done.append(self._round(number, done[-1]["model"] if done else self._first, len(held_out)))
+            result = rounds_page.publish(self._folder, key, done)
+            if done[-1]["verdict"] == "worse":
+                break
+        rounds_page.announce(self._folder, result)
+        return "better" if result["best"] else done[-1]["verdict"]
+
+    def _divide(self) -> tuple[list[SourcePrompt], list[SourcePrompt]]:
+        """Return the prompts to sample from, and those that no round sees. Near copies stay on one side."""
+        data, model = self._parsed.data, self._parsed.model
+        if data.train is None:
+            raise UserError("There are no prompts to answer. Give data.train.")
+        settings = DataSettings(**{each.name: data[each.name] for each in fields(DataSettings) if each.name in data})
+        loading = {"tokenizer": model.tokenizer, "chat_template": model.chat_template}
+        tokenizer = ModelSettings(model.policy, given_kwargs=model.model_kwargs or {}, **loading).loaded_tokenizer
+        prompts = read_prompts(settings, chat=uses_template(settings, tokenizer))
+        families = [_family(prompt.example) for prompt in prompts]
+        distinct = sorted(set(families))
+        count = min(MOST_HELD_OUT, len(distinct) // 4)
+        if data.val_fraction:
+            count = round(data.val_fraction * len(distinct))
+        if not MIN_PROMPTS <= count < len(distinct):
+            raise UserError(
+                f"Of {len(distinct):,} different prompts, {count:,} would be held out, and a verdict needs "
+                f"{MIN_PROMPTS}. Give more prompts, or set data.val_fraction."
+            )
+        held = set(distinct[:count])
+        sides = [
+            [prompt for prompt, family in zip(prompts, families, strict=True) if (family in held) == is_held]
+            for is_held in (False, True)
+        ]
+        return sides[0], sides[1]
+
+    def _round(self, number: int, policy: str, held_out: int) -> dict[str, Any]:
+        root = self._folder / f"round_{number}"
+        replies = root / "scored.jsonl"
+        if not replies.is_file():
+            seed = int(self._parsed.seed_everything or 0) + number
+            sampling = {name: value for name, value in self._sampling.items() if value is not None}
+            settings = {"data.train": self._folder / "prompts.jsonl", "output": replies, "seed_everything": seed}
+            self._launch("sample", {"model.policy": policy} | settings | sampling)
+        if not (jobs.newest_run(root) / "report.json").is_file():
+            settings = {"data.train": replies, "trainer.default_root_dir": root, "ckpt_path": "last"}
+            if not self._parsed.keep_best:  # the held-out prompts judge the round, so all replies can train
+                settings["data.val_fraction"] = 0
+            self._launch("fit", {"model.policy": policy} | settings, jobs.without_csv_logger(self._parsed))
+        run = jobs.newest_run(root)
+        reports = {"training": json.loads((run / "report.json").read_bytes())}
+        reports["first"] = self._compare(self._first, run, "against_first", held_out)
+        if number > 1:
+            reports["previous"] = self._compare(policy, run, "against_previous", held_out)
+        return rounds_page.entry(number, shown(run), storage.name_of(run / "model"), reports)
+
+    def _compare(self, before: str, run: Path, name: str, held_out: int) -> dict[str, Any]:
+        """Return the report on a round's model against an earlier one. A judge under `report.` goes first."""
+        output, given = run / name, self._parsed.report
+        if not (output / "report.json").is_file():
+            storage.remove(output)
+            settings = {"model.reference": before, "model.policy": run / "model", "output": output}
+            settings |= {"data.train": None, "data.test": self._folder / "held_out.jsonl", "report.prompts": held_out}
+            settings["report.max_new_tokens"] = given.max_new_tokens or self._sampling["max_new_tokens"]
+            if not given.judge:
+                settings |= {f"report.{key}": value for key, value in self._sampling.items() if key.startswith("judge")}
+            self._launch("compare", settings)
+        return json.loads((output / "report.json").read_bytes())
+
+    def _launch(self, command: str, settings: dict[str, Any], more: list[str] | None = None) -> None:
+        names = {key: storage.name_of(value) if isinstance(value, Path) else value for key, value in settings.items()}
+        flags = [jobs.argument(key, value) for key, value in names.items()]
+        if error := jobs.launch([command, *self._shared, *(more or ()), *flags]):
+            raise UserError(f"{command} failed: {error}\nThe same command continues the rounds.")
+        jobs.with_reports(self._folder)
+
+
+def _family(example: Example) -> int:
+    """Return a number that near copies of a prompt share, and the later turns of its conversation too."""
+    turns = example.as_chat().prompt
+    opening = next((at for at, turn in enumerate(turns) if turn["role"] == "user"), len(turns)) + 1
+    return TextKeys().of(Example(turns[:opening], ()))["alike"]

@@ -1,0 +1,70 @@
+"""Writes the result of `rounds`: as JSON, as one self-contained page, and as a table for the terminal."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lit_align._core import storage
+from lit_align._core.remote import shown
+from lit_align._core.secrets import without_secrets
+from lit_align._report import charts, stats
+from lit_align._report.page import fill
+from lit_align._sweep.page import print_table
+
+FORMAT = 1
+_FIGURES = {
+    "win_rate": "Win rate against the first model",
+    "drift": "Drift, nats per token",
+    "tokens": "Length in tokens",
+}
+
+
+def entry(number: int, folder: str, model: str, reports: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    """Return what is kept of a round. Its verdict is against the first model, unless any of its reports is `worse`."""
+    first = reports["first"]
+    name = next((name for name, report in reports.items() if report["verdict"] == "worse"), "first")
+    replies = first["replies"] or {}
+    return {
+        "round": number,
+        "folder": folder,
+        "model": model,
+        "verdict": reports[name]["verdict"],
+        "reasons": [*(["It is worse than the round before."] if name == "previous" else []), *reports[name]["reasons"]],
+        "verdicts": {name: report["verdict"] for name, report in reports.items()},
+        "win_rate": first["judge"] and first["judge"]["win_rate"],
+        "drift": replies.get("drift"),
+        "tokens": replies and {"value": replies["tokens"]["after"], "interval": None},
+    }
+
+
+def publish(folder: Path, key: str, rounds: list[dict[str, Any]]) -> dict[str, Any]:
+    """Write the page and rounds.json, and return the latter's content. Of equally good rounds, the first is best."""
+    better = [each for each in rounds if each["verdict"] == "better"]
+    best = max(better, key=lambda each: each["win_rate"]["value"], default=None)
+    result = without_secrets({"format": FORMAT, "key": key, "rounds": rounds, "best": best and best["model"]})
+    points = {
+        title: np.array([(each["round"], each[name]["value"]) for each in rounds if each[name]])
+        for name, title in _FIGURES.items()
+    }
+    drawn = [charts.line_chart(title, "by round", line) for title, line in points.items() if len(line)]
+    storage.write_text(folder / "rounds.json", json.dumps(result, indent=2) + "\n")
+    storage.write_text(folder / "rounds.html", fill("rounds.html", result, table=_table(rounds), charts=drawn))
+    return result
+
+
+def _table(rounds: list[dict[str, Any]]) -> list[list[str]]:
+    rows = [["Round", "Verdict", *_FIGURES.values()]]
+    for each in rounds:
+        estimates = [stats.show(each[name]) if each[name] else "" for name in ("win_rate", "drift")]
+        length = f"{each['tokens']['value']:.0f}" if each["tokens"] else ""
+        rows.append([str(each["round"]), each["verdict"], *estimates, length])
+    return rows
+
+
+def announce(folder: Path, result: dict[str, Any]) -> None:
+    """Print the table, and the best model."""
+    print_table(_table(result["rounds"]))
+    print(f"Best model: {result['best']}" if result["best"] else "No round is better than the first model.")
+    print(f"Page: {shown(folder / 'rounds.html')}", flush=True)
