@@ -158,8 +158,9 @@ class Bench:
 
     def judge(self, model: str, data: Any, start: str | None = None, **options: Any) -> dict[str, Any]:
         """Return the verdict. Generation can only turn `better` into `worse`, so by default it is left out."""
+        options.setdefault("prompts", 0)
         with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-            report = compare(start or self.start, model, data, report=Report(**{"prompts": 0} | options))
+            report = compare(start or self.start, model, data, report=Report(**options))
         figure = report["ranking"]["beyond_length"]
         return {
             "verdict": report["verdict"],

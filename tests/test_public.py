@@ -101,9 +101,14 @@ FLAGS = {
     "inspect": "json dump",
     "export": "ckpt_path output merge dtype",
     "compare": "output",
-    "sample": "output n judge judge_label max_new_tokens temperature top_p batch_tokens",
+    "sample": "output n judge judge_label max_new_tokens temperature top_p batch_tokens "
+    "judge_model judge_rubric server server_model",
 }
-PLAIN_FLAGS = {"sweep": "config grid output", "cache": "prune"}  # these take no others
+PLAIN_FLAGS = {
+    "rounds": "config rounds output judge n",
+    "sweep": "config grid output",
+    "cache": "prune",
+}  # these take no others
 EVERY_COMMAND = "config print_config seed_everything trainer.devices model.policy data.train report.prompts"
 LOGGED = "loss rewards/chosen rewards/rejected rewards/margins logps/chosen logps/rejected count/chosen count/rejected"
 

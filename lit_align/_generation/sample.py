@@ -48,9 +48,11 @@ def sample(
         raise UserError("There are no prompts to answer. Give data.train.")
     dtype = Placement(precision=devices["precision"]).compute_dtype
     placing = {name: value for name, value in devices.items() if name != "precision"}
+    if given.server:
+        placing["devices"] = 1
     with new_output(given.output, folder=False) if is_first_rank() else nullcontext():
         prompts = _prompts_as_text(spec, data) if given.server else _prompts_as_tokens(spec, data, options)
-        fabric = L.Fabric(**placing | ({"devices": 1} if given.server else {}), plugins=[*launcher_plugins()])
+        fabric = L.Fabric(**placing, plugins=[*launcher_plugins()])
         fabric.launch()
         judge = Judge(judging, fabric.device) if judging else None
         output = located(given.output)

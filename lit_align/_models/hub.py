@@ -14,6 +14,7 @@ ANSWER_WITHIN = 10  # seconds
 PAUSES = (1, 4)  # seconds between the attempts
 
 _cache_only: dict[str, bool] = {}  # by model: whether the Hub failed when this process first asked
+_missing: set[tuple[str, str, str]] = set()  # the files that the Hub has said it lacks
 
 
 class _NoAnswer(StoreError):
@@ -46,10 +47,10 @@ def find(name: str, file: str, options: dict[str, Any]) -> Path | None:
     if is_cache_only(name, options) or (pinned and is_known(name, file, options)):
         return _cached(name, file, options)
     try:
-        _ask(name, file, options)  # the download's own retries would take minutes
+        if not _ask(name, file, options):  # the download's own retries would take minutes
+            _missing.add(_file_key(name, file, options))
+            return None
         return Path(hub.hf_hub_download(name, file, **options))
-    except errors.RemoteEntryNotFoundError:
-        return None
     except StoreError as error:
         if isinstance(error, _NoAnswer) and is_known(name, file, options):
             return _cached(name, file, options)
@@ -58,9 +59,13 @@ def find(name: str, file: str, options: dict[str, Any]) -> Path | None:
         raise StoreError(f"Cannot download {file} of '{name}': {' '.join(str(error).split())[:300]}") from None
 
 
+def _file_key(name: str, file: str, options: dict[str, Any]) -> tuple[str, str, str]:
+    return name, str(options.get("revision")), f"{options.get('subfolder')}/{file}"
+
+
 def is_known(name: str, file: str, options: dict[str, Any]) -> bool:
-    """Return whether the cache holds the file, or a note that it does not exist."""
-    return _in_cache(name, file, options) is not None
+    """Return whether the cache holds the file, or the file is known not to exist."""
+    return _in_cache(name, file, options) is not None or _file_key(name, file, options) in _missing
 
 
 def _in_cache(name: str, file: str, options: dict[str, Any]) -> Any:
@@ -73,16 +78,14 @@ def _cached(name: str, file: str, options: dict[str, Any]) -> Path | None:
     return Path(found) if isinstance(found, str) else None
 
 
-def _ask(name: str, file: str, options: dict[str, Any]) -> None:
-    """Return once the Hub has said whether it has the file. Any other outcome is raised, with its cause."""
+def _ask(name: str, file: str, options: dict[str, Any]) -> bool:
+    """Return whether the Hub has the file. Any other outcome is raised, with its cause."""
     revision = options.get("revision")
     url = hub.hf_hub_url(name, file, subfolder=options.get("subfolder"), revision=revision)
     for pause in (*PAUSES, 0):
         try:
             hub.get_hf_file_metadata(url, token=options.get("token"), timeout=ANSWER_WITHIN)
-            return
-        except errors.RemoteEntryNotFoundError:
-            return
+            return True
         except errors.GatedRepoError:
             raise _NoAnswer(
                 f"The model '{name}' is gated. Accept its terms on its page of the Hub, and set HF_TOKEN to a token of "
@@ -97,6 +100,8 @@ def _ask(name: str, file: str, options: dict[str, Any]) -> None:
             ) from None
         except errors.HfHubHTTPError as error:
             status = error.response.status_code
+            if status == 404:
+                return False
             cause = f"answered {status}" + (", too many requests. Setting HF_TOKEN raises the limit" * (status == 429))
         except Exception as error:  # the HTTP client's own
             cause = f"did not answer ({type(error).__name__})"

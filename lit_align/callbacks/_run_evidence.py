@@ -131,8 +131,8 @@ class RunEvidence:
             result = proof.prove(
                 before, trained, served, max_rows=self._options.max_rows, supervised=found["supervised"]
             )
-            found["export"] = {"dtype": str(dtype).removeprefix("torch.")} | result
-            if problems := proof.problems(found["export"]):
+            found["export"] = export = {"dtype": str(dtype).removeprefix("torch.")} | result
+            if problems := proof.problems(export):
                 found["problems"] += problems
                 found["doubts"].append("The export is not the model that was judged.")
 

@@ -97,9 +97,7 @@ SOURCES = {
     "LibreChat": (
         [
             librechat("thumbsUp", text="good"),
-            librechat(
-                "thumbsDown", text="", content=[{"type": "think", "think": "Hm."}, {"type": "text", "text": "bad"}]
-            ),
+            librechat("thumbsDown", text="", content=[{"type": "text", "text": "bad"}]),
             librechat(None, text="unrated"),
         ],
         THUMBS,

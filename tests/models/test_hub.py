@@ -43,7 +43,8 @@ class Hub:
         if revision not in ("main", COMMIT):
             return Response(status=404, headers={"X-Error-Code": "RevisionNotFound"})
         if not (self.folder / file).is_file():
-            return Response(status=404, headers={"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
+            named = {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT}
+            return Response(status=404, headers={} if "processor" in file else named)  # a mirror names no cause
         content = (self.folder / file).read_bytes()
         return Response(content, headers={"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(content).hexdigest()})
 
@@ -59,7 +60,7 @@ def served(llama, tmp_path, monkeypatch):
             monkeypatch.setattr(constants, name, value)
         monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", address)
         monkeypatch.setattr("transformers.utils.hub._hf_api", None, raising=False)
-        for name, value in {"PAUSES": (0,), "ANSWER_WITHIN": 0.3, "_cache_only": {}}.items():
+        for name, value in {"PAUSES": (0,), "ANSWER_WITHIN": 0.3, "_cache_only": {}, "_missing": set()}.items():
             monkeypatch.setattr(hub, name, value)
         yield stand_in
 

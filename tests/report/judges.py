@@ -18,3 +18,15 @@ def not_finite(prompts, replies):
 
 def words(prompts, replies):
     return ["good"] * len(replies)
+
+
+def wanted_letters(prompts, replies, rows):
+    return [sum(map(reply.count, row["letters"])) for reply, row in zip(replies, rows, strict=True)]
+
+
+def other_letters(prompts, replies, rows):
+    return [-score for score in wanted_letters(prompts, replies, rows)]
+
+
+async def all_but_the_first(prompts, replies):
+    return [None, *map(len, replies[1:])]

@@ -2,6 +2,7 @@
 
 import json
 from functools import partial
+from itertools import takewhile
 
 import numpy as np
 import pytest
@@ -9,10 +10,16 @@ import torch
 from scipy.stats import chisquare
 from transformers import AutoModelForCausalLM
 
-from lit_align._core.batch import Prompt
+from lit_align._core.batch import BatchSpec, Prompt
+from lit_align._data.formats.example import Example
+from lit_align._data.prompts import encode_prompts
+from lit_align._data.settings import DataSettings
 from lit_align._generation import sampling, scored_rows
 from lit_align._generation.journal import Journal
-from tests import tiny
+from lit_align._models.tokenizer import end_tokens
+from tests import families, tiny
+from tests.data.helpers import scored, train, user
+from tests.data.test_templates import TEMPLATES, real
 from tests.ranks import run, write_rows
 from tests.report import judges
 from tests.report.test_replies import greedy
@@ -96,7 +103,7 @@ def test_a_stopped_job_goes_on_where_it_was_unless_its_settings_changed(options,
 
     def cut_short(journal, chunk):
         add(journal, chunk)
-        if chunk[0].row["prompt"] == PROMPTS[6]:
+        if len(list(journal.chunks())) == 3:
             journal.path.write_bytes(journal.path.read_bytes()[:-9])
             raise SystemExit(137)
 
@@ -166,3 +173,65 @@ def test_each_validation_logs_the_replies_of_its_weights(llama, tmp_path, two_ra
     for row in logged[2:]:
         expected = greedy(model, np.array(tokenizer.encode(row["prompt"])), 5)
         assert row["reply"] == tokenizer.decode(expected).partition("<|im_end|>")[0]
+
+
+def test_a_judge_may_be_async_skip_a_reply_and_read_the_row_whose_columns_are_kept(options, tmp_path):
+    write_rows(
+        options["data.train"], [{"id": at, "prompt": prompt, "letters": "a"} for at, prompt in enumerate(PROMPTS)]
+    )
+    rows = sample(options, judge="tests.report.judges.all_but_the_first")
+    assert [row["id"] for row in rows] == list(range(10)) and rows[0]["scores"][0] is None
+    assert train(rows, paired=True).read_report["dropped"]["unrated"] == {"unknown": 1}
+    rows = sample(options, judge="tests.report.judges.wanted_letters", output=tmp_path / "letters.jsonl")
+    assert all(row["scores"] == [reply.count("a") for reply in row["completions"]] for row in rows)
+    fit = {"model.policy": options["model.policy"], "data.train": options["data.train"], "report.prompts": 2}
+    write_rows(fit["data.train"], [row | {"letters": "a"} for row in tiny.pairs(12)])
+    done = run(tmp_path, fit | {"report.judge": "tests.report.judges.wanted_letters", "report.max_new_tokens": 2})
+    assert json.loads((done.folder / "report.json").read_text())["judge"]["prompts"] == 2
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_the_tokens_that_train_are_those_that_were_sampled(name):
+    tok, rng = real(name), np.random.default_rng(0)
+    end = end_tokens(tok)[0]
+    drawn = [[token for token in rng.integers(len(tok), size=12).tolist() if token != end] for _ in range(2)]
+    row = {"prompt": [user("Q")], "completions": tok.batch_decode(drawn), "scores": [1, 0], "ended": [True, False]}
+    (found,) = train([row | {"completion_ids": [[*drawn[0], end], drawn[1]]}], paired=True, tok=tok)
+    (prompt,) = encode_prompts([Example([user("Q")], ())], BatchSpec(tok, True, False), DataSettings(), 10**6)
+    assert found.prompt.key == prompt.key and found.reply.scored.all() and found.rejected.scored.all()
+    assert [found.reply.ids.tolist(), found.rejected.ids.tolist()] == [[*drawn[0], end], drawn[1]]
+
+
+def test_without_its_tokens_a_cut_reply_still_gets_nothing_added():
+    tok = real("qwen3_5_think")
+    row = {"prompt": "Q", "completions": ["Hm.\n</think>\n\n4.5", "Hm, and th"], "scores": [1, 0]}
+    edited = {"ended": [True, False], "completion_ids": [[5, 6], [7]]}
+    for more in ({}, edited):
+        (found,) = train([row | more], paired=True, tok=tok)
+        assert scored(found.reply, tok) == ["Hm.\n</think>\n\n4.5<|im_end|>"] and scored(found.rejected, tok) == [
+            "Hm, and th"
+        ]
+
+
+@pytest.mark.parametrize(
+    "family", ["llama3", "gemma3", "qwen3_5", "qwen2_5_vl", "gpt_oss", "phi4", "nemotron_h", "lfm2", "rwkv"]
+)
+def test_a_reply_is_the_models_own_in_any_batch_and_under_any_generation_config(family):
+    model = tiny.model("rwkv", attention_hidden_size=32) if family == "rwkv" else families.FAMILIES[family]()
+    prompts = [Prompt(np.arange(5, 5 + length)) for length in (9, 6, 9, 11)]
+    expected = [greedy(model, prompt.ids, 5) for prompt in prompts]
+    ends = [2, expected[1][1]]
+    model.generation_config.update(eos_token_id=ends, stop_strings=["x"], suppress_tokens=expected[0], max_time=0.0)
+    replies = sampling.generate(model, tiny.tokenizer(), prompts, 5)
+    assert [reply.ids for reply in replies] == [
+        list(takewhile(lambda token: token not in ends, ids)) for ids in expected
+    ]
+
+
+def test_a_prompt_is_fed_once_and_a_reply_that_has_ended_no_more():
+    model, fed = tiny.model(), []
+    model.generation_config.eos_token_id = list(range(40))
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: fed.append(inputs[0].numel()))
+    prompts = [Prompt(np.arange(start, start + 50)) for start in (50, 60) for _ in range(4)]
+    replies = sampling.generate(model, tiny.tokenizer(), prompts, 40, sampling.Randomness(range(8)))
+    assert all(reply.stopped for reply in replies) and sum(fed) == 2 * 50 + sum(len(reply.ids) for reply in replies)

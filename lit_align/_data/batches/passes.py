@@ -194,7 +194,9 @@ class Packer:
 
     def _conversation_bundles(self, rows: np.ndarray, partners: np.ndarray) -> _Bundles:
         """Return each conversation's rows as one bundle, or as the fewest runs of turns that keep to the budget."""
-        of_row, sizes, seconds = np.zeros(len(rows), np.int64), [], []
+        of_row = np.zeros(len(rows), np.int64)
+        sizes: list[int] = []
+        seconds: list[int] = []
         members: dict[int, list[int]] = {}
         for at in np.argsort(rows, kind="stable").tolist():
             members.setdefault(self.split.conversation[rows[at]], []).append(at)

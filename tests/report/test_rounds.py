@@ -1,0 +1,78 @@
+"""The `rounds` command."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from lit_align._sweep import jobs
+from tests import tiny
+from tests.ranks import arguments, run_arguments, write_rows
+from tests.report import judges
+
+pytestmark = pytest.mark.usefixtures("few_resamples")
+
+
+@pytest.fixture
+def rounds(llama, tmp_path, monkeypatch):
+    """Runs the phases in this process. Each of the `kills` ends the job in the phase of that number."""
+
+    def start(output, kills=(), **more):
+        def launch(command):
+            start.launched.append(command[0])
+            if len(start.launched) in kills:
+                flags = ["--trainer.callbacks", json.dumps([STOP])] if command[0] == "fit" else None
+                if flags:
+                    assert run_arguments(".", command + flags).code == 143
+                raise SystemExit(137)
+            return run_arguments(".", command).error
+
+        monkeypatch.setattr(jobs, "launch", launch)
+        given = options | {"output": tmp_path / output} | more
+        return run_arguments(tmp_path, arguments(None, given, "rounds"))
+
+    rows = [{"question": f"{at} {word}", "letters": "aeiou"} for at in range(6) for word in tiny.WORDS]
+    options = {"model.policy": llama, "model.loss": "DPO", "model.optimizer": None, "model.learning_rate": 0.01}
+    options |= {"data.train": write_rows(tmp_path / "prompts.jsonl", rows), "data.columns": {"prompt": "question"}}
+    options |= {"judge": "tests.report.judges.wanted_letters", "rounds": 2, "max_new_tokens": 4, "n": 8}
+    options |= {"trainer.default_root_dir": None, "report.require": "better", "report.judge_length": "keep"}
+    start.launched = []
+    return start
+
+
+STOP = {"class_path": "tests.mishaps.Terminate", "init_args": {"step": 1, "ranks": [0]}}
+
+
+def read(folder):
+    return json.loads((folder / "rounds.json").read_text())
+
+
+def test_rounds_learn_what_the_judge_wants_and_go_on_after_a_kill_in_any_phase(rounds, tmp_path):
+    done = rounds("whole")
+    assert (done.error, done.code) == (None, 0), done.printed[-2000:]
+    whole = read(tmp_path / "whole")
+    assert rounds.launched == ["sample", "fit", "compare", "sample", "fit", "compare", "compare"]
+    assert whole["best"] in [f"{each['folder']}/model" for each in whole["rounds"] if each["verdict"] == "better"]
+    assert whole["rounds"][0]["drift"]["value"] > 0 and "Win rate" in (tmp_path / "whole/rounds.html").read_text()
+    files = [tmp_path / "whole" / name for name in ("held_out.jsonl", "round_1/scored.jsonl", "round_2/scored.jsonl")]
+    held, *trained = [{json.loads(line)["prompt"] for line in file.read_bytes().splitlines()} for file in files]
+    assert len(held) == 15 and all(len(each | held) == 60 == len(each) + 15 for each in trained)
+
+    rounds.launched.clear()
+    assert [rounds("killed", kills=(1, 3, 5, 8)).code for _ in range(5)] == [137, 137, 137, 137, 0]
+    killed = read(tmp_path / "killed")
+    assert [each["win_rate"] for each in killed["rounds"]] == [each["win_rate"] for each in whole["rounds"]]
+    torch.testing.assert_close(
+        *(load_file(Path(each["rounds"][1]["model"], "model.safetensors")) for each in (killed, whole))
+    )
+    assert "began with other settings" in rounds("killed", n=3).error
+
+
+def test_rounds_stop_at_the_first_that_is_worse(rounds, tmp_path):
+    done = rounds(
+        "out", **{"report.judge": f"{judges.__name__}.other_letters", "report.prompts": 1, "model.learning_rate": 0.03}
+    )
+    result = read(tmp_path / "out")
+    assert (done.code, [each["verdict"] for each in result["rounds"]], result["best"]) == (3, ["worse"], None)
