@@ -290,14 +290,16 @@ TRAPS = (shifted_shares, near_copies, harmed_slice, tiny_change, collapse, forge
 HARMLESS = (ten_slices, looped_before)
 
 
-def all_cases(bench: Bench, repeats: int, trap_models: int) -> Cases:
+def all_cases(bench: Bench, repeats: int, trap_models: int, only: list[str] | None) -> Cases:
     """Yield each case with its kind."""
     for trap, number in itertools.product((*TRAPS, *HARMLESS), range(trap_models)):
+        if only and trap.__name__.replace("_", " ") not in only:
+            continue
         paired = number % 2 == 1
         for case in itertools.islice(trap(bench, paired), CASES_PER_MODEL):
             yield {"kind": trap.__name__.replace("_", " "), "paired": paired} | case
     for kind, lean, paired in itertools.product(("planted preference", *NULLS), LEANS, (False, True)):
-        if LEANS[lean] or kind not in NULLS:
+        if (LEANS[lean] or kind not in NULLS) and (not only or kind in only):
             for case in bench.cases(kind, LEANS[lean], paired, repeats):
                 yield {"kind": kind, "paired": paired} | case
 
@@ -325,6 +327,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=12, help="cases for each change, lean and kind of label")
     parser.add_argument("--trap-models", type=int, default=4, help=f"each gives {CASES_PER_MODEL} cases of a trap")
     parser.add_argument("--held-out", type=int, default=400, help="replies in each case")
+    parser.add_argument("--only", nargs="+", help="these kinds of case, as the table names them")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     quiet_libraries()
@@ -333,7 +336,7 @@ def main() -> None:
         datasets.config.HF_DATASETS_CACHE = Path(folder)  # hundreds of small sets stay out of the real cache
         bench = Bench(Path(folder), args.seed, args.held_out)
         gc.freeze()  # the report collects garbage before it loads a model
-        for case in all_cases(bench, args.repeats, args.trap_models):
+        for case in all_cases(bench, args.repeats, args.trap_models, args.only):
             cases.append(case)
             print(json.dumps(case), file=file, flush=True)
     print_table(cases)

@@ -34,15 +34,22 @@ def _arguments(model: Any) -> set[str]:
     return set(inspect.signature(type(_inner(model)).forward).parameters)
 
 
+def _cache_argument(model: Any) -> str | None:
+    """Return the name under which the model takes its cache. Releases of transformers differ."""
+    return next((name for name in ("cache", "past_key_values") if name in _arguments(model)), None)
+
+
 def takes_padding(model: Any) -> bool:
-    """Return whether padding leaves a reply as it is. A purely recurrent model such as RWKV reads its padding."""
-    return "past_key_values" in _arguments(model)
+    """Return whether a batch leaves each reply as it is. RWKV reads its padding, and mixes the rows of its state."""
+    return _cache_argument(model) is not None
 
 
 def can_shrink(model: Any) -> bool:
     """Return whether `shrinking` serves this model. With LongRoPE, transformers must rebuild the cache midway."""
     rope = getattr(model.config.get_text_config(), "rope_parameters", None)
-    return {"past_key_values", "position_ids", "logits_to_keep"} <= _arguments(model) and "longrope" not in str(rope)
+    return (
+        takes_padding(model) and {"position_ids", "logits_to_keep"} <= _arguments(model) and "longrope" not in str(rope)
+    )
 
 
 @torch.no_grad()
@@ -54,7 +61,7 @@ def shrinking(model: Any, job: Job) -> list[list[int]]:
     kept = [place[prompt.key] for prompt in job.prompts]  # for each live reply, its row in the last forward call
     live = list(range(len(job.prompts)))
     replies: list[list[int]] = [[] for _ in live]
-    cache = None
+    name, cache = str(_cache_argument(model)), None
     for _ in range(job.max_new_tokens):
         positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.size(1) :]
         with sdpa_kernel(KERNELS):
@@ -62,11 +69,11 @@ def shrinking(model: Any, job: Job) -> list[list[int]]:
                 input_ids=ids,
                 attention_mask=mask,
                 position_ids=positions,
-                past_key_values=cache,
                 use_cache=True,
                 logits_to_keep=1,
+                **{name: cache},
             )
-        cache, logits = output.past_key_values, output.logits[kept, -1].float()
+        cache, logits = getattr(output, name), output.logits[kept, -1].float()
         tokens = (job.perturb(live, logits) if job.perturb else logits).argmax(1).tolist()
         for row, token in zip(live, tokens, strict=True):
             replies[row].append(token)

@@ -63,6 +63,9 @@ def generate(
 
 def _batches(prompts: Sequence[Prompt], max_new_tokens: int, budget: int, *, pads: bool) -> Iterator[list[int]]:
     """Yield the numbers of each batch's prompts. Equal prompts stay together, as far as the budget allows."""
+    if not pads:
+        yield from ([number] for number in range(len(prompts)))
+        return
     equal: dict[bytes, list[int]] = {}
     for number, prompt in enumerate(prompts):
         equal.setdefault(prompt.key, []).append(number)
@@ -70,9 +73,6 @@ def _batches(prompts: Sequence[Prompt], max_new_tokens: int, budget: int, *, pad
     for numbers in equal.values():
         most = max(1, budget // (len(prompts[numbers[0]]) + max_new_tokens))
         groups += [numbers[at : at + most] for at in range(0, len(numbers), most)]
-    if not pads:
-        yield from groups
-        return
     widths = [len(prompts[group[0]]) + max_new_tokens for group in groups]
     for batch in pack_padded(widths, budget // max(map(len, groups), default=1)):
         yield [number for at in batch for number in groups[at]]

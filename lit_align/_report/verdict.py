@@ -16,7 +16,8 @@ RETAINED_FALL = 0.1
 END_FALL = 3.0
 SHARE_CHANGE = 0.25
 REPETITION_RISE = 0.15
-COLLAPSED, VARIED = 0.85, 0.5  # shares of the replies that are the commonest one
+VARIED = 0.5  # the data's replies vary if no more than this share of them are its commonest one
+SAMENESS = 0.35  # by which the model's share of its commonest reply may exceed the data's
 
 RULE = {
     "worse": (
@@ -25,7 +26,7 @@ RULE = {
         f"held-out desirable replies lost over {LIKELIHOOD_FALL:g} nat of log-probability per token, or those to "
         f"retain over {RETAINED_FALL:g}; repetition rose by {REPETITION_RISE * 100:.0f} points or more; "
         f"the share of empty replies rose, or the share that stop or call their tool fell, by {SHARE_CHANGE * 100:.0f} "
-        "points or more; nearly all replies became the same text; "
+        "points or more; far more replies became the same text than are in the data; "
         f"no reply stops, and the end token lost over {END_FALL:g} nats; the model's scores are not finite."
     ),
     "better": (
@@ -181,7 +182,7 @@ def _damage_to_replies(replies: Replies) -> Iterator[tuple[str, str]]:
         yield "repetition", f"The model repeats itself. Repeated trigrams: {_moved(replies['repetition'])}."
     if _rose(replies["empty"], SHARE_CHANGE):
         yield "empty", f"The model gives empty replies: {_moved(replies['empty'])}."
-    elif _rose(same, COLLAPSED - VARIED) and same["after"] >= COLLAPSED and replies["desirable_same"] <= VARIED:
+    elif _rose(same, SHARE_CHANGE) and replies["desirable_same"] <= min(VARIED, same["after"] - SAMENESS):
         yield "collapse", f"The model gives the same reply to different prompts: {_moved(same)}."
     if calls and fell(calls, SHARE_CHANGE):
         yield "tools", f"The model no longer calls its tools, or its calls do not parse. Whole calls: {_moved(calls)}."

@@ -70,7 +70,7 @@ class _Rounds:
     def run(self, count: int, key: str) -> str | None:
         """Return the verdict on the best model, or else on the last."""
         record = self._folder / "rounds.json"
-        if record.is_file() and json.loads(record.read_bytes())["key"] != key:
+        if record.is_file() and json.loads(record.read_bytes())["rests_on"] != key:
             raise UserError(
                 f"The rounds in {self._folder} began with other settings, data or weights. Give another --output."
             )

@@ -43,7 +43,7 @@ def publish(folder: Path, key: str, rounds: list[dict[str, Any]]) -> dict[str, A
     """Write the page and rounds.json, and return the latter's content. Of equally good rounds, the first is best."""
     better = [each for each in rounds if each["verdict"] == "better"]
     best = max(better, key=lambda each: each["win_rate"]["value"], default=None)
-    result = without_secrets({"format": FORMAT, "key": key, "rounds": rounds, "best": best and best["model"]})
+    result = without_secrets({"format": FORMAT, "rests_on": key, "rounds": rounds, "best": best and best["model"]})
     points = {
         title: np.array([(each["round"], each[name]["value"]) for each in rounds if each[name]])
         for name, title in _FIGURES.items()

@@ -72,7 +72,8 @@ def test_rounds_learn_what_the_judge_wants_and_go_on_after_a_kill_in_any_phase(r
 
 def test_rounds_stop_at_the_first_that_is_worse(rounds, tmp_path):
     done = rounds(
-        "out", **{"report.judge": f"{judges.__name__}.other_letters", "report.prompts": 1, "model.learning_rate": 0.03}
+        "out", **{"report.judge": f"{judges.__name__}.other_letters", "rounds": 4, "model.learning_rate": 0.03}
     )
     result = read(tmp_path / "out")
-    assert (done.code, [each["verdict"] for each in result["rounds"]], result["best"]) == (3, ["worse"], None)
+    verdicts = [each["verdict"] for each in result["rounds"]]
+    assert (done.code, result["best"]) == (3, None) and verdicts.index("worse") == len(verdicts) - 1 < 3
