@@ -82,7 +82,13 @@ class _Rounds:
             storage.write_text(self._folder / f"{name}.jsonl", "".join(lines))
         for number in range(1, count + 1):
             print(f"\nRound {number} of {count}", flush=True)
-            done.append(self._round(number, done[-1]["model"] if done else self._first, len(held_out)))
+            policy = done[-1]["model"] if done else self._first
+            if not _scores_differ(self._sample(number, policy)):
+                if not done:
+                    raise UserError("The judge scores all of a prompt's replies alike, so there is nothing to learn.")
+                print("The judge now scores all of a prompt's replies alike, so the rounds end here.")
+                break
+            done.append(self._train_and_judge(number, policy, len(held_out)))
             result = rounds_page.publish(self._folder, key, done)
             if done[-1]["verdict"] == "worse":
                 break
@@ -115,16 +121,24 @@ class _Rounds:
         ]
         return sides[0], sides[1]
 
-    def _round(self, number: int, policy: str, held_out: int) -> dict[str, Any]:
-        root = self._folder / f"round_{number}"
-        replies = root / "scored.jsonl"
+    def _sample(self, number: int, policy: str) -> Path:
+        """Return the file of a round's scored replies."""
+        replies = self._folder / f"round_{number}" / "scored.jsonl"
         if not replies.is_file():
             seed = int(self._parsed.seed_everything or 0) + number
             sampling = {name: value for name, value in self._sampling.items() if value is not None}
             settings = {"data.train": self._folder / "prompts.jsonl", "output": replies, "seed_everything": seed}
             self._launch("sample", {"model.policy": policy} | settings | sampling)
+        return replies
+
+    def _train_and_judge(self, number: int, policy: str, held_out: int) -> dict[str, Any]:
+        root = self._folder / f"round_{number}"
         if not (jobs.newest_run(root) / "report.json").is_file():
-            settings = {"data.train": replies, "trainer.default_root_dir": root, "ckpt_path": "last"}
+            settings: dict[str, Any] = {
+                "data.train": root / "scored.jsonl",
+                "trainer.default_root_dir": root,
+                "ckpt_path": "last",
+            }
             if not self._parsed.keep_best:  # the held-out prompts judge the round, so all replies can train
                 settings["data.val_fraction"] = 0
             self._launch("fit", {"model.policy": policy} | settings, jobs.without_csv_logger(self._parsed))
@@ -154,6 +168,11 @@ class _Rounds:
         if error := jobs.launch([command, *self._shared, *(more or ()), *flags]):
             raise UserError(f"{command} failed: {error}\nThe same command continues the rounds.")
         jobs.with_reports(self._folder)
+
+
+def _scores_differ(replies: Path) -> bool:
+    with replies.open("rb") as rows:
+        return any(len(set(json.loads(row)["scores"]) - {None}) > 1 for row in rows)
 
 
 def _family(example: Example) -> int:

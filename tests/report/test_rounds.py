@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from lit_align._sweep import jobs
-from tests import tiny
+from tests import mishaps, tiny
 from tests.ranks import arguments, run_arguments, write_rows
 from tests.report import judges
 
@@ -42,7 +42,7 @@ def rounds(llama, tmp_path, monkeypatch):
     return start
 
 
-STOP = {"class_path": "tests.mishaps.Terminate", "init_args": {"step": 1, "ranks": [0]}}
+STOP = {"class_path": f"{mishaps.__name__}.Terminate", "init_args": {"step": 1, "ranks": [0]}}
 
 
 def read(folder):
@@ -71,9 +71,7 @@ def test_rounds_learn_what_the_judge_wants_and_go_on_after_a_kill_in_any_phase(r
 
 
 def test_rounds_stop_at_the_first_that_is_worse(rounds, tmp_path):
-    done = rounds(
-        "out", **{"report.judge": f"{judges.__name__}.other_letters", "rounds": 4, "model.learning_rate": 0.03}
-    )
+    done = rounds("out", **{"report.judge": f"{judges.__name__}.other_letters", "rounds": 4, "max_new_tokens": 8})
     result = read(tmp_path / "out")
     verdicts = [each["verdict"] for each in result["rounds"]]
     assert (done.code, result["best"]) == (3, None) and verdicts.index("worse") == len(verdicts) - 1 < 3
