@@ -64,6 +64,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--contenders", nargs="+", default=["ours", "trl", "trl-fastest"], metavar="NAME")
     add("--cache-reference", action="store_true", help="both sides compute the reference's scores first")
     add("--group-by-prompt", action="store_true", help="both sides get the batches of data.group_by_prompt")
+    add("--group-by-conversation", action="store_true", help="likewise, of data.group_by_conversation")
     add("--lora", action="store_true", help="both sides train adapters of rank 16 on all linear layers")
     add("--compile", action="store_true", help="ours runs with model.compile. Give --warmup too")
     add("--gradient-checkpointing", action="store_true")

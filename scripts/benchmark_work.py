@@ -92,6 +92,7 @@ def _from_data(args: Namespace, spec: BatchSpec, vocabulary: int) -> Steps:
         balance="none",
         max_length=args.max_length,
         group_by_prompt=args.group_by_prompt,
+        group_by_conversation=args.group_by_conversation,
         spec=spec,
     )
     data.setup("fit")

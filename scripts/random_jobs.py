@@ -8,6 +8,7 @@ python -m scripts.random_jobs [--jobs 300] [--seed 0]
 import argparse
 import os
 import random
+import re
 import sys
 import tempfile
 from collections import Counter
@@ -57,6 +58,10 @@ def draw(seed: int, policy: str, folder: Path) -> Job:
             "previous_step" if accumulation > 1 or step or budget or rng.random() < 0.3 else "batch"
         )
         job["model.loss.kl_estimate"] = rng.choice(["full", "adaptive"])
+    if size > 3 and rng.random() < 0.25:
+        rows = _as_chats(rows)
+        job["data.group_by_conversation"] = rng.random() < 0.7
+        job["data.rating_covers"] = rng.choice(["turn", "exchange"])
     rows = [row | {"user": at // 2, "day": at, "topic": "ab"[at % 2], "weight": 1.5} for at, row in enumerate(rows)]
     job["data.train"] = str(ranks.write_rows(folder / f"{seed}.jsonl", rows))
     if size > 7 and rng.random() < 0.3:
@@ -99,6 +104,26 @@ def draw(seed: int, policy: str, folder: Path) -> Job:
     )
 
 
+def _as_chats(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Return the rows as logs of two exchanges each. A pair becomes a retry."""
+    chats = []
+    for start in range(0, len(rows), 2):
+        turns: list[dict[str, Any]] = []
+        for row in rows[start : start + 2]:
+            question = len(turns)
+            turns.append({"role": "user", "content": row["prompt"], "parent_id": question - 1 if question else None})
+            replies = (
+                [(row["rejected"], False), (row["chosen"], True)]
+                if "chosen" in row
+                else [(row["completion"], row["label"])]
+            )
+            turns += [
+                {"role": "assistant", "content": text, "rating": good, "parent_id": question} for text, good in replies
+            ]
+        chats.append({"messages": [turn | {"id": at} for at, turn in enumerate(turns)]})
+    return chats
+
+
 def _draw_reading(rng: random.Random, *, holds_out: bool) -> dict[str, Any]:
     """Return the settings that decide how rows are read, held out and judged."""
     choices = {
@@ -108,11 +133,14 @@ def _draw_reading(rng: random.Random, *, holds_out: bool) -> dict[str, Any]:
         "data.unrated": "desirable",
         "data.max_length": 90,
         "report.retain": "demo[:4]",
-        "report.judge_length": "keep",
     }
     if holds_out:
         choices |= {"data.hold_out_by": "user", "data.hold_out_latest": "day"}
-    return {name: value for name, value in choices.items() if rng.random() < 0.15}
+    drawn = {name: value for name, value in choices.items() if rng.random() < 0.15}
+    if rng.random() < 0.1:
+        drawn |= {"report.judge": "tests.report.judges.vowels", "report.prompts": 2, "report.max_new_tokens": 2}
+        drawn["report.judge_length"] = rng.choice(["control", "keep"])
+    return drawn
 
 
 def in_store(environment: dict[str, str], work: Callable[..., Any], root: str, options: dict[str, Any]) -> Any:
@@ -143,9 +171,7 @@ def attempt(job: Job, start: Callable[..., list[Any]]) -> tuple[list[Any], str]:
         log = Path(options["data.train"])
         rows = log.read_text()
         if job.edit == "relabelled":
-            log.write_text(
-                rows.replace('"completion": "', '"completion": "So ').replace('"chosen": "', '"chosen": "So ')
-            )
+            log.write_text(re.sub(r'("(completion|chosen|content)": ")', r"\1So ", rows))
             assert all("data" in str(rank.error) for rank in start(ranks.run, options)), "other rows were resumed"
         if job.edit == "moved":
             options["data.train"] = str(log.with_suffix(".moved.jsonl"))

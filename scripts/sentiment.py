@@ -45,7 +45,7 @@ Rows = list[dict[str, Any]]
 
 def command(name: str, options: dict[str, Any]) -> None:
     """`lit-align NAME --KEY=VALUE ...`, in this process."""
-    CLI([name, "--trainer.devices=1", *(f"--{key}={value}" for key, value in options.items())])
+    CLI([name, "--trainer.devices=1", "--report.require=none", *(f"--{key}={value}" for key, value in options.items())])
 
 
 def read(path: Path) -> Rows:
@@ -84,8 +84,8 @@ class Experiment:
             command("sample", {"model.policy": model, "data.train": prompts, "output": output} | options)
         return read(output)
 
-    def from_start(self, thirds: int = ROUNDS) -> Rows:
-        return [row for i in range(thirds) for row in self.sample(POLICY, self.thirds[i], f"start{i}", SAMPLES, i)]
+    def from_start(self) -> Rows:
+        return [row for i in range(ROUNDS) for row in self.sample(POLICY, self.thirds[i], f"start{i}", SAMPLES, i)]
 
     def fit(self, model: str, rows: Rows, name: str, steps: int, options: dict[str, Any]) -> str:
         root = self.folder / name
@@ -98,6 +98,16 @@ class Experiment:
             command("fit", {"model.policy": model, "model.cache_reference": "true"} | data | run | options)
         return str(trained)
 
+    def rounds(self, name: str, options: dict[str, Any]) -> str:
+        """Return the last model of `rounds`. Each samples for a third as many openings, beside those that it holds out."""
+        openings = [*self.thirds[0], *self.thirds[1][: len(self.thirds[0]) // 3]]
+        prompts = write(self.folder / "prompts.jsonl", [{"prompt": opening} for opening in openings])
+        sampling = {"n": SAMPLES, "judge": JUDGE, "max_new_tokens": NEW_TOKENS, "seed_everything": 10 * self.seed}
+        run = {"trainer.max_steps": self.args.steps // ROUNDS, "trainer.max_epochs": -1}
+        where = {"model.policy": POLICY, "data.train": prompts, "rounds": ROUNDS, "output": self.folder / name}
+        command("rounds", where | sampling | run | options)
+        return json.loads((self.folder / name / "rounds.json").read_bytes())["rounds"][-1]["model"]
+
     def align(self, run: str, name: str) -> str:
         """Every run judges the same number of replies, and takes the same number of steps of equally many."""
         args = self.args
@@ -108,11 +118,7 @@ class Experiment:
         if run == "one-round":
             return self.fit(POLICY, self.from_start(), name, args.steps // ROUNDS * ROUNDS, dpo)
         if run == "three-rounds":
-            model = POLICY
-            for i, openings in enumerate(self.thirds):
-                rows = self.sample(model, openings, f"{name}.{i}", SAMPLES, i) if i else self.from_start(1)
-                model = self.fit(model, rows, f"{name}.{i}", args.steps // ROUNDS, dpo)
-            return model
+            return self.rounds(name, dpo)
         rows = clear_pairs(self.from_start())
         if run == "dpo":
             return self.fit(POLICY, rows, name, args.steps, dpo)
@@ -157,7 +163,8 @@ def measure(trained: str, rows: Rows) -> Rows:
     models = [AutoModelForCausalLM.from_pretrained(name) for name in (trained, POLICY) if trained != POLICY]
     measured = []
     for row in rows:
-        prompt, reply, kl = tokenizer.encode(row["prompt"]), tokenizer.encode(row["completions"][0]), 0.0
+        prompt, kl = tokenizer.encode(row["prompt"]), 0.0
+        reply = row["completion_ids"][0][: -1 if row["ended"][0] else None]
         if models:
             ids = torch.tensor([prompt + reply[: NEW_TOKENS - 1]])
             drawn = ids.size(1) - len(prompt) + 1

@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 from contextlib import closing
@@ -7,6 +8,8 @@ _cache = tempfile.TemporaryDirectory(prefix="lit_align_tests_")
 os.environ["HF_DATASETS_CACHE"] = _cache.name
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["OMP_NUM_THREADS"] = "1"
+
+gc.set_threshold(200_000)
 
 import pytest  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
@@ -18,6 +21,13 @@ settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def quick_collections():
+    """A run forces several collections, and each would walk all that was ever imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -3,6 +3,7 @@
 import html
 import json
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -106,6 +107,12 @@ def earlier_step(settings: dict[str, Any]) -> int | None:
 
 
 def fill(template: str, values: dict[str, Any], **more: Any) -> str:
+    """Return a page's template, filled in."""
+    return _templates().get_template(template).render(values, **more)
+
+
+@cache
+def _templates() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.ChoiceLoader([jinja2.PackageLoader("lit_align", part) for part in ("_report", "_sweep")]),
         autoescape=True,  # text from data and models stays text
@@ -114,7 +121,7 @@ def fill(template: str, values: dict[str, Any], **more: Any) -> str:
         lstrip_blocks=True,
     )
     environment.filters["show"], environment.globals["box"] = stats.show, charts
-    return environment.get_template(template).render(values, **more)
+    return environment
 
 
 def _data_facts(split: Split) -> dict[str, Any]:
