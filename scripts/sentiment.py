@@ -99,7 +99,7 @@ class Experiment:
         return str(trained)
 
     def rounds(self, name: str, options: dict[str, Any]) -> str:
-        """Return the last model of `rounds`. Each samples for a third as many openings, beside those that it holds out."""
+        """Return the last model of `rounds`. Each samples for a third of the openings, and more are held out."""
         openings = [*self.thirds[0], *self.thirds[1][: len(self.thirds[0]) // 3]]
         prompts = write(self.folder / "prompts.jsonl", [{"prompt": opening} for opening in openings])
         sampling = {"n": SAMPLES, "judge": JUDGE, "max_new_tokens": NEW_TOKENS, "seed_everything": 10 * self.seed}

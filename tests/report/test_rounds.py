@@ -71,7 +71,10 @@ def test_rounds_learn_what_the_judge_wants_and_go_on_after_a_kill_in_any_phase(r
 
 
 def test_rounds_stop_at_the_first_that_is_worse(rounds, tmp_path):
-    done = rounds("out", **{"report.judge": f"{judges.__name__}.other_letters", "rounds": 4, "max_new_tokens": 8})
+    done = rounds(
+        "out",
+        **{"report.judge": f"{judges.__name__}.other_letters", "rounds": 4, "report.prompts": 1, "max_new_tokens": 8},
+    )
     assert done.error is None
     result = read(tmp_path / "out")
     verdicts = [each["verdict"] for each in result["rounds"]]
