@@ -21,7 +21,6 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RUNS = {
     "full": ["--model.learning_rate=5e-6"],
     "lora": ["--model.learning_rate=5e-5", "--model.lora={r: 16}"],
-    "bf16": ["--model.learning_rate=5e-6", "--trainer.precision=bf16-mixed"],
 }
 
 
@@ -31,8 +30,8 @@ def lit_align(*arguments: str) -> None:
 
 @torch.no_grad()
 def margin(source: str | Path, split: Split) -> float:
-    """Return the mean of the chosen reply's log-probability less the rejected one's, in bfloat16."""
-    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16)
+    """Return the mean of the chosen reply's log-probability less the rejected one's, with bfloat16 weights."""
+    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16).float()  # a CPU is slow in bfloat16
     total = 0.0
     for row in (split[i] for i in range(len(split))):
         for sign, reply in ((1, row.side("reply")), (-1, row.side("rejected"))):
@@ -55,7 +54,7 @@ def train_and_export(name: str, root: Path) -> tuple[float, dict[str, Path]]:
     in_root = f"--trainer.default_root_dir={root}"
     model = [f"--model.policy={MODEL}", "--model.loss=DPO", *RUNS[name]]
     length = ["--data.batch_size=4", "--trainer.max_steps=20", "--report.prompts=0", "--report.require=none"]
-    lit_align("fit", in_root, "--data.train=demo", *model, *length)
+    lit_align("fit", in_root, "--data.train=demo", "--data.val_fraction=0.1", *model, *length)
     run = root / "lightning_logs" / "version_0"
     merge = ["--merge"] if name == "lora" else []
     lit_align("export", in_root, "--ckpt_path=last", f"--output={root / 'export'}", *merge)
@@ -68,7 +67,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", nargs="+", choices=RUNS, default=list(RUNS))
     names = parser.parse_args().runs
-    data = PreferenceDataModule("demo")
+    data = PreferenceDataModule("demo", val_fraction=0.1)
     data.prepare_splits("fit", AlignmentModule(MODEL, loss=DPO()).batch_spec)
     split = data.splits["val"]
     start = margin(MODEL, split)

@@ -122,9 +122,12 @@ class RunEvidence:
             found["problems"].append(f"The check of the export was skipped: {shortage}.")
             return
         load_export = partial(self._load_export, device, dtype, reading_options(for_base(state.settings.model_kwargs)))
-        served_after = Contender("the export", load_export, module.tokenizer, before.split)
+        # Most CPUs compute in half precision ten times as slowly. What an export can lose, it loses in its weights.
+        in_fp32 = state.placement.compute_dtype == torch.float32 and (device.type == "cpu" or dtype == torch.float32)
+        load_served = (lambda: load_export().float()) if in_fp32 and not state.settings.quantize else load_export
+        served_after = Contender("the export", load_served, module.tokenizer, before.split)
         served_before = replace(before, load=partial(self._load_start, device, dtype), validated=None)
-        if dtype == state.placement.compute_dtype == torch.float32:
+        if in_fp32:
             served_before = before
         with evidence.checking("The check of the export", found):
             served = (served_before, served_after)
