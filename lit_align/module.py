@@ -26,7 +26,7 @@ from lit_align._lightning import life_cycle, run
 from lit_align._lightning.models import Models
 from lit_align._lightning.optimizer import Optimization, Schedule, checked_rate
 from lit_align._lightning.optimizer_choice import OptimizerName
-from lit_align._lightning.patches import old_package, shipped_callbacks
+from lit_align._lightning.patches import mesh, old_package, shipped_callbacks
 from lit_align._lightning.run_state import RunState
 from lit_align._lightning.saved_state import SavedState
 from lit_align._lightning.scoring import Scoring
@@ -57,7 +57,8 @@ class AlignmentModule(L.LightningModule):
         lora: peft's LoRA settings, as a mapping or a `LoraConfig`. By default on all linear layers.
         quantize: Load the frozen base through bitsandbytes. Needs LoRA.
         cache_reference: Score the reference first, store the scores for later runs, and free it.
-        gradient_checkpointing: Recompute activations in backward, to save memory.
+        gradient_checkpointing: Recompute activations in backward, to save memory. A share such as 0.5 does so for
+            that share of the layers. "offload" also moves each layer's input to the host.
         model_kwargs: Passed to `from_pretrained`.
         chat_template_kwargs: Passed to the chat template. A row's column of that name goes over it.
         compile: Compile the model's repeated parts.
@@ -80,7 +81,7 @@ class AlignmentModule(L.LightningModule):
         lora: dict[str, Any] | None = None,
         quantize: Literal["4bit", "8bit"] | None = None,
         cache_reference: bool = False,
-        gradient_checkpointing: bool = False,
+        gradient_checkpointing: bool | float | Literal["offload"] = False,
         model_kwargs: dict[str, Any] | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
         compile: bool = False,
@@ -267,6 +268,7 @@ class AlignmentModule(L.LightningModule):
             self._scoring = run.start(self._trainer, self._models, self, inside_step=inside_step)
             if not self._models.reference.inside_policy:
                 self.reference = self._models.reference.frozen.model  # None, if the cache has replaced it
+                self._models.collect_freed_reference()
         return self._scoring
 
     def configure_optimizers(self) -> Any:
@@ -350,6 +352,7 @@ class AlignmentModule(L.LightningModule):
         super().__setattr__(name, value)
         if name == "trainer" and isinstance(value, L.Trainer):  # no hook runs on all ranks before callbacks are set up
             shipped_callbacks.adapt(value)
+            mesh.refuse_tensor_parallelism(value)
 
     def _set_hparams(self, hp: Any) -> None:
         """A subclass's `save_hyperparameters` adds its own arguments. Ours stay plain values, as a checkpoint needs."""

@@ -73,7 +73,7 @@ def draw(seed: int, policy: str, folder: Path) -> Job:
         "data.group_by_prompt": rng.random() < 0.2,
         "model.lora": {"r": 2} if rng.random() < 0.2 else None,
         "model.cache_reference": rng.random() < 0.3,
-        "model.gradient_checkpointing": rng.random() < 0.3,
+        "model.gradient_checkpointing": rng.choice([False, False, False, True, 0.5, "offload"]),
         "trainer.gradient_clip_val": rng.choice([0, 0.5]),
         "trainer.enable_checkpointing": rng.random() < 0.5,
     }

@@ -17,7 +17,7 @@ PRIVATE = {
     "lightning.pytorch.callbacks.EarlyStopping": "_should_skip_check",
     "lightning.pytorch.loggers.CSVLogger": "_version _prefix",
     "lightning.pytorch.strategies.DeepSpeedStrategy": "_config_initialized _format_config _optimizers init_deepspeed",
-    "lightning.pytorch.strategies.ModelParallelStrategy": "_device_mesh",
+    "lightning.pytorch.strategies.ModelParallelStrategy": "_device_mesh _tensor_parallel_size",
     "lightning.pytorch.cli.LightningCLI": "_add_subcommands _add_arguments _subcommand_parsers _parse_ckpt_path "
     "_run_subcommand _set_seed _parser",
     "lightning.fabric.utilities.cloud_io": "_load",
@@ -26,7 +26,7 @@ PRIVATE = {
     "jsonargparse._typehints": "resolve_class_path_by_name",
     "deepspeed.runtime.engine.DeepSpeedEngine": "_get_zero_frozen_param_attributes load_module_state_dict "
     "scale_wrt_gas",
-    "peft.tuners.tuners_utils.BaseTunerLayer": "_active_adapter _disable_adapters",
+    "peft.tuners.tuners_utils.BaseTunerLayer": "_cast_input_dtype _active_adapter _disable_adapters",
     "peft.utils.AuxiliaryTrainingWrapper": "_active_adapter _disable_adapters",
     "transformers.modeling_utils.PreTrainedModel": "_keep_in_fp32_modules_strict _keys_to_ignore_on_load_unexpected "
     "_no_split_modules",

@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -36,12 +37,17 @@ def on_all_ranks(holds: bool, device: torch.device, world_size: int) -> bool:
     return not sum_ranks(torch.tensor(int(not holds), device=device), world_size).item()
 
 
-def gather_ranks(value: T, world_size: int) -> list[T]:
+def gather_ranks(value: T, world_size: int, group: Any = None) -> list[T]:
     """Each rank's value, on all ranks."""
     values = [value] * world_size
     if world_size > 1:
-        torch.distributed.all_gather_object(values, value)
+        torch.distributed.all_gather_object(values, value, group)
     return values
+
+
+def patient_group(world_size: int) -> Any:
+    """Return a process group for waits that may pass NCCL's limit of half an hour. All ranks call this together."""
+    return torch.distributed.new_group(backend="gloo", timeout=timedelta(days=7)) if world_size > 1 else None
 
 
 def from_first_rank(value: T, device: torch.device, world_size: int) -> T:

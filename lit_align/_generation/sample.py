@@ -17,7 +17,7 @@ from lit_align._core.batch import BatchSpec
 from lit_align._core.errors import UserError
 from lit_align._core.identity import hash_of
 from lit_align._core.plain_values import plain_value
-from lit_align._core.ranks import gather_ranks, is_first_rank, launcher_plugins
+from lit_align._core.ranks import gather_ranks, is_first_rank, launcher_plugins, patient_group
 from lit_align._core.remote import shown
 from lit_align._core.secrets import without_secrets
 from lit_align._core.storage import located, new_output
@@ -54,6 +54,7 @@ def sample(
         prompts = _prompts_as_text(spec, data) if given.server else _prompts_as_tokens(spec, data, options)
         fabric = L.Fabric(**placing, plugins=[*launcher_plugins()])
         fabric.launch()
+        group = patient_group(fabric.world_size)
         judge = Judge(judging, fabric.device) if judging else None
         output = located(given.output)
         if given.server:
@@ -71,12 +72,13 @@ def sample(
                 settings.policy, spec.tokenizer, fabric.device, dtype, settings.quantize, settings.model_kwargs
             )
             answering = partial(answer, model, spec.tokenizer, given.batch_tokens)
-        _fill(journal, fabric, answering, judge, prompts, options)
+        _fill(journal, fabric, group, answering, judge, prompts, options)
 
 
 def _fill(
     journal: Journal,
     fabric: L.Fabric,
+    group: Any,
     answering: Callable[[list[Asked], Options], list[Answered]],
     judge: Judge | None,
     prompts: list[Asked],
@@ -84,11 +86,12 @@ def _fill(
 ) -> None:
     """Answer the chunks that the journal lacks, and write the output."""
     chunks = [prompts[at : at + options.chunk_size] for at in range(0, len(prompts), options.chunk_size)]
-    done = fabric.broadcast(journal.open() if fabric.is_global_zero else 0)
+    gather: Callable[[Any], list[Any]] = partial(gather_ranks, world_size=fabric.world_size, group=group)
+    done: int = gather(journal.open() if fabric.is_global_zero else 0)[0]
     for start in range(done, len(chunks), fabric.world_size):
         fabric.print(f"Sampling: {start * options.chunk_size:,} of {len(prompts):,} prompts are done", flush=True)
         mine = chunks[start + fabric.global_rank] if start + fabric.global_rank < len(chunks) else []
-        for chunk in gather_ranks(mine and scored_by(judge, mine, answering(mine, options)), fabric.world_size):
+        for chunk in gather(mine and scored_by(judge, mine, answering(mine, options))):
             if chunk and fabric.is_global_zero:
                 journal.add(chunk)
     if fabric.is_global_zero:
@@ -99,7 +102,7 @@ def _fill(
         rows = [source.own_columns() | source.columns() | own for source, own in zip(sources, columns, strict=True)]
         journal.finish(rows := [row for row in rows if row["completions"]])
         print(f"Wrote {len(rows):,} rows of {options.n} replies to {shown(journal.output)}", *summary, sep="\n")
-    fabric.barrier()
+    gather(None)
 
 
 def _prompts_as_text(spec: BatchSpec | None, settings: DataSettings) -> list[Asked]:

@@ -28,7 +28,7 @@ def explain(error: BaseException, models: Models, data: PreparedData | None) -> 
     remedies = {
         f"{budget}, with data.global_batch_size: the same updates in smaller passes": data is not None,
         "smaller batches, with a higher trainer.accumulate_grad_batches": data is None,
-        "model.gradient_checkpointing: true": not settings.gradient_checkpointing,
+        "model.gradient_checkpointing: true": settings.gradient_checkpointing not in (True, "offload"),
         "model.cache_reference: true, which frees the reference before training": second_model and data is not None,
         "trainer.precision: bf16-mixed": placement.precision == "32-true" and placement.device.type != "cpu",
         "trainer.strategy: deepspeed_stage_3 or fsdp2, on several devices": not (
@@ -36,6 +36,9 @@ def explain(error: BaseException, models: Models, data: PreparedData | None) -> 
         ),
         "model.lora: {r: 16, lora_alpha: 32}": not settings.adapted,
         "model.quantize: 4bit, with LoRA": not (settings.quantize or placement.sharded),
+        "model.gradient_checkpointing: offload, for very long rows": (
+            settings.gradient_checkpointing != "offload" and placement.device.type != "cpu"
+        ),
         "data.max_length, which cuts the longest rows": data is not None,
     }
     lines = [f"  {number}. {text}" for number, text in enumerate(filter(remedies.get, remedies), 1)]

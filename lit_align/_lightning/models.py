@@ -1,5 +1,6 @@
 """Loads the policy and its reference, and places them for a run."""
 
+import gc
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from lit_align._checkpoint import reading
 from lit_align._core.batch import PreparedData, Rows, Side
 from lit_align._core.errors import UserError
 from lit_align._core.plain_values import plain_value
-from lit_align._core.ranks import from_first_rank
+from lit_align._core.ranks import gather_ranks, patient_group
 from lit_align._export.config_files import ModelSource
 from lit_align._lightning.scoring import Scoring
 from lit_align._models import lora_checks, precision, sharding
@@ -165,6 +166,11 @@ class Models:
             scoring.require_equal_start()
         return scoring
 
+    def collect_freed_reference(self) -> None:
+        """Free a reference that the cache has replaced. FSDP2's hooks hold it in a cycle."""
+        if self.placement.fsdp and self.reference.caches:
+            gc.collect()
+
     def _check_lora(self, policy: nn.Module) -> None:
         """Refuse an adapter that is not what its settings say. A stored run goes on with the adapter that it has."""
         if self._from_checkpoint:
@@ -196,5 +202,6 @@ class Models:
 
 def _fingerprint(source: Any, model_kwargs: dict[str, Any], placement: Placement) -> str:
     """Return a model's fingerprint on all ranks. Only the first reads its files."""
+    group = patient_group(placement.world_size) if placement.device.type == "cuda" else None  # reading may take long
     found = fingerprint(source, model_kwargs) if placement.rank == 0 or not is_name(source) else ""
-    return from_first_rank(found, placement.device, placement.world_size)
+    return gather_ranks(found, placement.world_size, group)[0]

@@ -12,6 +12,7 @@ from torch import nn
 from lit_align._core.errors import UserError
 from lit_align._models import (
     adapters,
+    checkpointing,
     compiled,
     frozen,
     load,
@@ -61,10 +62,11 @@ def build_policy(
         precision.cast(model, placement.compute_dtype)  # peft makes adapters in fp32, and sharding takes one dtype only
     if trains and settings.adapted:
         precision.join_saved_modules(model)
+        precision.skip_input_casts(model)
     if trains:
         frozen.record(load.uncompiled(model), buffers=settings.adapted)
     if settings.gradient_checkpointing:
-        enable_checkpointing(model)
+        checkpointing.enable(model, settings.gradient_checkpointing, sharded=placement.sharded)
     _compile(model, settings, placement)
     # Lightning never calls train(), and in eval mode gradient checkpointing is silently off.
     return _without_dropout(model).train()
@@ -112,13 +114,6 @@ def _compile(model: nn.Module, settings: ModelSettings, placement: Placement) ->
         )
     elif settings.compile:
         compiled.compile_parts(model)
-
-
-def enable_checkpointing(model: Any) -> None:
-    if not getattr(model, "supports_gradient_checkpointing", False):
-        raise UserError(f"{type(model).__name__} does not support model.gradient_checkpointing.")
-    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable  # renamed
-    enable({"use_reentrant": False})
 
 
 def build_reference(settings: ModelSettings, placement: Placement) -> nn.Module:

@@ -77,3 +77,17 @@ def _cast_output(dtype: torch.dtype, _layer: nn.Module, _inputs: tuple, output: 
     if isinstance(output, Tensor) and output.is_floating_point():
         return output.to(dtype)
     return output
+
+
+def skip_input_casts(model: nn.Module) -> None:
+    """Have LoRA layers keep their input as it is under autocast. peft casts it to fp32, and autocast casts it back."""
+    from peft.tuners.lora import LoraLayer
+
+    layer: Any
+    for layer in model.modules():
+        if isinstance(layer, LoraLayer) and not any(layer.use_dora.values()):
+            layer._cast_input_dtype = _cast_unless_autocast  # noqa: SLF001  peft's own switch ignores autocast
+
+
+def _cast_unless_autocast(value: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    return value if value is None or torch.is_autocast_enabled(value.device.type) else value.to(dtype)

@@ -8,7 +8,7 @@ from torch import nn
 
 from lit_align._core.errors import UserError
 from lit_align._core.plain_values import name_of, plain_value
-from lit_align._models import load, lora, precision, quantized, towers
+from lit_align._models import checkpointing, load, lora, precision, quantized, towers
 from lit_align._models.commits import Commits
 from lit_align._models.placement import Placement
 from lit_align._models.tokenizer import load_tokenizer
@@ -22,7 +22,7 @@ class ModelSettings:
     reference: Any = None
     lora: dict[str, Any] | None = None
     quantize: str | None = None
-    gradient_checkpointing: bool = False
+    gradient_checkpointing: checkpointing.Checkpointing = False
     given_kwargs: dict[str, Any] = field(default_factory=dict)  # `model.model_kwargs`
     cache_reference: bool = False
     tokenizer: Any = None
@@ -41,6 +41,7 @@ class ModelSettings:
         """Refuse what cannot work, before any weights load."""
         if not (load.is_name(self.policy) or isinstance(self.policy, nn.Module)):
             raise UserError("Give `policy`: a name, folder or model. A checkpoint cannot recall a model object.")
+        checkpointing.check(self.gradient_checkpointing)
         if self.lora is not None:
             lora.lora_config(self.lora)
         if placement:

@@ -32,7 +32,8 @@ class Pass:
         self.config = model.config.get_text_config()
         # Some releases of transformers drop the soft cap under SDPA. Score the model as it runs for its user.
         self.capped = self.config._attn_implementation != "sdpa"  # noqa: SLF001  transformers has no public name for it
-        self.tempered = [module for module in model.modules() if layers.is_tempered(module)]
+        self.modules = list(model.modules())
+        self.tempered = [module for module in self.modules if layers.is_tempered(module)]
         self.recurrent = {file: recurrent.replacements(file, stream) for file in recurrent.sources(model)}
         self.windows: list[int | None] = []  # what each attention call was told
         self.unknown: set[str] = set()  # arguments of attention that we cannot honour
@@ -48,7 +49,7 @@ class Pass:
             stack.enter_context(longrope.by_row(model, stream.long_tokens))
             if head:
                 stack.enter_context(head.as_logps(model, lambda hidden: hidden[0], stream.targets))
-            for module in model.modules():
+            for module in self.modules:
                 if checkpoint := vars(module).get("_gradient_checkpointing_func"):
                     stack.enter_context(patched(module, "_gradient_checkpointing_func", self._replayed(checkpoint)))
             output = model(

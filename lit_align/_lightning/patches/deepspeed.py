@@ -1,10 +1,12 @@
 """What the module must mend under any DeepSpeed strategy, Lightning's stock one included."""
 
+import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import lightning as L
+import torch
 from lightning.pytorch.strategies import DeepSpeedStrategy
 
 from lit_align._core.errors import UserError
@@ -24,8 +26,27 @@ def before_engine(strategy: Any, optimizer: Any, schedule: Any) -> None:
         raise UserError("With an optimizer in the DeepSpeed config, put the scheduler there too.")
     strategy.exclude_frozen_parameters = False  # the module's `state_dict` says what a checkpoint holds
     strategy.init_deepspeed = partial(_make_engine, strategy)
+    _mend_defaults(strategy.config)
     strategy.config.setdefault("zero_allow_untested_optimizer", True)
     strategy.config.setdefault("zero_force_ds_cpu_optimizer", False)  # torch's fused AdamW needs no compiler
+
+
+def _mend_defaults(config: dict[str, Any]) -> None:
+    """Replace those of Lightning's and DeepSpeed's defaults that cost memory, precision or speed."""
+    zero = config.get("zero_optimization", {})
+    if zero.get("sub_group_size") == 10**12:  # Lightning's. The optimizer would hold a whole shard's copy at once
+        zero["sub_group_size"] = 10**9
+    if zero.get("stage") == 3 and config.get("bf16", {}).get("enabled"):  # or micro-steps would be summed in bf16
+        config.setdefault("data_types", {}).setdefault("grad_accum_dtype", "fp32")
+    if zero.get("offload_optimizer", {}).get("device") == "cpu" and torch.cuda.is_available():
+        zero["offload_optimizer"]["pin_memory"] = True
+        torch.set_num_threads(_share_of_the_cores())  # launchers give each rank one thread
+
+
+def _share_of_the_cores() -> int:
+    """Return this rank's cores. SLURM may have bound it to its share already."""
+    allowed = len(os.sched_getaffinity(0))
+    return max(1, min(allowed, (os.cpu_count() or 1) // torch.cuda.device_count()))
 
 
 def _make_engine(strategy: Any) -> None:
