@@ -30,7 +30,7 @@ from torch.utils._pytree import tree_leaves
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from lit_align._core.batch import Completion, Prompt, Request
-from lit_align._models import build, load, sharding
+from lit_align._models import build, checkpointing, load, sharding
 from lit_align._models.placement import Placement
 from lit_align._models.settings import ModelSettings
 from lit_align._reference.frozen_model import FrozenModel
@@ -145,6 +145,7 @@ def _faked(job: Job) -> Iterator[LiveBytes]:
             stack.enter_context(patch.object(sharding, "_fill_from_rank_zero", lambda *_: None))
         stack.enter_context(patch.object(torch.UntypedStorage, "resize_", resized))
         stack.enter_context(patch.dict(head.CHUNK, clear=True))
+        stack.enter_context(patch.object(checkpointing, "has_accelerator", lambda: True))
         stack.enter_context(patch.object(head, "_product", lambda a, b: torch.ops.aten.mm.dtype(a, b, torch.float32)))
         stack.enter_context(patch.object(head, "_factor", lambda tile, dtype: tile.to(dtype)))
         stack.enter_context(
@@ -271,9 +272,8 @@ def main() -> None:
             flush=True,
         )
         if result.seconds:
-            print(
-                f"  Estimated on an H100: {result.seconds:.2f} s, {result.kernels:,} kernels, {result.utilisation:.0%} used"
-            )
+            estimate = f"{result.seconds:.2f} s, {result.kernels:,} kernels, {result.utilisation:.0%} utilisation"
+            print(f"  Estimated on an H100: {estimate}")
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ def enable(model: Any, setting: Checkpointing, *, sharded: bool) -> None:
     if not getattr(model, "supports_gradient_checkpointing", False):
         raise UserError(f"{type(model).__name__} does not support model.gradient_checkpointing.")
     turn_on = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable  # renamed
-    turn_on({"use_reentrant": False}, **{"offload": True} if setting == "offload" else {})
+    turn_on({"use_reentrant": False}, **{"offload": True} if setting == "offload" and has_accelerator() else {})
     layers = _text_layers(model)
     if isinstance(setting, str):
         # Ranks hold different numbers of tokens, and a sharded module must be called equally often on all.
@@ -36,6 +36,11 @@ def enable(model: Any, setting: Checkpointing, *, sharded: bool) -> None:
         return
     for number, layer in enumerate(layers):
         layer.gradient_checkpointing = round((number + 1) * setting) > round(number * setting)
+
+
+def has_accelerator() -> bool:
+    """Return whether there is a device to move activations off."""
+    return torch.accelerator.is_available()
 
 
 def _text_layers(model: Any) -> list[Any]:
