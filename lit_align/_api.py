@@ -81,6 +81,7 @@ def loading_of(module: AlignmentModule, device: torch.device, precision: str) ->
         tokenizer=settings.tokenizer if module.policy is None else module.tokenizer,
         chat_template=settings.chat_template if module.policy is None else None,
         chat_template_kwargs=settings.chat_template_kwargs,
+        processor_kwargs=settings.processor_kwargs,
         quantize=settings.quantize,
         model_kwargs=settings.given_kwargs,
         supervised=is_supervised(module.loss),

@@ -61,6 +61,7 @@ class AlignmentModule(L.LightningModule):
             that share of the layers. "offload" also moves each layer's input to the host.
         model_kwargs: Passed to `from_pretrained`.
         chat_template_kwargs: Passed to the chat template. A row's column of that name goes over it.
+        processor_kwargs: Passed to the processor of a model that takes images.
         compile: Compile the model's repeated parts.
         warmup: Steps of warm-up, or a share of the run when below 1.
         weight_decay: Of the default optimizer, or of one that is given by its short name.
@@ -88,6 +89,7 @@ class AlignmentModule(L.LightningModule):
         warmup: float = 10,
         weight_decay: float = 0.0,
         lr_floor: float = 0.0,
+        processor_kwargs: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
         old_package.explain_mixed_imports()
@@ -106,6 +108,7 @@ class AlignmentModule(L.LightningModule):
             chat_template=chat_template,
             chat_template_kwargs=chat_template_kwargs,
             compile=compile,
+            processor_kwargs=processor_kwargs,
         )
         settings.check()
         self.policy: Any = None  # both are loaded by `configure_model`, where a strategy can shard them

@@ -12,6 +12,8 @@ from typing import Any
 import jinja2
 
 from lit_align._chat.control_tokens import TAG, THINK_NAME, Tags, with_guards_restored
+from lit_align._core import images
+from lit_align._core.images import Vision
 
 Turn = dict[str, Any]
 
@@ -33,8 +35,15 @@ class TemplateError(Exception):
 class Template:
     """A tokenizer's chat template. `day` is the date that it writes, and `options` are its own variables."""
 
-    def __init__(self, tokenizer: Any, day: str | None = None, options: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        day: str | None = None,
+        options: Mapping[str, Any] | None = None,
+        vision: Vision | None = None,
+    ) -> None:
         self.tokenizer, self.options = tokenizer, dict(options or {})
+        self._vision = vision
         self._preamble = _clock_set_to(day, str(tokenizer.chat_template)) if day else ""
         self._special = {
             token for token in (*tokenizer.all_special_tokens, *tokenizer.get_added_vocab()) if token.strip()
@@ -173,8 +182,29 @@ class Template:
         return next(written, spellings[0])
 
     def _apply(self, turns: list[Turn], options: dict[str, Any], opening: bool = False) -> str:
+        keys = [key for turn in turns for key in images.keys_in(turn["content"] or "")] if self._vision else []
+        if self._vision and keys:
+            return self._apply_with_images(self._vision, keys, turns, options, opening)
         if self._in_blocks:
             turns = [turn | {"content": [{"type": "text", "text": turn["content"] or ""}]} for turn in turns]
+        return self._render(turns, options, opening)
+
+    def _apply_with_images(
+        self, vision: Vision, keys: list[str], turns: list[Turn], options: dict[str, Any], opening: bool
+    ) -> str:
+        """Return the text with each image spelled out as the processor does."""
+
+        def in_parts(turn: Turn) -> Turn:
+            text = turn["content"] or ""
+            parts = images.as_parts(text, lambda _: {"type": "image"}) or [{"type": "text", "text": ""}]
+            return turn | {"content": parts} if self._in_blocks or images.keys_in(text) else turn
+
+        first, *rest = self._render([in_parts(turn) for turn in turns], options, opening).split(vision.placeholder)
+        if len(rest) != len(keys):
+            raise TemplateError(f"it writes {len(rest)} of {len(keys)} images")
+        return first + "".join(vision.spelling(key).text + text for key, text in zip(keys, rest, strict=True))
+
+    def _render(self, turns: list[Turn], options: dict[str, Any], opening: bool) -> str:
         try:
             template = self._preamble + self.tokenizer.get_chat_template(tools=options.get("tools"))
             text = self.tokenizer.apply_chat_template(

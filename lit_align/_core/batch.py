@@ -9,6 +9,8 @@ from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 import numpy as np
 import torch
 
+from lit_align._core.images import Image, Vision
+
 
 @dataclass(frozen=True)
 class BatchSpec:
@@ -21,6 +23,7 @@ class BatchSpec:
     label_weights: tuple[float, float] = (1.0, 1.0)  # the loss's, of desirable and undesirable rows
     supervised: bool = False  # the loss learns from desirable replies alone, so a row needs no label
     chat_template_kwargs: Mapping[str, Any] | None = None
+    vision: Vision | None = None  # of a model that takes images
 
 
 @runtime_checkable
@@ -35,7 +38,13 @@ class NeedsBatches(Protocol):
 class Prompt:
     """What a reply is scored behind. Two prompts are the same exactly when their keys are."""
 
-    ids: np.ndarray  # at least one token
+    ids: np.ndarray  # at least one token. Those of an image are negative, and drawn from a hash of its content
+    images: tuple[Image, ...] = ()
+
+    @property
+    def tokens(self) -> np.ndarray:
+        """The ids that the model is fed."""
+        return np.where(self.ids < 0, self.images[0].vision.token, self.ids) if self.images else self.ids
 
     @cached_property
     def key(self) -> bytes:
@@ -43,6 +52,11 @@ class Prompt:
 
     def __len__(self) -> int:
         return len(self.ids)
+
+
+def prompt_of(ids: np.ndarray, keys: Sequence[str], vision: Vision | None) -> Prompt:
+    """Return a prompt with the images of these keys."""
+    return Prompt(ids, tuple(Image(key, vision) for key in keys) if vision else ())
 
 
 class Completion(NamedTuple):
@@ -129,6 +143,7 @@ class MicroStep(NamedTuple):
     accumulation: int  # micro-steps in it
     step_index: tuple[int, ...] = ()  # the rows of the whole optimizer step, in any order. By default this micro-step's
     worked_out: bool = False  # the DataModule chose the micro-steps, so no result may depend on them
+    continues_step: bool = False  # it is not its optimizer step's first
 
 
 class Batch:

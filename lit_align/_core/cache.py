@@ -15,10 +15,11 @@ from lit_align._core.errors import UserError
 KINDS = {
     "data": "Tokens",
     "reference": "Reference scores",
+    "images": "Images",
     "judge": "Answers of judges",
     "copies": "Copies from buckets",
 }
-_OURS = re.compile(r"\.?v\d+(-[0-9a-f]{32})+\.(arrow|jsonl?|safetensors)(\.partial)?")
+_OURS = re.compile(r"\.?v\d+(-[0-9a-f]{32})+\.(arrow|image|jsonl?|safetensors)(\.partial)?")
 
 
 def mark_used(path: Path) -> None:

@@ -128,7 +128,7 @@ def _examples(split: Split, tokenizer: Any) -> list[dict[str, Any]]:
         for label, reply in named.items():
             runs = groupby(zip(reply.ids.tolist(), reply.scored.tolist(), strict=True), key=lambda token: token[1])
             replies[label] = [{"text": decode(id for id, _ in run), "scored": scored} for scored, run in runs]
-        examples.append({"source": row.source, "prompt": decode(row.prompt.ids.tolist()), "replies": replies})
+        examples.append({"source": row.source, "prompt": decode(row.prompt.tokens.tolist()), "replies": replies})
     return examples
 
 

@@ -9,12 +9,15 @@ from typing import Any, cast
 
 import numpy as np
 
+from lit_align._core import images
 from lit_align._core.batch import BatchSpec
+from lit_align._core.cache import mark_used
 from lit_align._core.errors import UserError, did_you_mean, visible
 from lit_align._core.identity import hash_of
 from lit_align._data.files.sources import Source
 from lit_align._data.formats.limits import MAX_SLICES
 from lit_align._data.formats.parser import Parser, Use
+from lit_align._data.formats.pictures import read_file
 from lit_align._data.formats.whole_source import Learned, ReadAgain
 from lit_align._data.settings import DataSettings
 from lit_align._data.snapshot import Snapshot, Snapshots, reader_of, take_snapshots
@@ -112,14 +115,16 @@ def _load(snapshot: Snapshot, settings: DataSettings, spec: BatchSpec, tokenizer
 
     def build(learned: Learned, write: Write) -> dict[str, Any]:
         reader = reader_of(source, settings)
-        parser = Parser(reader.columns, settings, use, chat=chat, learned=learned)
-        encoder = Encoder(spec.tokenizer, limit, day, spec.chat_template_kwargs, cuts=cuts, formatted=formatted)
+        parser = Parser(reader.columns, settings, use, chat=chat, learned=learned, takes_images=bool(spec.vision))
+        encoder = Encoder(
+            spec.tokenizer, limit, day, spec.chat_template_kwargs, cuts=cuts, formatted=formatted, vision=spec.vision
+        )
         with source.frozen():
             return Builder(reader, parser, encoder, settings).build(write)
 
     def load(learned: Learned) -> tuple[TokenTable, dict[str, Any]]:
         try:
-            return load_or_build(key, source.name, partial(build, learned))
+            return load_or_build(key, source.name, partial(build, learned), partial(_has_its_images, source))
         except ReadAgain as again:
             return load(again.learned)
 
@@ -129,9 +134,10 @@ def _load(snapshot: Snapshot, settings: DataSettings, spec: BatchSpec, tokenizer
     options += [cuts, formatted, settings.encoding, settings.unrated, settings.rating_covers]
     options += [settings.slice_by, settings.hold_out_by, settings.hold_out_latest, list(settings.extra_columns or ())]
     inputs = hash_of([snapshot.identity, tokenizer, use, spec.chat_template_kwargs])
-    key = hash_of([inputs, options])
+    key = hash_of([inputs, options, spec.vision and spec.vision.identity])
     table, counts = load(Learned())
     together = counts.pop("together")
+    del counts["images"], counts["image_files"]
     rows = np.delete(np.arange(len(table)), np.array(counts.pop("left_out"), np.int64))
     # The cache knows files by number only, so that it holds wherever they lie.
     malformed = [row | {"file": source.files[row["file"]]} for row in counts["malformed"]]
@@ -161,8 +167,20 @@ def _load(snapshot: Snapshot, settings: DataSettings, spec: BatchSpec, tokenizer
         warnings,
         together,
         inputs=inputs,
+        vision=spec.vision,
         source_rows=partial(_source_rows, source, settings),
     )
+
+
+def _has_its_images(source: Source, counts: dict[str, Any]) -> bool:
+    """Return whether the files that cached rows name are unchanged, and their images still stored."""
+    for file, name, key in counts["image_files"]:
+        content = read_file(source.folder_of(file), name)
+        if (content and images.key_of(content)) != key:
+            return False
+    for key in counts["images"]:
+        mark_used(images.path_of(key))
+    return all(images.path_of(key).is_file() for key in counts["images"])
 
 
 def _source_rows(source: Source, settings: DataSettings, records: Collection[int]) -> dict[int, dict[str, Any]]:
@@ -193,4 +211,5 @@ def _join(train: dict[str, Split], shares: list[float] | None) -> Split:
         together=any(split.together for split in parts),
         sets=sets,
         shares=shares,
+        vision=parts[0].vision,
     )

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from lightning.pytorch.utilities import rank_zero_warn
 
-from lit_align._core.batch import BatchSpec, Prompt
+from lit_align._core.batch import BatchSpec, Prompt, prompt_of
 from lit_align._core.errors import UserError, visible
+from lit_align._core.images import with_parts
 from lit_align._data.files.locate import open_source
 from lit_align._data.formats.candidates import prompt_key
 from lit_align._data.formats.columns import Columns
@@ -39,23 +40,30 @@ class SourcePrompt(NamedTuple):
     def columns(self) -> dict[str, Any]:
         """Return the columns from which the same prompt is read again."""
         extras = {"tools": self.example.tools, "chat_template_kwargs": self.example.template_kwargs}
-        return {"prompt": self.example.prompt} | {name: value for name, value in extras.items() if value}
+        return {"prompt": with_parts(self.example.prompt, inline=True)} | {
+            name: value for name, value in extras.items() if value
+        }
 
 
-def read_prompts(settings: DataSettings, *, chat: bool) -> list[SourcePrompt]:
+def read_prompts(settings: DataSettings, *, chat: bool, takes_images: bool) -> list[SourcePrompt]:
     """Return the different prompts of `settings.train`, in order. `chat` says whether there is a chat template."""
     prompts: dict[str, SourcePrompt] = {}
     with names_as_text():
         for value in settings.sources("train").values():
             source = open_source(value, "train", settings.encoding)
             reader = reader_of(source, settings, keeps_raw=True)
-            parser = Parser(reader.columns, settings, "prompts", chat=chat, learned=Learned())
+            parser = Parser(
+                reader.columns, settings, "prompts", chat=chat, learned=Learned(), takes_images=takes_images
+            )
             skipped: list[dict[str, Any]] = []
             for record in reader:
                 with reader.at(record.place, skipped):
                     if isinstance(record.rows, BadRow):
                         raise record.rows
-                    parsed = [(at, found) for at, row in enumerate(record.rows) for found in parser.parse(row)[1]]
+                    where = record.place.file, source.folder_of(record.place.file)
+                    parsed = [
+                        (at, found) for at, row in enumerate(record.rows) for found in parser.parse(row, *where)[1]
+                    ]
                     for at, found in parsed:
                         if isinstance(found, Example) and any(t["content"].strip() for t in found.as_chat().prompt):
                             prompt = SourcePrompt(found._replace(completions=()), record.source_row(at))
@@ -74,7 +82,9 @@ def encode_prompts(
     # Without data.max_length no turn is removed: a prompt is tokenized whole, and left out if it is too long.
     room = limit if settings.max_length else sys.maxsize
     formatted = settings.chat_format == "plain"
-    encoder = Encoder(spec.tokenizer, room, settings.day, spec.chat_template_kwargs, formatted=formatted)
+    encoder = Encoder(
+        spec.tokenizer, room, settings.day, spec.chat_template_kwargs, formatted=formatted, vision=spec.vision
+    )
     prompts: list[Prompt | None] = []
     for number, example in enumerate(examples, 1):
         try:
@@ -86,5 +96,5 @@ def encode_prompts(
         if isinstance(fitted, Dropped) or len(fitted.tokens.prompt) >= limit:
             prompts.append(None)
         else:
-            prompts.append(Prompt(np.array(fitted.tokens.prompt)))
+            prompts.append(prompt_of(np.array(fitted.tokens.prompt), fitted.tokens.images, spec.vision))
     return prompts

@@ -58,8 +58,18 @@ class ModelSource(NamedTuple):
         return [shutil.copyfile(path, folder / name) for name, path in found.items()]
 
 
-def write_processor(folder: Path, source: ModelSource) -> None:
-    source.copy(_PROCESSOR, folder)
+def write_processor(folder: Path, source: ModelSource, trained_with: dict[str, Any] | None) -> None:
+    """Copy the processor's files, with `model.processor_kwargs` written in, so that a server reads images alike."""
+    for path in source.copy(_PROCESSOR, folder):
+        if trained_with and path.name == "preprocessor_config.json":
+            _update(path, _read(path) | trained_with)
+        elif trained_with and path.name == "processor_config.json":
+            stored = _read(path)
+            own = {name: value for name, value in trained_with.items() if name in stored}
+            nested = (
+                {"image_processor": stored["image_processor"] | trained_with} if "image_processor" in stored else {}
+            )
+            _update(path, stored | own | nested)
 
 
 def write_config(folder: Path, config: Any, source: ModelSource, dtype: str, stops: list[int] | None) -> None:

@@ -50,6 +50,7 @@ def _origin_of_checkpoint(settings: ModelSettings, metadata: dict[str, Any]) -> 
         model = {"lora": plain_value(settings.lora), "quantize": settings.quantize}
         reading.check_models(ours, {"fingerprints": {"policy": start}, "model": model})
     stored = ours["export"]
+    settings = dataclasses.replace(settings, processor_kwargs=hparams.get("processor_kwargs"))
     settings = run_record.as_trained(settings, hparams, stored)
     if stored["chat_template"] is None:  # an earlier release kept only the template's name
         stored = run_record.record(settings, stored["precision"])

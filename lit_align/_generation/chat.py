@@ -1,7 +1,9 @@
 """Answers a few prompts with a model that is in memory, and may be in training."""
 
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,7 +12,9 @@ from lit_align._core.batch import BatchSpec, Prompt
 from lit_align._core.errors import UserError
 from lit_align._core.patching import patched
 from lit_align._core.ranks import from_first_rank
+from lit_align._data.formats.columns import Columns
 from lit_align._data.formats.example import BadRow, Example
+from lit_align._data.formats.pictures import RowImages
 from lit_align._data.formats.turns import read_turns
 from lit_align._data.prepare import uses_template
 from lit_align._data.prompts import encode_prompts
@@ -34,7 +38,7 @@ def reply(
     if max_new_tokens < 1 or not temperature >= 0:
         raise UserError("generate needs a max_new_tokens of 1 or more, and a temperature of 0 or more.")
     try:
-        examples = [Example(prompt if isinstance(prompt, str) else read_turns(prompt), ()) for prompt in prompts]
+        examples = [Example(_read(prompt, spec), ()) for prompt in prompts]
     except BadRow as error:
         raise UserError(f"generate cannot read a prompt: {error}.") from None
     settings = DataSettings(chat_format=data.chat_format, day=data.day) if data else DataSettings()
@@ -56,6 +60,16 @@ def reply(
         each.text if templated or example.is_chat else sampling.continuation(spec.tokenizer, prompt, each)
         for example, prompt, each in zip(examples, encoded, replies, strict=True)
     ]
+
+
+def _read(prompt: Any, spec: BatchSpec) -> Any:
+    """Return a prompt as text or as turns, with its images stored."""
+    if isinstance(prompt, str):
+        return prompt
+    fields = Columns(None).pick({"messages": prompt}, Counter())
+    if spec.vision:
+        RowImages(fields, Path(), file=0)
+    return read_turns(fields["messages"])
 
 
 def generate_in_place(

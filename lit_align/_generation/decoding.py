@@ -11,6 +11,7 @@ from torch.nn.attention import sdpa_kernel
 from lit_align._core.batch import Prompt
 from lit_align._core.patching import patched
 from lit_align._scoring.attention import KERNELS
+from lit_align._scoring.features import pixel_inputs
 
 Perturb = Callable[[Sequence[int], Tensor], Tensor]  # from the numbers of some rows and their logits, to new logits
 
@@ -108,8 +109,18 @@ def with_transformers(model: Any, job: Job) -> list[list[int]]:
             use_cache=True,
             synced_gpus=job.together,
             logits_processor=LogitsProcessorList(processors),
+            **_image_inputs(model, job.prompts[0]),
         )
     return output[:, ids.size(1) :].tolist()
+
+
+def _image_inputs(model: Any, prompt: Prompt) -> dict[str, Tensor]:
+    """Return what the model needs for the images of a prompt that is alone in its batch."""
+    if not prompt.images:
+        return {}
+    kinds = torch.tensor(prompt.ids < 0, dtype=torch.long, device=model.device)[None]
+    inputs = pixel_inputs(prompt.images, model.device) | {"token_type_ids": kinds, "mm_token_type_ids": kinds}
+    return {name: value for name, value in inputs.items() if name in _arguments(model)}
 
 
 def _pad(job: Job) -> int:
@@ -118,7 +129,7 @@ def _pad(job: Job) -> int:
 
 def _padded(prompts: Sequence[Prompt], job: Job, device: torch.device) -> tuple[Tensor, Tensor]:
     """Return the prompts padded on the left, and their attention mask."""
-    rows = [torch.tensor(prompt.ids, dtype=torch.long, device=device) for prompt in prompts]
+    rows = [torch.tensor(prompt.tokens, dtype=torch.long, device=device) for prompt in prompts]
     ids = nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=_pad(job), padding_side="left")
     mask = nn.utils.rnn.pad_sequence([torch.ones_like(row) for row in rows], batch_first=True, padding_side="left")
     return ids, mask

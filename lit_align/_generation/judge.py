@@ -18,6 +18,7 @@ import torch
 
 from lit_align._core.errors import UserError, visible
 from lit_align._core.identity import hash_of, hash_of_user_code
+from lit_align._core.images import keys_in, with_parts
 from lit_align._core.secrets import without_secrets
 from lit_align._core.user_code import imported
 from lit_align._generation.classifier import Classifier
@@ -118,6 +119,12 @@ class Judge:
     def _ask(self, prompts: Sequence[PromptText], replies: Sequence[str], rows: Rows) -> Any:
         """Return what the judge gives. Its error may quote a prompt, so control characters in it are spelled out."""
         more = {"rows": copy.deepcopy(list(rows()))} if self._names_rows() else {}
+        if self.settings.kind == "function":
+            prompts = [with_parts(prompt, inline=False) for prompt in prompts]
+        elif self.settings.kind == "model" and any(map(keys_in, prompts)):
+            raise UserError(
+                f"The judge {self.settings.name!r} cannot see images. Name a function, or a server's address."
+            )
         try:
             given = self._function(copy.deepcopy(list(prompts)), list(replies), **more)
             if inspect.isawaitable(given):

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from lit_align._core import images
 from lit_align._core.cache import mark_used
 from lit_align._core.disk import cache_folder, prepare_to_write
 from lit_align._core.identity import hash_of
@@ -41,7 +42,11 @@ class RubricJudge:
         data = json.dumps({"conversation": as_messages(prompt), "reply": reply}, ensure_ascii=False)
         # A server would take a spelled control token, such as <|im_end|>, for the end of this message.
         data = re.sub(r"<(?=[^<>\s]+>)|\[(?=/?[A-Z_]+\])", lambda found: f"\\u{ord(found[0]):04x}", data)
-        messages = [{"role": "system", "content": self._instructions}, {"role": "user", "content": data}]
+        content: Any = data
+        if keys := images.keys_in(prompt):  # they follow the data, whose text says where each stood
+            shown = [{"type": "image_url", "image_url": {"url": images.data_url(key)}} for key in keys]
+            content = [{"type": "text", "text": images.MARK.sub("[image]", data)}, *shown]
+        messages = [{"role": "system", "content": self._instructions}, {"role": "user", "content": content}]
         return {"messages": messages, "temperature": 0, "max_completion_tokens": 1024}
 
 

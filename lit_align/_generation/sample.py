@@ -108,7 +108,7 @@ def _fill(
 def _prompts_as_text(spec: BatchSpec | None, settings: DataSettings) -> list[Asked]:
     """Return the prompts for a server, which is taken to have a chat template unless the model is known to lack one."""
     chat = uses_template(settings, spec.tokenizer) if spec else settings.chat_format != "plain"
-    sources = read_prompts(settings, chat=chat)
+    sources = read_prompts(settings, chat=chat, takes_images=spec is None or bool(spec.vision))
     if not sources:
         raise UserError("data.train holds no prompt.")
     return [Asked(each, None, number, plain=not (chat or each.example.is_chat)) for number, each in enumerate(sources)]

@@ -47,13 +47,14 @@ def generate(
     ends = _end_tokens(model, tokenizer)
     if positions := getattr(model.config.get_text_config(), "max_position_embeddings", None):
         room = prompt_room(positions, max_new_tokens)
-        prompts = [prompt if len(prompt) <= room else Prompt(prompt.ids[-room:]) for prompt in prompts]
+        prompts = [prompt if len(prompt) <= room or prompt.images else Prompt(prompt.ids[-room:]) for prompt in prompts]
         max_new_tokens = positions - room
-    decode = decoding.shrinking if decoding.can_shrink(model) and not together else decoding.with_transformers
+    shrinks = decoding.can_shrink(model) and not together
     replies = {}
     for batch in _batches(prompts, max_new_tokens, batch_tokens, pads=decoding.takes_padding(model)):
         perturb = _sampler(randomness, batch, model.device) if randomness else None
         job = decoding.Job([prompts[i] for i in batch], max_new_tokens, ends, perturb, together)
+        decode = decoding.shrinking if shrinks and not job.prompts[0].images else decoding.with_transformers
         for i, ids in zip(batch, decode(model, job), strict=True):
             at = next((at for at, token in enumerate(ids) if token in ends), len(ids))
             end = ids[at] if at < len(ids) else None
@@ -63,12 +64,12 @@ def generate(
 
 def _batches(prompts: Sequence[Prompt], max_new_tokens: int, budget: int, *, pads: bool) -> Iterator[list[int]]:
     """Yield the numbers of each batch's prompts. Equal prompts stay together, as far as the budget allows."""
-    if not pads:
-        yield from ([number] for number in range(len(prompts)))
-        return
     equal: dict[bytes, list[int]] = {}
     for number, prompt in enumerate(prompts):
-        equal.setdefault(prompt.key, []).append(number)
+        if pads and not prompt.images:
+            equal.setdefault(prompt.key, []).append(number)
+        else:
+            yield [number]
     groups = []
     for numbers in equal.values():
         most = max(1, budget // (len(prompts[numbers[0]]) + max_new_tokens))
@@ -101,7 +102,7 @@ def _sampler(randomness: Randomness, batch: list[int], device: torch.device) -> 
 
 def continuation(tokenizer: Any, prompt: Prompt, reply: Reply) -> str:
     """The text that a reply adds to a plain prompt. Decoded alone, it may lose the space that it starts with."""
-    end = prompt.ids[-4:].tolist()
+    end = prompt.tokens[-4:].tolist()
     before, whole = tokenizer.decode(end), tokenizer.decode(end + reply.ids)
     return whole.removeprefix(before) if whole.startswith(before) else reply.text
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from lit_align._core.errors import UserError
+from lit_align._core.images import with_parts
 from lit_align._data.formats.example import BadRow
 from lit_align._data.formats.turns import read_turns
 from lit_align._generation.endpoint import Endpoint, NoAnswer, as_messages
@@ -35,7 +36,7 @@ def _request(asked: Asked, options: Options, seed: int) -> dict[str, Any]:
         request["tools"] = example.tools
     if example.template_kwargs:
         request["extra_body"] = {"chat_template_kwargs": example.template_kwargs}
-    return request | {"messages": as_messages(example.prompt)}
+    return request | {"messages": as_messages(with_parts(example.prompt, inline=True))}
 
 
 def _reply(choice: dict[str, Any]) -> dict[str, Any] | None:

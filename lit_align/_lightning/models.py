@@ -2,6 +2,8 @@
 
 import gc
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +25,10 @@ from lit_align._models.inference import copy_for_inference, load_for_inference
 from lit_align._models.load import is_name, uncompiled
 from lit_align._models.placement import Placement
 from lit_align._models.settings import ModelSettings
+from lit_align._models.vision import whole_tower
 from lit_align._reference.reference import Reference
 from lit_align._scoring import Scorer
+from lit_align._scoring.features import Features
 
 
 class Models:
@@ -160,11 +164,24 @@ class Models:
             reference_scorer = Scorer.choose(second, device, self.placement.world_size)
         for warning in {scorer.warning, reference_scorer.warning} - {None}:
             rank_zero_warn(str(warning))
+        settings = self.settings
+        scorer = replace(scorer, features=self._features(policy, settings.policy, settings.model_kwargs, device))
+        if second is None or settings.reference is None:  # the tower is frozen, so the policy's is the reference's
+            reference_scorer = scorer
+        elif self.placement.sharded:
+            features = self._features(second, settings.reference, settings.reference_kwargs, device)
+            reference_scorer = replace(reference_scorer, features=features)
         self.reference.start(policy, second, reference_scorer, data)
         scoring = Scoring(policy, scorer, self.reference, self.sides, self.placement)
         if self.placement.fitting and self._untouched and not held and self.settings.reference is None:
             scoring.require_equal_start()
         return scoring
+
+    def _features(self, model: nn.Module, source: Any, model_kwargs: dict[str, Any], device: torch.device) -> Features:
+        """Return what runs a model's tower. A sharded one would make ranks without an image wait for each other."""
+        if not self.placement.sharded:
+            return Features(lambda: model, device)
+        return Features(partial(whole_tower, source, model_kwargs, device, self.placement.compute_dtype), device)
 
     def collect_freed_reference(self) -> None:
         """Free a reference that the cache has replaced. FSDP2's hooks hold it in a cycle."""

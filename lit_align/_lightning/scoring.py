@@ -37,6 +37,8 @@ class Scoring:
     def score(self, batch: Batch) -> BatchLogps:
         """Return the batch's log-probs. All ranks must call this together."""
         requests = {side: [(row.prompt, row.side(side)) for row in batch.rows_for(side)] for side in self.sides}
+        if not (batch.micro_step and batch.micro_step.continues_step):
+            self.forget_images()
         # The reference comes first, so that its memory is free again before the policy's activations pile up.
         reference = self.reference.logps(batch, requests)
         trained = [request for side in self.sides if side != "partner" for request in requests[side]]
@@ -48,6 +50,12 @@ class Scoring:
         scored = self.scorer.score(self.policy, first_pass, second_pass)
         logps = torch.cat([scored.main[: len(trained)], scored.detached[: len(partners)]])
         return BatchLogps(by_side(logps, requests), reference, scored.router_loss)
+
+    def forget_images(self) -> None:
+        """Let go of the features of the last step's images."""
+        if self.scorer.features:
+            self.scorer.features.forget()
+        self.reference.forget_images()
 
     def require_equal_start(self) -> None:
         """Refuse a policy that differs from its own copy before step 1, since every reward would then be wrong."""

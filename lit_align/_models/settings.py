@@ -29,6 +29,7 @@ class ModelSettings:
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     compile: bool = False
+    processor_kwargs: dict[str, Any] | None = None
     commits: Commits = field(default_factory=Commits)
 
     def plain(self) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from lit_align._core.errors import UserError
 from lit_align._models import load, vocabulary
 from lit_align._models.settings import ModelSettings
 from lit_align._models.tokenizer import load_tokenizer
+from lit_align._models.vision import vision_of
 from lit_align.losses import Loss, PairedLoss
 from lit_align.losses._base import is_supervised
 
@@ -34,6 +35,7 @@ def make_spec(settings: ModelSettings, loss: Loss) -> BatchSpec:
         weights,
         is_supervised(loss),
         settings.chat_template_kwargs,
+        vision_of(settings.policy, settings.model_kwargs, settings.processor_kwargs),
     )
 
 

@@ -102,7 +102,7 @@ class Reference:
                 cache = self._cache(split)
                 if table.known.all() or cache.load():
                     continue
-            cache.fill(self._score, data, between, quiet=quiet)
+            cache.fill(self._score_and_forget, data, between, quiet=quiet)
 
     def free(self, *, inside_step: bool) -> None:
         """Give back the second model's memory."""
@@ -123,6 +123,16 @@ class Reference:
 
     def _score(self, requests: Sequence[Request]) -> Tensor:
         return self._frozen.logps(self._scorer, requests)
+
+    def _score_and_forget(self, requests: Sequence[Request]) -> Tensor:
+        logps = self._score(requests)
+        self.forget_images()
+        return logps
+
+    def forget_images(self) -> None:
+        """Let go of the features of the images that were scored."""
+        if self._scorer.features:
+            self._scorer.features.forget()
 
     def _table(self, fingerprint: str, size: int) -> ScoreTable:
         return self._memory.table(self._rests_on(), fingerprint, size)

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 from difflib import SequenceMatcher
 from functools import cache, partial
-from itertools import islice
+from itertools import compress, islice
 from typing import Any, NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 import torch
 
 from lit_align._chat.templates import Template, TemplateError
+from lit_align._core import images
 from lit_align._core.batch import Completion, Prompt, Request
 from lit_align._core.errors import UserError
 from lit_align._data.formats.example import Example
@@ -43,6 +44,7 @@ class Sample(TypedDict):
     """One prompt, with both models' replies."""
 
     prompt: str
+    images: NotRequired[list[str]]  # thumbnails, as data URLs
     before: Shown
     after: Shown
     changed: float  # the share of their tokens that the two replies do not have in common
@@ -82,6 +84,7 @@ class Answering:
         self._own_logps: list[np.ndarray] = []  # of the first model's replies, under each model
         self._sampled: list[list[Reply]] = []
         self._end_logps: list[np.ndarray] = []
+        self._same_chance = 0.0
         self._scores: np.ndarray | None = None
 
     @staticmethod
@@ -112,6 +115,9 @@ class Answering:
         if endings := self._wanted.endings[side]:
             self._end_logps.append(contender.score(endings))  # type: ignore[arg-type]
         self.greedy.append(greedy)
+        if side and any(same := replies.gives_commonest(greedy)):
+            logps = contender.score(compress(map(_as_request, self._prompts[side], greedy), same))
+            self._same_chance = float(np.nan_to_num(np.exp(logps)).mean())
         has_labels = any(example.completions for example in self._examples)
         if not has_labels and all(old.key == new.key for old, new in zip(*self._prompts, strict=True)):
             self._own_logps.append(contender.score(map(_as_request, self._prompts[0], self.greedy[0])))
@@ -121,6 +127,7 @@ class Answering:
         sampled = (self._sampled[0], self._sampled[1]) if self._sampled else None
         found = replies.summarize(self.greedy[0], self.greedy[1], self._limit, sampled)
         found["desirable_tokens"] = self._wanted.tokens
+        found["same_chance"] = self._same_chance
         found["desirable_same"] = self._wanted.same
         if self._own_logps and np.isfinite(self._own_logps).all():
             tokens = np.array([len(reply.ids) + reply.stopped for reply in self.greedy[0]])
@@ -173,7 +180,11 @@ class Answering:
                 shown[side]["judge"] = float(self._scores[side, at])  # type: ignore[index]
             changed = 1 - SequenceMatcher(None, old.ids, new.ids, autojunk=False).ratio()
             samples.append(Sample(prompt=prompt_text(example.prompt), before=shown[0], after=shown[1], changed=changed))
-        return sorted(samples, key=lambda sample: -sample["changed"])[:MAX_SAMPLES]
+        most_changed = sorted(range(len(samples)), key=lambda at: -samples[at]["changed"])[:MAX_SAMPLES]
+        for at in most_changed:
+            if keys := images.keys_in(self._examples[at].prompt):
+                samples[at]["images"] = [images.data_url(key, thumbnail=True) for key in keys]
+        return [samples[at] for at in most_changed]
 
 
 def _as_request(prompt: Prompt, reply: Reply) -> Request:

@@ -21,6 +21,7 @@ from lit_align._data.tokens.split import Split
 from lit_align._models.inference import load_for_inference
 from lit_align._models.load import for_base, load_config, refresh
 from lit_align._models.tokenizer import load_tokenizer
+from lit_align._models.vision import vision_of
 from lit_align._report import evidence
 from lit_align._report.answers import UNKNOWN_NEW_TOKENS, Answering, Wanted
 from lit_align._report.contender import Contender
@@ -39,6 +40,7 @@ class Loading:
     tokenizer: Any = None
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    processor_kwargs: dict[str, Any] | None = None
     quantize: str | None = None
     model_kwargs: dict[str, Any] | None = None
     supervised: bool = False  # the verdict rests on likelihood, as after SFT
@@ -92,6 +94,7 @@ def _open(source: Any, loading: Loading) -> tuple[BatchSpec, Any]:
         max_positions=positions,
         supervised=loading.supervised,
         chat_template_kwargs=loading.chat_template_kwargs,
+        vision=vision_of(source, kwargs, loading.processor_kwargs),
     )
     if isinstance(source, torch.nn.Module):
         return spec, lambda: copy.deepcopy(source).to(loading.device)
@@ -136,7 +139,9 @@ def _has_no_replies(settings: DataSettings, spec: BatchSpec) -> bool:
 
 def _bare_prompts(settings: DataSettings, specs: list[BatchSpec], options: Options) -> Answering:
     """Return the first prompts of the data that both models can take."""
-    read = read_prompts(_as_prompts(settings), chat=uses_template(settings, specs[1].tokenizer))[: 4 * options.prompts]
+    read = read_prompts(
+        _as_prompts(settings), chat=uses_template(settings, specs[1].tokenizer), takes_images=bool(specs[1].vision)
+    )[: 4 * options.prompts]
     examples = [prompt.example for prompt in read]
     encoded = [encode_prompts(examples, spec, settings, settings.token_limit(spec.max_positions)) for spec in specs]
     usable = [each for each in zip(read, *encoded, strict=True) if None not in each[1:]][: options.prompts]

@@ -36,6 +36,7 @@ class Replies(TypedDict):
     tool_calls: Measure | None  # the share that make a whole call, where the data wants one
     sampled: bool  # `stopped` and `repetition` are of sampled replies, because the greedy ones looped before training
     desirable_tokens: float  # the median, in the data
+    same_chance: float  # the new model's probability of its commonest reply, on the prompts that get it
     desirable_same: float  # the share of the data's desirable replies that are its commonest
     end_logp_change: Estimate | None
     drift: Estimate | None  # on bare prompts: the nats per token by which the old replies became less likely
@@ -64,6 +65,11 @@ def is_commonest(texts: Sequence[str | None]) -> list[bool]:
     return [bool(counts) and counts[0][1] > 1 and text == counts[0][0] for text in texts]
 
 
+def gives_commonest(replies: Sequence[Reply]) -> list[bool]:
+    """Return which replies are the one that occurs most. A short start of a cut reply equals nothing."""
+    return is_commonest([r.text.strip() if r.stopped or len(r.ids) >= WHOLE_ENOUGH else None for r in replies])
+
+
 def summarize(
     before: Sequence[Reply],
     after: Sequence[Reply],
@@ -73,7 +79,6 @@ def summarize(
     """Return the measures that need nothing but the replies."""
     greedy = (before, after)
     fluent = sampled or greedy
-    whole = [[r.text.strip() if r.stopped or len(r.ids) >= WHOLE_ENOUGH else None for r in side] for side in greedy]
     return Replies(
         prompts=len(before),
         max_new_tokens=max_new_tokens,
@@ -81,10 +86,11 @@ def summarize(
         empty=measure(*([not reply.text.strip() for reply in side] for side in greedy)),
         repetition=measure(*([repetition(reply.ids) for reply in side] for side in fluent)),
         tokens=measure(*([len(reply.ids) for reply in side] for side in greedy)),
-        same=measure(*map(is_commonest, whole)),
+        same=measure(*map(gives_commonest, greedy)),
         tool_calls=None,
         sampled=sampled is not None,
         desirable_tokens=0.0,
+        same_chance=0.0,
         desirable_same=0.0,
         end_logp_change=None,
         drift=None,

@@ -18,6 +18,9 @@ SHARE_CHANGE = 0.25
 REPETITION_RISE = 0.15
 VARIED = 0.5  # the data's replies vary if no more than this share of them are its commonest one
 SAMENESS = 0.35  # by which the model's share of its commonest reply may exceed the data's
+# Greedy decoding repeats itself more than the model does. So nearly all replies must be one text, or it must be likely.
+NEARLY_ALL = 0.85
+LIKELY = 0.05
 
 RULE = {
     "worse": (
@@ -182,7 +185,7 @@ def _damage_to_replies(replies: Replies) -> Iterator[tuple[str, str]]:
         yield "repetition", f"The model repeats itself. Repeated trigrams: {_moved(replies['repetition'])}."
     if _rose(replies["empty"], SHARE_CHANGE):
         yield "empty", f"The model gives empty replies: {_moved(replies['empty'])}."
-    elif _rose(same, SHARE_CHANGE) and replies["desirable_same"] <= min(VARIED, same["after"] - SAMENESS):
+    elif _collapsed(replies):
         yield "collapse", f"The model gives the same reply to different prompts: {_moved(same)}."
     if calls and fell(calls, SHARE_CHANGE):
         yield "tools", f"The model no longer calls its tools, or its calls do not parse. Whole calls: {_moved(calls)}."
@@ -193,6 +196,13 @@ def _damage_to_replies(replies: Replies) -> Iterator[tuple[str, str]]:
             "stopping",
             f"The model never stops. Its end token became far less likely: {show(end_change, '+.1f')} nats.",
         )
+
+
+def _collapsed(replies: Replies) -> bool:
+    same = replies["same"]
+    beyond_data = replies["desirable_same"] <= min(VARIED, same["after"] - SAMENESS)
+    is_firm = same["after"] >= NEARLY_ALL or replies["same_chance"] >= LIKELY
+    return _rose(same, SHARE_CHANGE) and beyond_data and is_firm
 
 
 def _rose(measure: Measure, by: float) -> bool:

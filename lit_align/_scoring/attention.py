@@ -4,6 +4,7 @@ from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -32,6 +33,7 @@ class _Tile(NamedTuple):
     queries: int
     pieces: list[int]  # of the keys
     keys: int
+    causal: bool = True  # if not, its queries also see the later ones among them
 
 
 def by_segment(
@@ -45,16 +47,17 @@ def by_segment(
     *,
     sinks: Tensor | None = None,
     chunk: int | None = None,
+    whole_images: bool = False,
 ) -> Tensor:
     """(1, heads, tokens, size) in, (1, tokens, heads, size) out. Keys and values cover the unfed trunks too.
 
     `sinks` is one more logit for each query head, which has no value. With `chunk`, a token sees only the positions
-    in its own chunk of that many.
+    in its own chunk of that many. With `whole_images`, an image's tokens see each other.
     """
     fused = softcap is None and sinks is None
-    name = ("tiles", window, chunk, fused)
+    name = ("tiles", window, chunk, fused, whole_images)
     if name not in stream.memo:
-        stream.memo[name] = _tiles(stream, window, chunk, fused)
+        stream.memo[name] = _tiles(stream, window, chunk, fused, whole_images)
     lengths, tiles = stream.memo[name]
     size = value.size(3)
     query, key, value = in_compute_dtype(query, key, value)
@@ -83,7 +86,9 @@ def in_compute_dtype(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
     return [x.to(torch.get_autocast_dtype(kind) if autocast else value.dtype) for x in (query, key, value)]
 
 
-def _tiles(stream: Stream, window: int | None, chunk: int | None, fused: bool) -> tuple[list[int], list[_Tile]]:
+def _tiles(
+    stream: Stream, window: int | None, chunk: int | None, fused: bool, whole_images: bool
+) -> tuple[list[int], list[_Tile]]:
     """The lengths of the pieces that the keys are split in, and the calls that cover the fed tokens in order."""
     lengths: list[int] = []
     by_index: list[list[_Piece]] = []
@@ -91,19 +96,23 @@ def _tiles(stream: Stream, window: int | None, chunk: int | None, fused: bool) -
     for index, segment in enumerate(stream.segments):
         first, last = segment.position, segment.position + len(segment.ids)
         cuts = {*range(first, last, BLOCK), *(range(first - first % chunk + chunk, last, chunk) if chunk else ()), last}
+        in_image = (segment.ids < 0) & whole_images
+        edges = first + 1 + np.flatnonzero(np.diff(in_image))
+        cuts = {cut for cut in cuts if cut in (first, last) or not in_image[cut - first]} | set(edges.tolist())
         own = [_Piece(number, *span) for number, span in enumerate(pairwise(sorted(cuts)), len(lengths))]
         lengths += [piece.end - piece.start for piece in own]
         by_index.append(own)
         if index < stream.first:
             continue
-        if fused and first == 0 and last <= min(window or last, chunk or last):  # plainly causal: it needs no mask
+        if fused and first == 0 and last <= min(window or last, chunk or last) and not in_image.any():  # no mask
             tiles.append(_Tile(last, [piece.number for piece in own], last))
             continue
         seen = [piece for trunk in segment.context for piece in by_index[trunk]]
         for piece in own:
             earliest = max(piece.start - window + 1 if window else 0, piece.start // chunk * chunk if chunk else 0)
             seen = [other for other in (*seen, piece) if other.end > earliest]
-            tiles.append(_Tile(piece.end - piece.start, [other.number for other in seen], piece.end - seen[0].start))
+            numbers, causal = [other.number for other in seen], not in_image[piece.start - first]
+            tiles.append(_Tile(piece.end - piece.start, numbers, piece.end - seen[0].start, causal))
     return lengths, tiles
 
 
@@ -111,7 +120,7 @@ def _fused(tile: _Tile, q: Tensor, k: list[Tensor], v: list[Tensor], scale: floa
     # Only a CPU's fused kernel takes grouped heads together with a mask, or in fp32.
     repeats = 1 if q.device.type == "cpu" else q.size(1) // k[0].size(1)
     copies = [Copy(partial(_joined, repeats), parts) for parts in (k, v)]
-    causal = tile.queries == tile.keys <= (window or tile.keys)
+    causal = tile.causal and tile.queries == tile.keys <= (window or tile.keys)
     if not causal:
         copies.append(Copy(partial(_mask, tile, window, q.dtype, q.device)))
     grouped = q.size(1) != k[0].size(1) * repeats
@@ -149,7 +158,7 @@ def _mask(tile: _Tile, window: int | None, dtype: torch.dtype, device: torch.dev
     """Additive, with rows a multiple of 16 apart. SDPA would make any other into one such, and keep that."""
     before = tile.keys - tile.queries
     hidden = torch.full((tile.queries, -(-tile.keys // 16) * 16), -torch.inf, dtype=dtype, device=device)
-    mask = hidden.triu(before + 1)
+    mask = hidden.triu(before + 1 if tile.causal else tile.keys)
     if window is not None and tile.keys > window:
         mask += hidden.tril_(before - window)
     return mask[:, : tile.keys]

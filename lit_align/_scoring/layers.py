@@ -64,3 +64,10 @@ def router_coefficient(model: Any) -> float:
 def _kinds(config: Any) -> list[str]:
     named = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None)
     return list(named or ["sliding_attention"] * config.num_hidden_layers)
+
+
+def sees_whole_images(config: Any, window: int | None) -> bool:
+    """Return whether a layer's tokens of one image attend to each other both ways, as Gemma's do."""
+    if config.model_type == "gemma3_text":
+        return True
+    return getattr(config, "use_bidirectional_attention", None) == "vision" and window is not None

@@ -6,14 +6,19 @@ gather weights in module hooks, which calling its parts would skip.
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from lit_align._core.errors import UserError
 from lit_align._core.patching import patched
+from lit_align._core.ranks import to_device
 from lit_align._scoring import layers, longrope, recurrent
+from lit_align._scoring.attention import by_segment
+from lit_align._scoring.features import Features
 from lit_align._scoring.logits import Logits, pick
 from lit_align._scoring.plan import PassResult, Stream
 from lit_align._scoring.stand_ins import playing, replaced, stand_in
@@ -27,7 +32,10 @@ _HARMLESS |= {"output_attentions", "output_hidden_states", "output_router_logits
 class Pass:
     """One forward pass over a stream."""
 
-    def __init__(self, model: Any, stream: Stream, attend: Callable[..., Tensor]) -> None:
+    def __init__(
+        self, model: Any, stream: Stream, attend: Callable[..., Tensor], features: Features | None = None
+    ) -> None:
+        self.features = features  # if any of the stream's prompts has an image
         self.model, self.stream, self.attend = model, stream, attend
         self.config = model.config.get_text_config()
         # Some releases of transformers drop the soft cap under SDPA. Score the model as it runs for its user.
@@ -54,7 +62,7 @@ class Pass:
                     stack.enter_context(patched(module, "_gradient_checkpointing_func", self._replayed(checkpoint)))
             output = model(
                 input_ids=stream.ids,
-                position_ids=stream.positions,
+                **self._positions_and_images(),
                 logits_to_keep=stream.keep,
                 use_cache=False,
                 **options,
@@ -68,6 +76,16 @@ class Pass:
         logits = output.logits[0]
         logps = logits[:, 0] if head else pick(logits, stream.targets)
         return PassResult(stream.totals(logps), logits, getattr(output, "aux_loss", None))
+
+    def _positions_and_images(self) -> dict[str, Any]:
+        stream, features = self.stream, self.features
+        inputs: dict[str, Any] = {"position_ids": stream.positions}
+        if features and features.has_spatial_positions:
+            fed = [features.positions(s.prompt, s.position, len(s.ids)) for s in stream.segments[stream.first :]]
+            inputs["position_ids"] = to_device(np.concatenate(fed, 1), stream.ids.device)[:, None]
+        if features and (images := stream.images()):
+            inputs["mm_encoder_outputs"] = {"image": features.joined(images)}
+        return inputs
 
     @contextmanager
     def _layers(self) -> Iterator[None]:
@@ -117,4 +135,7 @@ class Pass:
         scale = query.size(-1) ** -0.5 if scaling is None else scaling
         softcap = softcap if self.capped else None
         chunk = layers.chunk(self.config, module)
-        return self.attend(stream, query, key, value, scale, sliding_window, softcap, sinks=s_aux, chunk=chunk), None
+        attend = self.attend
+        if self.features and not stream.first and layers.sees_whole_images(self.config, sliding_window):
+            attend = partial(by_segment, whole_images=True)
+        return attend(stream, query, key, value, scale, sliding_window, softcap, sinks=s_aux, chunk=chunk), None

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from lit_align._core.batch import SHORTEST_SHARED, Continuations, Prompt, Request
+from lit_align._core.images import Image
 from lit_align._core.ranks import to_device
 
 
@@ -31,7 +32,8 @@ class Segment(NamedTuple):
     ids: np.ndarray
     position: int  # of its first token, which is also the number of tokens before it
     context: tuple[int, ...]  # the trunks that it sees, in order
-    long: bool = False  # its row is past LongRoPE's switch
+    long: bool  # its row is past LongRoPE's switch
+    prompt: Prompt  # one that it is a part of, or a reply to
 
 
 @dataclass
@@ -73,6 +75,18 @@ class Stream:
         long = np.repeat([segment.long for segment in self.segments[self.first :]], self.lengths[self.first :])
         return to_device(long, self.ids.device, torch.bool)[None]
 
+    def images(self) -> list[Image]:
+        """Return the images among the fed tokens, in their order. A trunk never ends inside one."""
+        found: list[Image] = []
+        for segment in self.segments[self.first : self.trunks]:
+            prompt = segment.prompt
+            counts = [image.vision.spelling(image.key).tokens for image in prompt.images]
+            starts = np.flatnonzero(prompt.ids < 0)[np.cumsum([0, *counts])[:-1]] - segment.position
+            found += [
+                image for image, start in zip(prompt.images, starts, strict=True) if 0 <= start < len(segment.ids)
+            ]
+        return found
+
     def totals(self, token_logps: Tensor) -> Tensor:
         sums = [part.sum() for part in token_logps.split(self.counts)]
         return torch.stack([sums[branch] for branch in self.order])
@@ -107,7 +121,7 @@ class Plan:
             for group in groups.values():
                 end = _common_length(group)
                 pending.append((group, end, (*path, len(self.trunks))))
-                self.trunks.append(Segment(group[0].ids[start:end], start, path, long))
+                self.trunks.append(Segment(group[0].ids[start:end], start, path, long, group[0]))
 
     @property
     def trunk_tokens(self) -> int:
@@ -126,7 +140,9 @@ class Plan:
                 holder = self._continuations[is_long].holder((prompt, reply)) if feed_trunks else None
                 if holder is None:
                     fed_ids = np.concatenate([prompt.ids[-1:], ids[:-1]])
-                    segments.append(Segment(fed_ids, len(prompt) - 1, self._paths[prompt.key, is_long], is_long))
+                    segments.append(
+                        Segment(fed_ids, len(prompt) - 1, self._paths[prompt.key, is_long], is_long, prompt)
+                    )
                     keep.append(offset + np.flatnonzero(scored))
                     offset += len(ids)
                 else:
@@ -135,7 +151,7 @@ class Plan:
             order.append(branches[key])
         first = 0 if feed_trunks else len(self.trunks)
         fed = segments[first:]
-        columns = ([s.ids for s in fed], [s.position + np.arange(len(s.ids)) for s in fed], keep, targets)
+        columns = ([_fed_ids(s) for s in fed], [s.position + np.arange(len(s.ids)) for s in fed], keep, targets)
         tokens, positions, kept, wanted = (to_device(np.concatenate(column), self.device) for column in columns)
         counts = [len(places) for places in keep]
         return Stream(segments, first, tokens[None], positions[None], kept, wanted, counts, order, len(self.trunks))
@@ -144,6 +160,10 @@ class Plan:
         """Return where each of a prompt's tokens but its last lies in a stream that feeds the trunks."""
         starts = np.cumsum([0, *(len(trunk.ids) for trunk in self.trunks)])
         return np.concatenate([np.arange(starts[at], starts[at + 1]) for at in self._paths[prompt.key, long]])
+
+
+def _fed_ids(segment: Segment) -> np.ndarray:
+    return Prompt(segment.ids, segment.prompt.images).tokens
 
 
 def _marked(rows: Sequence[Any], long: Sequence[bool]) -> list[tuple[Any, bool]]:

@@ -13,6 +13,7 @@ from lit_align._core.ranks import on_all_ranks
 from lit_align._scoring import layers, longrope, padded, varlen
 from lit_align._scoring.attention import by_segment
 from lit_align._scoring.check import Expected, coarsest_dtype, probe
+from lit_align._scoring.features import Features
 from lit_align._scoring.logits import Logits
 from lit_align._scoring.packed import Pass
 from lit_align._scoring.plan import PassResult, Plan
@@ -36,6 +37,7 @@ class Scorer:
     varlen: bool = False
     logits: Logits = field(default_factory=Logits)  # what the chunked head has to compute
     warning: str | None = None  # why a faster path stepped aside
+    features: Features | None = None  # of images. By default the scored model's own tower runs at each call
 
     def __str__(self) -> str:
         if not self.packed:
@@ -60,6 +62,11 @@ class Scorer:
     ) -> list[PassResult]:
         """The results of the forward calls that `score` makes. `options` go to the first."""
         head = self.logits if self.chunked else None
+        features = None
+        if any(prompt.images for prompt, _ in requests):
+            if not self.packed:
+                raise UserError(f"Images need the packed path. {self.warning}")
+            features = self.features or Features(lambda: model, self.device)
         if not self.packed:
             first = padded.score(model, requests, self.device, head, **options)
             with torch.no_grad():
@@ -71,14 +78,14 @@ class Scorer:
         stream = plan.stream(requests, feed_trunks=True, long=long[: len(requests)])
         if detached and plan.trunks:
             stream.start_remembering()
-        first = Pass(model, stream, attend).run(head, **options)
+        first = Pass(model, stream, attend, features).run(head, **options)
         if not detached:
             return [first]
         later = plan.stream(detached, feed_trunks=False, long=long[len(requests) :])
         later.memories.extend(stream.memories)
         stream.memories.clear()
         with torch.no_grad():
-            return [first, Pass(model, later, attend).run(head)]
+            return [first, Pass(model, later, attend, features).run(head)]
 
     def agree(self, model: nn.Module, got: Tensor, expected: Tensor) -> bool:
         """Whether rounding alone can explain the difference between two sets of summed log-probs."""

@@ -103,7 +103,7 @@ class _Rounds:
         settings = DataSettings(**{each.name: data[each.name] for each in fields(DataSettings) if each.name in data})
         loading = {"tokenizer": model.tokenizer, "chat_template": model.chat_template}
         tokenizer = ModelSettings(model.policy, given_kwargs=model.model_kwargs or {}, **loading).loaded_tokenizer
-        prompts = read_prompts(settings, chat=uses_template(settings, tokenizer))
+        prompts = read_prompts(settings, chat=uses_template(settings, tokenizer), takes_images=True)
         families = [_family(prompt.example) for prompt in prompts]
         distinct = sorted(set(families))
         count = min(MOST_HELD_OUT, len(distinct) // 4)

@@ -60,7 +60,7 @@ class LogReplies(L.Callback):
         if trainer.is_global_zero:
             step = trainer.global_step
             rows = [
-                {"step": step, "prompt": tokenizer.decode(prompt.ids), "reply": reply.text, "stopped": reply.stopped}
+                {"step": step, "prompt": tokenizer.decode(prompt.tokens), "reply": reply.text, "stopped": reply.stopped}
                 for prompt, reply in zip(prompts, replies, strict=True)
             ]
             self._write(rows, step)

@@ -4,7 +4,7 @@ import pytest
 from lit_align._report.advice import advise
 from lit_align._report.evidence import nothing
 from lit_align._report.verdict import decide
-from tests.report.evidence import EMPTY, ENDLESS, LABELS, LOOP, NOISE, SIGN, VARIED, make
+from tests.report.evidence import EMPTY, ENDLESS, FINE, LABELS, LOOP, NOISE, SIGN, VARIED, make
 
 pytestmark = pytest.mark.usefixtures("few_resamples")
 
@@ -83,3 +83,10 @@ def test_each_pattern_gets_its_advice_and_no_other(case, curves, expected):
     advice = advise(decide(evidence), evidence, points, {"model": {"learning_rate": 1e-3}})
     assert sum(expected in line for line in advice) == 1 if expected else advice == []
     assert len(advice) <= 1 + (decide(evidence)["verdict"] != "better")
+
+
+@pytest.mark.parametrize(("chance", "verdict"), [(0.3, "worse"), (1e-6, "better")])
+def test_a_reply_that_many_prompts_get_is_a_collapse_only_if_it_is_likely(chance, verdict):
+    evidence = make(before=VARIED, after=[FINE] * 6 + VARIED[:2])
+    evidence["replies"]["same_chance"] = chance
+    assert decide(evidence)["verdict"] == verdict

@@ -210,7 +210,7 @@ class StepSampler(DistributedSampler):
             for at in range(begun * ranks, len(passes), ranks):
                 by_rank = tuple(map(tuple, passes[at : at + ranks]))
                 yield MicroStep(
-                    self.split.fingerprint, len(self.split), by_rank, len(rows), accumulation, rows, worked_out
+                    self.split.fingerprint, len(self.split), by_rank, len(rows), accumulation, rows, worked_out, at > 0
                 )
             begun = 0
 

@@ -102,6 +102,10 @@ class Source(ABC):
         ends = (round(float(end[:-1]) * count / 100) if "%" in end else int(end) if end else None for end in self.slice)
         return slice(*ends).indices(count)[:2]
 
+    def folder_of(self, file: int) -> Path:
+        """Return the folder at which a file's relative paths start."""
+        return Path()
+
     def estimate_rows(self) -> int | None:
         """For the progress bar."""
         return None
@@ -133,6 +137,7 @@ class Files(Source):
             for title in titles if len(titles) > 1 else ():
                 self._index[part, title] = len(shown)
                 shown.append(f"{part.path}:{title}")
+        self._folders = {number: part.path.parent for (part, _), number in self._index.items()}
         super().__init__(name, shown)
 
     def digest(self) -> str:
@@ -144,6 +149,9 @@ class Files(Source):
             if self._role != "train" and suffix_of(path) not in (".jsonl", ".csv", ".parquet"):  # it may hold splits
                 digests.append(self._role)
         return " ".join(digests)
+
+    def folder_of(self, file: int) -> Path:
+        return self._folders[file]
 
     def _content(self, path: Path) -> Content:
         """Return what the file held when we first looked."""
@@ -258,11 +266,25 @@ def digest_of_rows(rows: Iterable[Any]) -> str:
     state = sha256()
     for row in rows:
         try:
-            text = json.dumps(row, default=lambda value: value.tolist() if hasattr(value, "tolist") else repr(value))
+            text = json.dumps(row, default=_as_plain)
         except (TypeError, ValueError, RecursionError):  # odd keys, or a row that the reader will refuse
             text = _bounded_repr(row)
         state.update(text.encode(errors="backslashreplace") + b"\n")
     return state.hexdigest()
+
+
+def _as_plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if hasattr(value, "getexif"):  # an image of pillow, whose repr says nothing of its content
+        return [
+            value.mode,
+            value.size,
+            value.getpalette(),
+            str(dict(value.getexif())),
+            sha256(value.tobytes()).hexdigest(),
+        ]
+    return repr(value)
 
 
 def _bounded_repr(row: Any) -> str:
@@ -294,5 +316,9 @@ class ArrowRecords(Records):
             rows = arrow_rows(self.rows, {}, names, raw=False)
         else:
             types = {field.name: field.type for field in features.arrow_schema}
-            rows = arrow_rows(self.rows.with_format(None), types, names, raw=False)
+            if "Image(" in repr(features):  # their bytes or paths, and not their pixels
+                stored = (row for table in self.rows.with_format("arrow").iter(64) for row in table.to_pylist())
+                rows = arrow_rows(stored, types, names, raw=True)
+            else:
+                rows = arrow_rows(self.rows.with_format(None), types, names, raw=False)
         return ((0, number, row) for number, row in enumerate(rows, 1))

@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -252,6 +252,18 @@ class Fields:
     def put(self, ours: str, value: Any, like: str) -> None:
         """From now on that name means `value`, which was taken out of the column `like`."""
         self._found[ours], self._read[ours] = self._found[like], value
+
+    def take_unchecked(self, ours: str) -> Any:
+        """Return a value that may be no text, and hide its column."""
+        path, value = self._found.pop(ours)
+        self._seen["used", str(path.column)[:80]] += 1
+        return value
+
+    def rewrite(self, ours: str, change: Callable[[Any], Any]) -> None:
+        """Change a value before it is read, if the row has it."""
+        if ours in self._found:
+            path, value = self._found[ours]
+            self._found[ours] = path, change(value)
 
     def hide(self, *names: str) -> None:
         for ours in names:

@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from lit_align._core.images import with_parts
+
 Turn = dict[str, Any]
 Text = Any  # a string, or a list of turns; one example never mixes the two
 
@@ -76,10 +78,11 @@ class Example(NamedTuple):
         return [self._replace(completions=(reply,), desirable=not at) for at, reply in enumerate(self.completions)]
 
     def to_trl(self) -> dict[str, Any]:
+        prompt = with_parts(self.prompt, inline=False)
         if self.is_pair:
-            row = {"prompt": self.prompt, "chosen": self.completions[0], "rejected": self.completions[1]}
+            row = {"prompt": prompt, "chosen": self.completions[0], "rejected": self.completions[1]}
         else:
-            row = {"prompt": self.prompt, "completion": self.completions[0], "label": self.desirable}
+            row = {"prompt": prompt, "completion": self.completions[0], "label": self.desirable}
         extras = {"tools": self.tools, "chat_template_kwargs": self.template_kwargs}
         return row | {name: value for name, value in extras.items() if value}
 

@@ -18,6 +18,8 @@ MAX_COLUMNS = 16_384  # of a table, as in Excel
 MAX_JSON_BYTES = 1_000_000_000  # of a JSON file that is not JSONL, since it is read whole
 MAX_PRINTED = 200_000  # values and brackets in a list or mapping as Python prints it
 MAX_PAIRED = 128  # replies to one prompt, under `pairing: all`
+MAX_PIXELS = 50_000_000  # of one image
+MAX_IMAGE_BYTES = 200_000_000
 MAX_SLICES = 100  # values of `data.slice_by`
 
 TOO_LARGE = f"the row is larger than the limit of {MAX_CHARACTERS:,} characters"

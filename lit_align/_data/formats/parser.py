@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, Literal
 
 from lit_align._data.formats import turns as chat
@@ -12,6 +13,7 @@ from lit_align._data.formats.columns import MEDIA, Columns, Fields, Seen, listed
 from lit_align._data.formats.example import BadRow, Dropped, Example, Missing, Scored, Turn, quote
 from lit_align._data.formats.exports import rewritten
 from lit_align._data.formats.labels import TIE, UNRATED, Labels, as_score
+from lit_align._data.formats.pictures import RowImages
 from lit_align._data.formats.trees import Tree
 from lit_align._data.formats.votes import a_wins
 from lit_align._data.formats.whole_source import Learned, refuse_unread_rating
@@ -27,17 +29,21 @@ RATED_TURNS = "chat logs with rated turns"
 class Parser:
     """The reader of one source's rows, in any format that we know."""
 
-    def __init__(self, columns: Columns, settings: DataSettings, use: Use, *, chat: bool, learned: Learned) -> None:
+    def __init__(
+        self, columns: Columns, settings: DataSettings, use: Use, *, chat: bool, learned: Learned, takes_images: bool
+    ) -> None:
         self.columns = columns
         self.labels = Labels(settings.label_threshold, zero_is_tie=learned.zero_is_tie)
         self.use = use
         self.learned = learned
+        self.takes_images = takes_images
         self.trains_unrated = use == "replies" and settings.unrated == "desirable"
         self.covers_exchange = settings.rating_covers == "exchange"
         self.chat = chat  # whether plain text will go through the chat template
         self._seen: Seen = Counter()
 
-    def parse(self, row: Any) -> Parsed:
+    def parse(self, row: Any, file: int, folder: Path) -> Parsed:
+        """Return the row's format and examples. `file` is the number of its file, which lies in `folder`."""
         if self.use == "prompts" and isinstance(row, str):
             row = {"prompt": row}
         if chat.is_chat(row):
@@ -46,10 +52,11 @@ class Parser:
         if product and self.columns.mapping.keys() - {"system", "tools"}:  # the user's own reading goes first
             product, plain_row = None, row
         fields = self.columns.pick(plain_row, self._seen)
+        pictures = RowImages(fields, folder, file) if self.takes_images else None
         for name in MEDIA:
             if fields.holds_something(name):
                 raise BadRow(
-                    f"the column {fields.name(name)!r} holds {name}, and only text can be trained on. "
+                    f"the column {fields.name(name)!r} holds {name}, which {_why_not(name)}. "
                     f"If the text stands without them, hide the column with data.columns: {{{name}: null}}"
                 )
         kwargs = without_nulls(decoded(fields.get("chat_template_kwargs"))) or None
@@ -61,7 +68,7 @@ class Parser:
             raise BadRow(f"there is no {missing}; {self._how_to_name(fields)}") from None
         if not all(isinstance(item, Dropped) for item in found):
             self._seen["serialized turns", fields.has_serialized_turns] += 1
-        return f"{product} {name}" if product else name, [_finished(item, fields, kwargs) for item in found]
+        return f"{product} {name}" if product else name, [_finished(item, fields, kwargs, pictures) for item in found]
 
     def take_seen(self) -> Seen:
         """What was met since the last call."""
@@ -268,18 +275,24 @@ class Parser:
             yield Example(with_system(fields, prompt), replies, tools=read_tools(fields))
 
 
+def _why_not(media: str) -> str:
+    return "this model cannot read" if media == "images" else "cannot be trained on"
+
+
 def _judged(example: Example, verdict: bool | float | None) -> Example | Scored:
     if verdict is None or isinstance(verdict, bool):
         return example._replace(desirable=verdict is not False)
     return Scored([example], [verdict], complete=False)
 
 
-def _finished(item: Any, fields: Fields, kwargs: dict[str, Any] | None) -> Any:
-    """With the row's template arguments."""
+def _finished(item: Any, fields: Fields, kwargs: dict[str, Any] | None, pictures: RowImages | None) -> Any:
+    """Return the item with the row's template arguments and images."""
     if isinstance(item, Scored):
-        return item._replace(examples=[_finished(example, fields, kwargs) for example in item.examples])
+        return item._replace(examples=[_finished(example, fields, kwargs, pictures) for example in item.examples])
     if isinstance(item, Dropped):
         return item
+    if pictures:
+        item = pictures.placed_in(item)
     turns = [turn for reply in item.completions if isinstance(reply, list) for turn in reply]
     arguments = [call["function"]["arguments"] for turn in turns for call in turn.get("tool_calls", ())]
     if any(isinstance(given, dict) and None in given.values() for given in arguments):

@@ -60,7 +60,7 @@ def sampled_tokens(example: Example, encoder: Encoder) -> Tokens | None:
         said = tokens.replies[0] if tokens else ReplyTokens(ids, [True] * len(ids))
         sides.append(ReplyTokens(prompt + said.ids, [False] * len(prompt) + said.scored))
         starts.append(len(prompt))
-    return Tokens(*behind_one_prompt(sides, starts), flags)
+    return Tokens(*behind_one_prompt(sides, starts), flags, opening.images)
 
 
 def _own_ids(example: Example, reply: Text, encoder: Encoder) -> list[int]:

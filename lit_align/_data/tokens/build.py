@@ -10,6 +10,7 @@ from tqdm.auto import tqdm
 
 from lit_align._chat.templates import REASONING
 from lit_align._core.errors import UserError, did_you_mean, visible
+from lit_align._core.images import keys_in
 from lit_align._data.files.reader import Reader, Record
 from lit_align._data.formats.candidates import make_pairs
 from lit_align._data.formats.example import BadRow, Dropped, Example, Scored, Turn
@@ -84,6 +85,8 @@ class Builder:
             "remarks": [*source.remarks, *((None, text) for kind, text in tally.seen if kind == "remark")],
             "together": tally.together,
             "left_out": left_out,
+            "images": [key for kind, key in tally.seen if kind == "image"],
+            "image_files": [file for kind, file in tally.seen if kind == "image file"],
             "mapped": [name for kind, name in tally.seen if kind == "found"],
             "columns": _columns(tally),
             "unused": [name for name in tally.to_dict()["unused"] if not self.reader.side.reads(name)],
@@ -97,7 +100,9 @@ class Builder:
             with self.reader.at(origin, tally.malformed):
                 if isinstance(rows, BadRow):
                     raise rows
-                parsed = [self.parser.parse(row) for row in rows]
+                parsed = [
+                    self.parser.parse(row, origin.file, self.reader.source.folder_of(origin.file)) for row in rows
+                ]
                 ready = [] if rows else [Placed(origin, Dropped("left out by data.transform"))]
                 held: list[Placed] = []
                 for (_, items), values in zip(parsed, side_values, strict=True):
@@ -181,7 +186,7 @@ class Builder:
             if outcome is None:
                 example = self.encoder.as_chat(example) if self.parser.chat else example
                 whole = sampled_tokens(example, self.encoder)
-                if whole is None and shortcuts:
+                if whole is None and shortcuts and not (self.encoder.vision and keys_in(example.prompt)):
                     whole = long_prompts.tokens(example, is_last=at == last)
                 outcome = self.encoder.fit(example, whole)
             if isinstance(outcome, Dropped):

@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 
 from lit_align._chat.control_tokens import GUARD, ControlTokens
 from lit_align._chat.templates import Template, TemplateError, variables_of
+from lit_align._core import images
 from lit_align._core.errors import UserError
+from lit_align._core.images import Vision
 from lit_align._data.formats.example import BadRow, Dropped, Example, Turn
 from lit_align._data.tokens.as_text import guarded_chat
 from lit_align._data.tokens.render import Rendered, render
@@ -46,6 +48,7 @@ class Tokens(NamedTuple):
     prompt: list[int]
     replies: list[ReplyTokens]
     flags: set[str]  # keys of `read_report.FLAGS`
+    images: tuple[str, ...] = ()  # the keys of the prompt's
 
     @property
     def needed(self) -> int:
@@ -86,7 +89,9 @@ class Encoder:
         *,
         cuts: bool = True,
         formatted: bool = True,
+        vision: Vision | None = None,
     ) -> None:
+        self.vision = vision
         self.cuts, self.formatted = cuts, formatted
         if tokenizer.eos_token_id is None:
             raise UserError("The tokenizer has no end token, so a reply could not end. Set its eos_token.")
@@ -116,7 +121,7 @@ class Encoder:
                 "Set model.chat_template to chatml or to a chat model's name, or use a chat model."
             )
         try:
-            template = Template(self.tokenizer, self.day, self.template_kwargs)
+            template = Template(self.tokenizer, self.day, self.template_kwargs, self.vision)
         except TemplateError as error:
             raise UserError(
                 f"The chat template fails on a simple conversation: {error}. "
@@ -217,7 +222,8 @@ class Encoder:
             flags.add("special tokens")
         sides, starts = zip(*(self._side(side, example.is_chat, flags) for side in rendered), strict=True)
         prompt, replies = behind_one_prompt(sides, starts)
-        return Tokens(prompt or [self.eos if self.bos is None else self.bos], replies, flags)
+        tokens = Tokens(prompt or [self.eos if self.bos is None else self.bos], replies, flags)
+        return _with_images(tokens, images.keys_in(example.prompt), self.vision) if self.vision else tokens
 
     def render(self, example: Example, flags: set[str]) -> list[Rendered]:
         """Return the text of each reply behind the prompt."""
@@ -235,6 +241,8 @@ class Encoder:
         if not self.formatted:
             prompt = self._guarded_prompt(prompt)
             reply = "".join(self.controls.split_reasoning(reply))
+        if vision := self.vision:
+            prompt = images.MARK.sub(lambda found: vision.spelling(found[1]).text, prompt)
         text = prompt + reply + end
         return Rendered(text, [(len(prompt), len(text))], None if end else self.tokenizer.eos_token)
 
@@ -284,6 +292,18 @@ class Encoder:
 
     def _tokenize(self, text: str) -> tuple[list[int], Callable[[int], int]]:
         return self.controls.tokenize(text)
+
+
+def _with_images(tokens: Tokens, keys: list[str], vision: Vision) -> Tokens:
+    """Return the tokens with each image's own ids in the places that its features will take."""
+    if not keys:
+        return tokens
+    own = [token for key in keys for token in vision.stand_in_ids(key)]
+    if tokens.prompt.count(vision.token) != len(own):
+        raise BadRow("the chat template or the tokenizer does not write this model's image tokens; use its own")
+    waiting = iter(own)
+    prompt = [next(waiting) if token == vision.token else token for token in tokens.prompt]
+    return tokens._replace(prompt=prompt, images=tuple(keys))
 
 
 def behind_one_prompt(sides: Sequence[ReplyTokens], starts: Sequence[int]) -> tuple[list[int], list[ReplyTokens]]:

@@ -34,6 +34,7 @@ class RowWriter:
             "ids_back": back,
             "ids_shared": shared,
             "scored": sum((reply.scored for reply in replies), []),
+            "images": list(fitted.tokens.images),
             "prompt_length": len(prompt),
             "first_length": len(replies[0].ids),
             "tokens": len(prompt) + sum(len(reply.ids) for reply in replies),

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 import pyarrow.compute as pc
 
-from lit_align._core.batch import Completion, Prompt, Row
+from lit_align._core.batch import Completion, Row, prompt_of
 from lit_align._core.errors import visible
+from lit_align._core.images import Vision
 from lit_align._data.formats.example import Example
 from lit_align._data.tokens.read_report import ReadReport
 from lit_align._data.tokens.store import TokenTable
@@ -34,6 +35,7 @@ class Split:
     shares: list[float] | None = None  # of each set in a step's rows. They sum to 1
     inputs: str = ""  # a hash of the source, the transform, the tokenizer and the kind of row
     trained_on: np.ndarray | None = None  # of held-out rows: which of them the training data holds too
+    vision: Vision | None = None
     source_rows: Callable[[Collection[int]], dict[int, Any]] | None = None  # reads whole records again, by number
     fingerprint: str = field(init=False)
 
@@ -157,7 +159,7 @@ class Split:
         source = f"{visible(self._file(index))}:{self._cell('line', index)}"
         side_values = self._cell("side_values", index)
         return Row(
-            prompt=Prompt(prompt),
+            prompt=prompt_of(prompt, self._cell("images", index) if self.vision else (), self.vision),
             reply=Completion(rest[:first], scored[:first]),
             desirable=self._cell("desirable", index),
             rejected=rejected,

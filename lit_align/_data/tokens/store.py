@@ -21,6 +21,7 @@ SCHEMA = pa.schema(
         "ids_back": pa.int32(),  # how many rows earlier
         "ids_shared": pa.int32(),  # the length of that start
         "scored": pa.list_(pa.bool_()),  # of the completions
+        "images": pa.list_(pa.string()),  # the keys of the prompt's
         "prompt_length": pa.int32(),
         "first_length": pa.int32(),  # of the first completion
         "tokens": pa.int64(),
@@ -85,14 +86,19 @@ class TokenTable:
         return value.values.to_numpy(zero_copy_only=False) if isinstance(value, pa.ListScalar) else value.as_py()
 
 
-def load_or_build(key: str, source: str, build: Callable[[Write], dict[str, Any]]) -> tuple[TokenTable, dict[str, Any]]:
-    """`build` writes the rows and returns their counts. Of several processes, one builds and the others wait."""
+def load_or_build(
+    key: str, source: str, build: Callable[[Write], dict[str, Any]], holds: Callable[[dict[str, Any]], bool]
+) -> tuple[TokenTable, dict[str, Any]]:
+    """Return a source's rows and their counts. Of several processes, one builds and the others wait.
+
+    `build` writes the rows and returns their counts. `holds` says whether cached counts are still true.
+    """
     path = cache_folder("data") / f"v{VERSION}-{key}.arrow"
-    counts = _load_counts(path)
+    counts = _load_counts(path, holds)
     if counts is None:
         prepare_to_write("data")
         with disk.lock(path.with_suffix(".lock")):
-            counts = _load_counts(path) or _build(path, source, build)
+            counts = _load_counts(path, holds) or _build(path, source, build)
     mark_used(path.with_suffix(".json"))
     return TokenTable(path), counts
 
@@ -105,12 +111,13 @@ def _checksum(path: Path, counts: dict[str, Any]) -> int:
     return checksum
 
 
-def _load_counts(path: Path) -> dict[str, Any] | None:
+def _load_counts(path: Path, holds: Callable[[dict[str, Any]], bool]) -> dict[str, Any] | None:
     try:
         saved = json.loads(path.with_suffix(".json").read_bytes())
-        return saved["account"] if saved["checksum"] == _checksum(path, saved["account"]) else None
+        is_whole = saved["checksum"] == _checksum(path, saved["account"])
     except (OSError, ValueError, KeyError, TypeError):
         return None
+    return saved["account"] if is_whole and holds(saved["account"]) else None
 
 
 def _build(path: Path, source: str, build: Callable[[Write], dict[str, Any]]) -> dict[str, Any]:

@@ -1,0 +1,42 @@
+"""What a model needs to take images: its processor, and when sharded a tower that every rank holds whole."""
+
+import json
+from typing import Any
+
+import torch
+from torch import nn
+
+from lit_align._core.errors import UserError
+from lit_align._core.identity import hash_of_files
+from lit_align._core.images import Vision
+from lit_align._models import load, towers
+
+_FILES = ("preprocessor_config.json", "processor_config.json")
+
+
+def vision_of(source: Any, model_kwargs: dict[str, Any], processor_kwargs: dict[str, Any] | None) -> Vision | None:
+    """Return the processor of a model that takes images, or None for any other. Nothing is loaded."""
+    config = load.load_config(source, **model_kwargs)
+    token = getattr(config, "image_token_id", None) if towers.in_config(config) else None
+    name = source if load.is_name(source) else getattr(source, "name_or_path", None)
+    if token is None or not name:
+        if processor_kwargs:
+            raise UserError("model.processor_kwargs is for a model that takes images, given by its name or folder.")
+        return None
+    name, options = load.locate(*load.whole_model(name, load.reading_options(model_kwargs)))
+    files = hash_of_files(filter(None, (load.find_file(name, file, options) for file in _FILES)))
+    return Vision(
+        name, json.dumps(options, default=str), json.dumps(processor_kwargs or {}, sort_keys=True), token, files
+    )
+
+
+def whole_tower(source: Any, model_kwargs: dict[str, Any], device: torch.device, dtype: torch.dtype) -> nn.Module:
+    """Return a copy of a model with nothing but its towers. The rest is mapped from its files, and never read."""
+    if not load.is_name(source):
+        raise UserError("Under ZeRO-3 and FSDP2, images need the model by its name or folder.")
+    name, options = load.whole_model(source, model_kwargs)
+    model = load.load_model(name, **options | {"dtype": "auto"})
+    kept = towers.names(model)
+    for path, weight in model.named_parameters(remove_duplicate=False):
+        weight.data = weight.data.to(device, dtype) if towers.inside(path, kept) else weight.new_empty(0, dtype=dtype)
+    return model.requires_grad_(False).to(device).eval()
