@@ -15,7 +15,7 @@ from tests import families, tiny
 
 NAMES = ["smolvlm", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma3", "gemma4", "mistral3"]
 # These load their whole processor only beside torchvision, which does not import beside every build of torch.
-NEED_TORCHVISION = {"qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma4", "mistral3"}
+NEED_TORCHVISION = {"qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma4"}
 IMAGE, START, END, BREAK = "<image>", "<start>", "<stop>", "<break>"
 SMOLVLM_TOKENS = ["<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
 VOCAB = tiny.VOCAB + 12
@@ -45,7 +45,8 @@ def _tokenizer(name):
         pad_token="<pad>",
         chat_template=TEMPLATE.replace("PLACE", place),
         extra_special_tokens={"image_token": IMAGE, "boi_token": START, "eoi_token": END, "break_token": BREAK}
-        | {f"other_{at}_token": token for at, token in enumerate(SMOLVLM_TOKENS)},
+        | {f"other_{at}_token": token for at, token in enumerate(SMOLVLM_TOKENS)}
+        | {"audio_token": "<audio>", "boa_token": "<boa>", "eoa_token": "<eoa>"},
     )
 
 
@@ -66,9 +67,7 @@ def processor(name):
             sizes = {"size": {"longest_edge": 56}, "patch_size": 28}
             images = _class("pixtral.image_processing_pil_pixtral", "PixtralImageProcessorPil")(**sizes)
             tokens = {"image_token": IMAGE, "image_break_token": BREAK, "image_end_token": END}
-            with patch("transformers.utils.import_utils.requires_backends"):
-                whole = _class("pixtral.processing_pixtral", "PixtralProcessor")
-                return whole(images, patch_size=14, spatial_merge_size=2, **tokens, **options)
+            return transformers.PixtralProcessor(images, patch_size=14, spatial_merge_size=2, **tokens, **options)
         if name == "gemma4":
             sizes = {"patch_size": 2, "max_soft_tokens": 70, "pooling_kernel_size": 3}
             images = _class("gemma4.image_processing_pil_gemma4", "Gemma4ImageProcessorPil")(**sizes)

@@ -59,6 +59,8 @@ def gradient(model, logps):
 
 @pytest.mark.parametrize("name", vision.NAMES)
 def test_log_probs_gradients_and_replies_are_the_models_own(name, tmp_path):
+    if name == "mistral3":
+        pytest.importorskip("torchvision", reason="its processor does not import without it")
     folder = vision.save(tmp_path, name)
     with vision.loadable(name, folder) as processor:
         module = AlignmentModule(folder, loss=DPO())
