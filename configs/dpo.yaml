@@ -9,7 +9,5 @@ model:
   learning_rate: 1.0e-5
 data:
   train: demo
-  batch_size: 8
-  group_by_prompt: true
 trainer:
   val_check_interval: 0.5

@@ -6,13 +6,11 @@ model:
     class_path: lit_align.losses.KTO
     init_args:
       beta: 0.1
-      kl_estimate: adaptive
   learning_rate: 1.0e-4
   lora:
     r: 16
     lora_alpha: 32
 data:
   train: demo
-  batch_size: 8
 trainer:
   val_check_interval: 0.5

@@ -6,7 +6,6 @@ model:
     class_path: lit_align.losses.KTO
     init_args:
       beta: 0.1
-      kl_estimate: adaptive
   learning_rate: 1.0e-4
   quantize: 4bit
   lora:
@@ -14,6 +13,5 @@ model:
     lora_alpha: 32
 data:
   train: demo
-  batch_size: 8
 trainer:
   val_check_interval: 0.5

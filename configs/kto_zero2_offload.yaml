@@ -6,11 +6,9 @@ model:
     class_path: lit_align.losses.KTO
     init_args:
       beta: 0.1
-      kl_estimate: adaptive
   learning_rate: 1.0e-5
 data:
   train: demo
-  batch_size: 8
 trainer:
   strategy: deepspeed_stage_2_offload
   val_check_interval: 0.5

@@ -6,12 +6,10 @@ model:
     class_path: lit_align.losses.KTO
     init_args:
       beta: 0.1
-      kl_estimate: adaptive
   learning_rate: 1.0e-5
   gradient_checkpointing: true
 data:
   train: demo
-  batch_size: 8
 trainer:
   strategy:
     class_path: lit_align.strategies.DeepSpeed

@@ -1,11 +1,9 @@
 """PreferenceDataModule: feedback in, balanced batches out."""
 
-import os
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import fields, replace
 from datetime import date
-from numbers import Integral
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import lightning as L
 import torch
@@ -17,10 +15,10 @@ from lit_align._core.batch import BatchSpec, NeedsBatches, PreparedData, Row
 from lit_align._core.errors import UserError
 from lit_align._core.ranks import gather_ranks
 from lit_align._core.secrets import without_secrets
-from lit_align._data.batches import mixture
+from lit_align._data.batches.batching import BATCH_SIZE, MAX_TOKENS, Batching, exceeds_default_budget
 from lit_align._data.batches.hparams import plain_settings
 from lit_align._data.batches.loader import FixedBatches, TrainLoader, loader_arguments
-from lit_align._data.batches.sampler import Balance, Shuffle, StepLayout, StepSampler
+from lit_align._data.batches.sampler import Shuffle, StepLayout, StepSampler
 from lit_align._data.prepare import names_as_text, prepare, validation_splits
 from lit_align._data.settings import DataSettings
 from lit_align._data.snapshot import Snapshots, of_files, take_snapshots
@@ -28,8 +26,6 @@ from lit_align._data.tokens.render import writes_the_date
 from lit_align._data.tokens.split import Split
 from lit_align._lightning.patches import accumulation
 from lit_align._lightning.position import Position
-
-_BATCH_SIZE = 8
 
 
 class PreferenceDataModule(L.LightningDataModule, PreparedData):
@@ -47,11 +43,12 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
         hold_out_latest: A column of times. The latest rows are held out.
         slice_by: A column, such as a topic. The report gives each of its values a verdict.
         extra_columns: Numeric columns, such as a weight, which a loss gets as `Scores.extra`.
-        batch_size: Examples (or pairs) per device and micro-step. With `global_batch_size` it is the most, and with
-            `max_tokens` too it is not used.
+        batch_size: Examples (or pairs) per device and micro-step, by default 8. With `global_batch_size` it is the
+            most, and with `max_tokens` too it is not used.
         global_batch_size: Examples (or pairs) in an optimizer step, on any number of devices. The Trainer's
             accumulation is then worked out, and its batch counts mean optimizer steps.
-        max_tokens: The most tokens in one forward pass. A longer row goes alone.
+        max_tokens: The most tokens in one forward pass. A longer row goes alone. By default 8,192, unless a batch
+            size or an accumulation is set.
         balance: How unpaired batches are made half desirable: repeat the smaller class, rotate through the larger
             one, or not at all. "auto" repeats the smaller class, unless the loss's class weights correct for it.
         max_length: Cut rows to so many tokens. By default rows stay whole, and one that exceeds the model's
@@ -66,7 +63,8 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
         duplicates: What becomes of repeated votes on a reply. "majority" keeps one row, and drops ties.
         label_threshold: Scores at or above this are desirable.
         skip_bad_rows: Skip and list malformed rows, rather than stop.
-        group_by_prompt: Keep a prompt's rows together, so that it is computed once. Changes the order.
+        group_by_prompt: Keep a prompt's rows together, so that it is computed once. By default on, unless one
+            prompt has very many rows.
         group_by_conversation: Likewise for the rated turns of a conversation.
         rating_covers: What a turn's rating is for: that turn, or the whole exchange with its tool calls.
         chat_format: Whether plain prompts go through the chat template.
@@ -81,7 +79,7 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
         val: Any = None,
         test: Any = None,
         val_fraction: float | None = None,
-        batch_size: int = _BATCH_SIZE,
+        batch_size: int | None = None,
         global_batch_size: int | None = None,
         max_tokens: int | None = None,
         balance: Literal["auto", "oversample", "undersample", "none"] = "auto",
@@ -89,7 +87,7 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
         columns: dict[str, str | None] | None = None,
         label_threshold: float | None = None,
         skip_bad_rows: bool = False,
-        group_by_prompt: bool = False,
+        group_by_prompt: bool | None = None,
         chat_format: Literal["auto", "chat", "plain"] = "auto",
         num_workers: int = 0,
         spec: BatchSpec | None = None,
@@ -108,15 +106,12 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
         group_by_conversation: bool = False,
     ) -> None:
         super().__init__()
-        sizes = {"batch_size": batch_size, "global_batch_size": global_batch_size, "max_tokens": max_tokens}
-        for name, size in sizes.items():
-            if size is not None and (not isinstance(size, Integral) or size < 1):
-                raise UserError(f"data.{name} must be at least 1, and a whole number, not {size!r}.")
+        rows = BATCH_SIZE if batch_size is None else batch_size
+        batching = Batching(rows, global_batch_size, max_tokens, balance, group_by_prompt, group_by_conversation)
+        batching.check()
         if num_workers < 0:
             raise UserError(f"data.num_workers cannot be negative, and is {num_workers}.")
-        if balance not in ("auto", *get_args(Balance)):
-            raise UserError(f"data.balance must be one of auto, {', '.join(get_args(Balance))}, not {balance!r}.")
-        self.batch_size = batch_size
+        self.batch_size = rows
         self.global_batch_size = global_batch_size and int(global_batch_size)
         self.max_tokens = max_tokens and int(max_tokens)
         self.balance = balance
@@ -147,13 +142,13 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
             extra_columns=extra_columns,
             rating_covers=rating_covers,
         )
-        batching = {"balance": balance, "group_by_prompt": group_by_prompt, "num_workers": num_workers}
-        batching["group_by_conversation"] = group_by_conversation
-        given = {name: value for name, value in vars(self.settings).items() if name != "day"} | sizes | batching
+        given = {name: value for name, value in vars(self.settings).items() if name != "day"}
+        given |= vars(batching) | {"num_workers": num_workers}
         # Not `save_hyperparameters`, which copies and compares the arguments, and they may be a million rows.
         self.hparams.update(without_secrets(plain_settings(given)))
         self._log_hyperparams = True
         self.splits: dict[str, Split] = {}
+        self._sizes_are_open = batch_size is None and global_batch_size is None and max_tokens is None
         self._given_spec = spec
         self._spec: BatchSpec | None = None  # what `splits` were made for
         self._snapshots: Snapshots = {}  # and from
@@ -196,12 +191,21 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
     def _settle_accumulation(self, trainer: L.Trainer) -> None:
         accumulation.restore(trainer)
         self._worked_out = None
+        if self._sizes_are_open and self.max_tokens in (None, MAX_TOKENS):
+            self.max_tokens = MAX_TOKENS if self._needs_default_budget(trainer) else None
         if self.global_batch_size or self.max_tokens:
             sampler = self._train_sampler()
             accumulation.apply_to_trainer(
                 trainer, sampler.layout.accumulation, sampler.steps, may_differ=not self.global_batch_size
             )
             self._worked_out = sampler.layout
+
+    def _needs_default_budget(self, trainer: L.Trainer) -> bool:
+        if self.batch_size != BATCH_SIZE or self.global_batch_size or not accumulation.is_open(trainer):
+            return False
+        split, shuffle, layout = self._split("train"), self._shuffle(), self._layout()
+        epochs = accumulation.epochs_to_check(trainer, len(split), StepSampler(split, layout, shuffle).steps)
+        return exceeds_default_budget(split, layout, shuffle, epochs)
 
     def prepare_splits(self, stage: str | None, spec: BatchSpec | None = None) -> None:
         """Read and tokenize what is not yet there, and refuse data that the stage cannot use. It is not public."""
@@ -252,31 +256,14 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
             raise UserError(f"There is no {name} data. Give data.{name}{hint}.")
         return self.splits[name]
 
+    def _batching(self) -> Batching:
+        """Return the settings as they are now. A Tuner sets `batch_size` between runs."""
+        return Batching(**{field.name: getattr(self, field.name) for field in fields(Batching)})
+
     def _shuffle(self) -> Shuffle:
         split = self._split("train")
-        labels = split.desirable
-        balance = self._choose_balance(split)
-        if balance != "none" and (labels.all() or not labels.any()):
-            raise UserError(
-                f"All {len(labels)} training rows are {'desirable' if labels.all() else 'undesirable'}, so batches "
-                "cannot be balanced. Add rows of the other label, or set `balance: none` (--data.balance none)."
-            )
-        seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
-        shuffle = Shuffle(seed, balance, self._keeps_together(split), self.group_by_conversation)
-        if split.shares:  # refuses a mixture that cannot be balanced, before the models load
-            mixture.require_all_drawn(split, shuffle.length(split), balanced=balance != "none")
-        return shuffle
-
-    def _keeps_together(self, split: Split) -> bool:
-        return self.group_by_prompt or self.group_by_conversation or split.together
-
-    def _choose_balance(self, split: Split) -> Balance:
         assert self._spec is not None
-        if self._spec.paired or self._spec.supervised:
-            return "none"
-        if self.balance != "auto":
-            return self.balance
-        return "none" if _weights_correct(self._spec.label_weights, split.desirable.mean()) else "oversample"
+        return self._batching().shuffle(split, self._spec)
 
     def _layout(self) -> StepLayout:
         layout = StepLayout(self.batch_size, max_tokens=self.max_tokens)
@@ -294,15 +281,7 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
         if not (self.global_batch_size or self.max_tokens):
             return StepSampler(split, layout, shuffle)
         rows = self.global_batch_size or layout.step_rows
-        if self.global_batch_size and self.max_tokens and self.batch_size != _BATCH_SIZE:
-            rank_zero_warn(
-                f"data.batch_size={self.batch_size} is not used: a step has data.global_batch_size={rows} rows, and a "
-                f"pass at most data.max_tokens={self.max_tokens} tokens. Change those, or set them to null."
-            )
-        if rows % 2 and shuffle.balance != "none":
-            rank_zero_warn(
-                f"A step of {rows} rows cannot be half desirable, so each is off by one. Give an even number."
-            )
+        self._batching().warn_of_sizes(rows, shuffle)
         sampler = StepSampler(split, layout._replace(global_batch_size=rows), shuffle)
         sampler.work_out_accumulation(accumulation.epochs_to_check(trainer, len(split), sampler.steps))
         return sampler
@@ -343,9 +322,8 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
 
     def _in_order(self, name: str) -> Any:
         split = self._split(name)
-        sampler = StepSampler(
-            split, self._layout(), together=self._keeps_together(split), by_conversation=self.group_by_conversation
-        )
+        together = self._batching().keeps_together(split)
+        sampler = StepSampler(split, self._layout(), together=together, by_conversation=self.group_by_conversation)
         overfits = self.trainer and self.trainer.overfit_batches  # type: ignore[attr-defined]
         return FixedBatches(sampler) if overfits else DataLoader(**loader_arguments(sampler, self.num_workers))
 
@@ -376,13 +354,6 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
             self.hparams["val_fraction"] = fraction
             self._spec = None
         self.prepare_splits("fit")
+        if self.group_by_prompt is None and state["group_by_prompt"] != self._shuffle().group_by_prompt:
+            self.group_by_prompt = state["group_by_prompt"]  # and in its order
         self._position.load_state_dict(state, self.trainer)
-
-
-def _weights_correct(weights: tuple[float, float], desirable_share: float) -> bool:
-    """Return whether the loss's class weights favour the smaller class.
-
-    Up to 4/3 in favour of desirable rows does not count: that is the KTO paper's advice for balanced data.
-    """
-    good, bad = weights
-    return (desirable_share > 0.5 and good < bad) or (desirable_share < 0.5 and good > bad * 4 / 3)

@@ -5,7 +5,7 @@ threads, fused AdamW, clipping and checkpointing. Loading, tokenizing and precom
 
   ours          lit_align
   ours-N        the same with data.max_tokens=N
-  ours-adaptive the same with KTO(kl_estimate="adaptive"), as it runs once the KL estimate is negative
+  ours-adaptive the same, as KTO runs once its KL estimate has fallen well below 0
   trl           TRL on the same batches
   trl-N         TRL on the same rows and effective batch, in micro-batches of N; for DPO, sorted by length
   trl-fastest   trl-N for each N worth trying on this device
@@ -63,7 +63,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--warmup", type=int, default=2 if gpu else 0, help="untimed full-size steps, after one on very short rows")
     add("--contenders", nargs="+", default=["ours", "trl", "trl-fastest"], metavar="NAME")
     add("--cache-reference", action="store_true", help="both sides compute the reference's scores first")
-    add("--group-by-prompt", action="store_true", help="both sides get the batches of data.group_by_prompt")
+    add("--group-by-prompt", action=argparse.BooleanOptionalAction, help="data.group_by_prompt, for both sides")
     add("--group-by-conversation", action="store_true", help="likewise, of data.group_by_conversation")
     add("--lora", action="store_true", help="both sides train adapters of rank 16 on all linear layers")
     add("--compile", action="store_true", help="ours runs with model.compile. Give --warmup too")
@@ -219,9 +219,9 @@ def measure(args: argparse.Namespace, folder: Path) -> Iterator[dict[str, Any]]:
             for ours in (name for name in results if name.startswith("ours")):
                 results[ours]["ratios"] = ratios(results, ours)
             # The formula is for a model that trains as a whole.
-            if not args.lora and (seconds := results.get("ours", {}).get("seconds_per_step")):
-                flops["useful_per_second"] = flops["useful_per_step"] / seconds["median"]
-                flops["share"] = flops["useful_per_second"] / flops["matmul_per_second"]
+            for result in results.values():
+                if not args.lora and (seconds := result.get("seconds_per_step")):
+                    result["utilisation"] = flops["useful_per_step"] / seconds["median"] / flops["matmul_per_second"]
             yield facts | {"contenders": results, "ratios": ratios(results, "ours"), "flops": flops}
 
 
@@ -259,9 +259,9 @@ def table(report: dict[str, Any]) -> str:
         for kind, ratio in result.get("ratios", {}).items():
             gains = "{speed:.2f}x the speed, {passes:.2f}x by counted passes, {memory:.2f}x the peak memory"
             lines.append(f"{name} against {ratio['against']} ({kind.replace('_', ' ')}): {gains.format(**ratio)}")
-    if "share" in (flops := report["flops"]):
-        useful, peak = flops["useful_per_second"] / 1e9, flops["matmul_per_second"] / 1e9
-        lines.append(f"useful work: {useful:,.1f} GFLOP/s, {flops['share']:.0%} of a matrix product's {peak:,.1f}")
+    if shares := [f"{name} {result['utilisation']:.0%}" for name, result in results.items() if "utilisation" in result]:
+        peak = report["flops"]["matmul_per_second"] / 1e9
+        lines.append(f"useful work, as a share of a matrix product's {peak:,.1f} GFLOP/s: {', '.join(shares)}")
     return "\n".join(lines)
 
 

@@ -106,7 +106,7 @@ def train_ours(job: SimpleNamespace, folder: Path, clock: Clock) -> dict[str, An
     variant = job.contender.removeprefix("ours").removeprefix("-")
     budget = int(variant) if variant.isdigit() else None
     layout = StepLayout(job.batch_size, global_batch_size=budget and job.batch_size, max_tokens=budget)
-    sampler = StepSampler(split, layout, AsGiven(0, group_by_prompt=job.group_by_prompt))
+    sampler = StepSampler(split, layout, AsGiven(0, group_by_prompt=job.group_by_prompt is not False))
     sampler.work_out_accumulation(epochs=1)
 
     class Data(L.LightningDataModule, PreparedData):
@@ -127,7 +127,7 @@ def train_ours(job: SimpleNamespace, folder: Path, clock: Clock) -> dict[str, An
     module = AlignmentModule(
         job.model,
         tokenizer=job.tokenizer,
-        loss=DPO(BETA) if job.loss == "dpo" else KTO(BETA, kl_estimate="adaptive" if variant == "adaptive" else "full"),
+        loss=DPO(BETA) if job.loss == "dpo" else KTO(BETA),
         learning_rate=LEARNING_RATE,
         lr_scheduler="constant",
         lora=LORA if job.lora else None,

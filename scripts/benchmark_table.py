@@ -1,4 +1,4 @@
-"""Make the table of docs/performance.md: six comparisons, whose rows share TRL's runs.
+"""Make the table of docs/performance.md: comparisons whose rows share TRL's runs.
 
 Each comparison's figures go to OUTPUT/NAME.json after every run, and the table to OUTPUT/table.md after every
 comparison. Other arguments go to benchmark.py.
@@ -22,22 +22,16 @@ class Comparison(NamedTuple):
     rows: dict[str, str]  # the title of each contender of ours
 
 
-BUDGET = "the same, `max_tokens: 512`"
 COMPARISONS = {
-    "kto": Comparison("thumbs", "", "trl trl-fastest", {"ours": "KTO on `thumbs`, defaults", "ours-512": BUDGET}),
-    "kto-saving": Comparison(
-        "thumbs", "--group-by-prompt", "trl-fastest", {"ours-adaptive": "KTO, `group_by_prompt` and adaptive KL"}
+    "kto": Comparison(
+        "thumbs",
+        "",
+        "trl-fastest",
+        {"ours": "KTO on `thumbs`", "ours-adaptive": "the same, with the KL estimate below 0"},
     ),
-    "dpo": Comparison(
-        "pairs",
-        "--loss dpo --group-by-prompt",
-        "trl trl-fastest",
-        {"ours": "DPO on `pairs`, `group_by_prompt`", "ours-512": BUDGET},
-    ),
+    "dpo": Comparison("pairs", "--loss dpo", "trl-fastest", {"ours": "DPO on `pairs`"}),
     "lora": Comparison("pairs", "--loss dpo --lora", "trl-fastest", {"ours": "DPO on `pairs` with LoRA"}),
-    "lora-saving": Comparison(
-        "pairs", "--loss dpo --lora --group-by-prompt", "trl-fastest", {"ours": "the same, `group_by_prompt`"}
-    ),
+    "rag": Comparison("rag", "--loss dpo --max-length 8192", "trl-1", {"ours": "DPO on `rag`, whole rows"}),
     "hybrid": Comparison(
         "pairs",
         "--loss dpo --model random-qwen3.5 --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -80,6 +74,7 @@ def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--thumbs", required=True, help="labelled replies")
     parser.add_argument("--pairs", required=True, help="preference pairs")
+    parser.add_argument("--rag", help="preference pairs behind long prompts. Without them, that row is left out")
     parser.add_argument("--output", type=Path, default=Path("lightning_logs/benchmark"))
     parser.add_argument("--only", nargs="+", choices=list(COMPARISONS), default=list(COMPARISONS))
     args, rest = parser.parse_known_args(argv)
@@ -87,6 +82,8 @@ def main(argv: list[str] | None = None) -> int:
     failed = False
     for name in args.only:
         data, options, rivals, rows = COMPARISONS[name]
+        if getattr(args, data) is None:
+            continue
         files = ["--data", getattr(args, data), "--json", str(args.output / f"{name}.json")]
         report = benchmark.compare(
             benchmark.parse([*options.split(), "--contenders", *rows, *rivals.split(), *files, *rest])

@@ -202,15 +202,15 @@ def dry_run(job: Job) -> Result:
     placement = Placement(precision="bf16-mixed", world_size=job.devices, fsdp=fsdp)
     scorer, requests = Scorer(CPU, packed=True, chunked=True, varlen=True), _pair(job.tokens)
 
-    def empty() -> Any:
-        return AutoModelForCausalLM.from_config(config, dtype=placement.weight_dtype(frozen_base=bool(job.lora)))
+    def empty(frozen: bool) -> Any:
+        return AutoModelForCausalLM.from_config(config, dtype=placement.weight_dtype(frozen_base=frozen))
 
     with _faked(job) as live:
-        model = empty()
+        model = empty(bool(job.lora))
         billions, active = model.num_parameters() / 1e9, _active_weights(model, config)
         settings = ModelSettings(model, lora=job.lora, gradient_checkpointing=job.gradient_checkpointing)
-        policy = build.build_policy(settings, placement, holds_reference=True)
-        frozen = None if job.lora or job.cache_reference else empty().requires_grad_(False)
+        policy = build.build_policy(settings, placement, holds_reference=True, trains=True)
+        frozen = None if job.lora or job.cache_reference else empty(fsdp).requires_grad_(False)
         for whole in filter(None, (policy, frozen)) if fsdp else ():
             sharding.fsdp_shard(whole, CPU, torch.bfloat16)
         held = []

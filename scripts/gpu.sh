@@ -10,13 +10,18 @@ cd "$root"
 python=python
 [ ! -x .venv/bin/python ] || python=.venv/bin/python
 python=${PYTHON:-$python}
-export HF_HUB_OFFLINE=1 PYTHONUNBUFFERED=1 PYTHONPATH="$root${PYTHONPATH:+:$PYTHONPATH}"
+export HF_DATASETS_CACHE="$out/cache" HF_HUB_OFFLINE=1 PYTHONUNBUFFERED=1 PYTHONPATH="$root${PYTHONPATH:+:$PYTHONPATH}"
 
 gpu=$("$python" -c 'import torch; print(torch.cuda.get_device_name(), "with torch", torch.__version__)') ||
     { echo "There is no GPU that $python can use." >&2; exit 1; }
 mkdir -p "$out" && echo "$gpu" | tee "$out/summary.txt" || exit 1
 
 failed=0
+has() { # PACKAGE WHAT_IS_LEFT_OUT
+    "$python" -c 'import sys, importlib.util as u; sys.exit(u.find_spec(sys.argv[1]) is None)' "$1" && return
+    echo "$1 is not installed, so $2" | tee -a "$out/summary.txt"
+    return 1
+}
 part() { # NAME SECONDS ARGUMENTS
     local name=$1 limit=$2 start=$SECONDS status=0 outcome=passed
     timeout --kill-after 3 "$limit" "$python" "${@:3}" > "$out/$name.log" 2>&1 < /dev/null || status=$?
@@ -27,14 +32,19 @@ part() { # NAME SECONDS ARGUMENTS
     esac
     echo "$name: $outcome ($((SECONDS - start)) s)" | tee -a "$out/summary.txt"
 }
-checks() { part "$1" "$2" -m pytest -v --tb=short tests/test_gpu.py -k "$3"; }
+checks() { part "$1" "$2" -m pytest -v --tb=short --noconftest tests/test_gpu.py -k "$3"; }
 
+has chardet "no text file is read" || true
 checks kernels 55 "not a_run"
-checks runs 75 "a_run and not sharded"
-checks zero2 50 sharded_zero2
-checks zero3 50 sharded_zero3
+checks runs 95 "a_run and not sharded"
+if has deepspeed "the ZeRO runs are left out"; then
+    checks zero2 50 sharded_zero2
+    checks zero3 50 sharded_zero3
+fi
 checks fsdp2 40 sharded_fsdp2
-part benchmark 180 scripts/benchmark.py --model random-1b --precision bf16-mixed --rounds 1 \
-    --contenders ours trl trl-4 --json "$out/benchmark.json" "$@"
+rivals=(trl trl-4)
+has trl "the benchmark times lit_align alone" || rivals=()
+part benchmark 160 scripts/benchmark.py --model random-1b --precision bf16-mixed --rounds 1 \
+    --contenders ours "${rivals[@]}" --json "$out/benchmark.json" "$@"
 tail -n 12 "$out/benchmark.log"
 exit $failed

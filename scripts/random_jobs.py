@@ -62,6 +62,10 @@ def draw(seed: int, policy: str, folder: Path) -> Job:
         rows = _as_chats(rows)
         job["data.group_by_conversation"] = rng.random() < 0.7
         job["data.rating_covers"] = rng.choice(["turn", "exchange"])
+    elif rng.random() < 0.2:  # some rows have an image, behind the same words
+        job["model.policy"] = str(folder / "smolvlm")
+        job["model.processor_kwargs"] = {"do_image_splitting": False}
+        rows = [row | {"prompt": "See.", "image": f"{at % 5}.png"} if at % 3 else row for at, row in enumerate(rows)]
     rows = [row | {"user": at // 2, "day": at, "topic": "ab"[at % 2], "weight": 1.5} for at, row in enumerate(rows)]
     job["data.train"] = str(ranks.write_rows(folder / f"{seed}.jsonl", rows))
     if size > 7 and rng.random() < 0.3:
@@ -70,7 +74,7 @@ def draw(seed: int, policy: str, folder: Path) -> Job:
         job["data.mix"] = rng.choice([None, {"a": 0.7, "b": 0.3}, {"a": 1, "b": rng.randint(1, 9)}])
     job |= {
         "data.val_fraction": rng.choice([0, 0.3, 0.3, None]),
-        "data.group_by_prompt": rng.random() < 0.2,
+        "data.group_by_prompt": rng.choice([None, None, True, False]),
         "model.lora": {"r": 2} if rng.random() < 0.2 else None,
         "model.cache_reference": rng.random() < 0.3,
         "model.gradient_checkpointing": rng.choice([False, False, False, True, 0.5, "offload"]),
@@ -92,6 +96,8 @@ def draw(seed: int, policy: str, folder: Path) -> Job:
         "trainer.accumulate_grad_batches": None if step else accumulation,
     }
     spread |= {"data.batch_size": batch, "data.global_batch_size": step, "data.max_tokens": budget}
+    if rng.random() < 0.1 and not budget:  # no size is set
+        batch, spread["data.batch_size"] = 8, None
     one_log = isinstance(job["data.train"], str)
     return Job(
         world,
@@ -216,10 +222,13 @@ def main() -> None:
         folder = Path(scratch)
         os.environ |= {"HF_DATASETS_CACHE": str(folder / "cache"), "HF_HUB_OFFLINE": "1"}  # before `datasets` loads
         from lit_align._cli.process import quiet_libraries
-        from tests import ranks, servers, tiny
+        from tests import ranks, servers, tiny, vision
 
         quiet_libraries()
         policy = tiny.save(folder / "model")
+        vision.save(folder / "smolvlm")
+        for number in range(5):
+            (folder / f"{number}.png").write_bytes(vision.png(number))
         jobs = {seed: draw(seed, policy, folder) for seed in range(arguments.seed, arguments.seed + arguments.jobs)}
         for world in sorted({job.world for job in jobs.values()}):
             with closing(ranks.Ranks(world)) as processes, servers.s3() as store:

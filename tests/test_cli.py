@@ -12,7 +12,7 @@ import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lit_align.losses import PairedLoss
-from tests import tiny
+from tests import tiny, vision
 from tests.ranks import ROOT, Process, Run, launch, run, run_arguments, write_rows
 
 
@@ -167,10 +167,12 @@ def test_inspect_loads_no_weights(tmp_path, options):
 def test_every_config_runs(tmp_path, llama):
     small = ["--model.policy", llama, "--trainer.max_steps=1", "--report.prompts=0", "--report.max_rows=2"]
     configs = sorted((ROOT / "configs").glob("*.yaml"))
+    with_images = ["--model.policy", vision.save(tmp_path / "smolvlm"), "--model.loss.sft_weight=0"]
     jobs = {
-        path: partial(run_arguments, root, ["fit", "--config", path, *small, "--trainer.default_root_dir", root])
+        path: partial(run_arguments, root, ["fit", "--config", path, *small, *own, "--trainer.default_root_dir", root])
         for path in configs
         for root in [tmp_path / path.stem]
+        for own in [with_images if "images" in path.name else []]
     }
     for path, (result,) in launch(jobs, 1).items():
         assert result.error is None, path

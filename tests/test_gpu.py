@@ -1,9 +1,15 @@
-"""The checks of `scripts/gpu.sh`. Without a GPU the runs take a CPU, and what only CUDA can show is skipped."""
+"""The checks of `scripts/gpu.sh`. Without a GPU the runs take a CPU, and what only CUDA can show is skipped.
 
+They also run without conftest.py, on a machine that lacks the packages which only other tests need.
+"""
+
+import json
 import math
 from contextlib import closing
 from functools import partial
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 
@@ -11,18 +17,24 @@ from lit_align import AlignmentModule, PreferenceDataModule
 from lit_align._data.batches.loader import make_batch
 from lit_align._scoring import Scorer, varlen
 from tests import families, tiny
-from tests.ranks import Ranks, run, write_rows
-from tests.scoring.test_scorer import MODELS, requests, with_gradients
+from tests.ranks import Ranks, run
+from tests.scoring.cases import MODELS, requests, with_gradients
 
 GPU = torch.cuda.is_available()
 needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
 CUDA = torch.device("cuda", 0)
 
 
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return tiny.save(tmp_path_factory.mktemp("llama"))
+
+
 @needs_gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_the_kernel_aligns_its_mask_bottom_right(dtype):
     assert varlen.disagreement(CUDA, dtype) is None
+    assert varlen.disagreement(CUDA, dtype, with_sinks=True) is None
 
 
 @needs_gpu
@@ -60,6 +72,7 @@ RUNS = {
     "fp16": {"trainer.precision": "16-mixed"},
     "cache": {"model.cache_reference": True, "data.max_tokens": 512, "trainer.strategy": "ddp"},
     "hybrid": {},
+    "image": {},
     "sharded_zero2": {"trainer.strategy": "deepspeed_stage_2"},
     "sharded_zero3": {"trainer.strategy": "deepspeed_stage_3", "model.cache_reference": True},
     "sharded_fsdp2": {"trainer.strategy": "fsdp2"},
@@ -74,14 +87,24 @@ def perform():
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_a_run_trains_resumes_and_exports(name, llama, perform, tmp_path):
-    policy = families.save(tmp_path / "model", "qwen3_5") if name == "hybrid" else llama
-    options = {"model.policy": policy, "data.train": write_rows(tmp_path / "rows.jsonl", tiny.thumbs(8, 8))}
+def test_a_run_trains_resumes_generates_and_exports(name, llama, perform, tmp_path):
+    policy, rows = llama, tiny.thumbs(8, 8)
+    if name == "hybrid":
+        policy = families.save(tmp_path / "model", "qwen3_5")
+    if name == "image":
+        pytest.importorskip("transformers", minversion="5.18")
+        vision = pytest.importorskip("tests.vision", reason="needs pillow")
+        policy, rows[0]["image"] = vision.save(tmp_path / "model"), vision.png(0)
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "rows.parquet")
+    options = {"model.policy": policy, "data.train": tmp_path / "rows.parquet"}
     options |= {"data.val": options["data.train"], "trainer.accelerator": "cuda" if GPU else "cpu", "ckpt_path": "last"}
     options |= {"model.optimizer": None, "model.learning_rate": 3e-3} | RUNS[name]
     for steps in (2, 20 if GPU else 4):  # fp16 skips steps until its loss scale has settled
-        result = perform(partial(run, tmp_path, options | {"trainer.max_steps": steps}))
+        generating = {"report.prompts": 2, "report.max_new_tokens": 4} if steps > 2 else {}
+        result = perform(partial(run, tmp_path, options | generating | {"trainer.max_steps": steps}))
         assert result.error is None, result.error
     assert ("variable-length attention" if GPU else "packed") in result.printed
     assert result.series("val/rewards/margins")[-1] > 0 and all(map(math.isfinite, result.series("train/loss")))
     assert all(tensor.numel() and tensor.isfinite().all() for tensor in result.weights.values())
+    report = json.loads((result.folder / "report.json").read_text())
+    assert report["problems"] == [] and len(report["samples"]) == 2

@@ -10,6 +10,7 @@ from tests import test_gpu
 from tests.ranks import ROOT
 
 PYTHON = """#!/usr/bin/env bash
+[ "$1" = -c ] && [ -n "$3" ] && { [[ " $MISSING " != *" $3 "* ]]; exit; }
 [ "$1" = -c ] && { echo "A card"; exit ${NO_GPU:-0}; }
 cat "$OUT/summary.txt"
 case "$*" in *"${FAILS:-none}") exit 1 ;; *"${HANGS:-none}") exec sleep 60 ;; esac
@@ -59,3 +60,10 @@ def test_the_parts_cover_every_run_within_eight_minutes(script, monkeypatch):
 def test_without_a_gpu_it_says_so(script):
     done, out = script(NO_GPU="1")
     assert done.returncode == 1 and "There is no GPU" in done.stderr and not out.exists()
+
+
+def test_it_names_what_is_missing_and_runs_the_rest(script):
+    done, out = script(MISSING="trl deepspeed")
+    summary, calls = (out / "summary.txt").read_text(), (out / "calls").read_text()
+    assert done.returncode == 0 and "trl is not installed" in summary and "deepspeed is not installed" in summary
+    assert "sharded_fsdp2" in calls and "sharded_zero" not in calls and "trl" not in calls.splitlines()[-1]

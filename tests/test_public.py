@@ -61,7 +61,7 @@ SIGNATURES = {
     "losses.Hinge": "beta=0.1, *, sft_weight=0",
     "losses.IPO": "beta=0.1, *, sft_weight=0",
     "losses.KTO": "beta=0.1, *, desirable_weight=1, undesirable_weight=1, kl_from='batch', sft_weight=0, "
-    "kl_estimate='full'",
+    "kl_estimate='adaptive'",
     "losses.SFT": "",
     "losses.NCA": "beta=0.1, *, sft_weight=0",
     "losses.ORPO": "beta=0.1, *, sft_weight=0",

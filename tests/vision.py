@@ -26,7 +26,7 @@ TEMPLATE = (
 )
 
 
-def png(seed, size=(16, 12)):
+def png(seed, size=(48, 36)):
     pixels = np.random.default_rng(seed).integers(0, 256, (size[1], size[0], 3), dtype=np.uint8)
     buffer = io.BytesIO()
     Image.fromarray(pixels).save(buffer, "PNG")

@@ -26,6 +26,7 @@ CHANGED_DEFAULTS = {
     "data.max_length": ChangedDefault(1, before=1024, now=None),
     "data.val_fraction": ChangedDefault(1, before=0.1, now=None),
     "data.balance": ChangedDefault(1, before="oversample", now="auto"),
+    "data.group_by_prompt": ChangedDefault(1, before=False, now=None),
 }
 
 

@@ -48,9 +48,9 @@ def takes_padding(model: Any) -> bool:
 def can_shrink(model: Any) -> bool:
     """Return whether `shrinking` serves this model. With LongRoPE, transformers must rebuild the cache midway."""
     rope = getattr(model.config.get_text_config(), "rope_parameters", None)
-    return (
-        takes_padding(model) and {"position_ids", "logits_to_keep"} <= _arguments(model) and "longrope" not in str(rope)
-    )
+    is_spread = len(set(getattr(model, "hf_device_map", {}).values())) > 1
+    takes_positions = {"position_ids", "logits_to_keep"} <= _arguments(model)
+    return takes_padding(model) and takes_positions and "longrope" not in str(rope) and not is_spread
 
 
 @torch.no_grad()

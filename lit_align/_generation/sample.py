@@ -69,7 +69,13 @@ def sample(
                 output, _key(_model_identity(settings, dtype), prompts, options) if is_first_rank() else ""
             )
             model = load_for_inference(
-                settings.policy, spec.tokenizer, fabric.device, dtype, settings.quantize, settings.model_kwargs
+                settings.policy,
+                spec.tokenizer,
+                fabric.device,
+                dtype,
+                settings.quantize,
+                settings.model_kwargs,
+                may_spread=fabric.world_size == 1,
             )
             answering = partial(answer, model, spec.tokenizer, given.batch_tokens)
         _fill(journal, fabric, group, answering, judge, prompts, options)

@@ -81,7 +81,9 @@ class StepMonitor(L.Callback):
             trainer.logged_metrics.pop(name, None)
         self._logged = set(names)
         for name, value in names.items():
-            pl_module.log(name, value, prog_bar=name == "train/loss")
+            pl_module.log(name, value)
+        if "train/loss" in names:  # with `prog_bar`, Lightning would read it from the device after every micro-step
+            trainer.progress_bar_metrics["train/loss"] = float(names["train/loss"])
 
     def _judge(self, trainer: L.Trainer, norm: float, step: int) -> None:
         """Gradients are equal on all ranks once reduced, so all ranks see a bad norm and stop together."""

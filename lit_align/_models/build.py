@@ -63,6 +63,8 @@ def build_policy(
     if trains and settings.adapted:
         precision.join_saved_modules(model)
         precision.skip_input_casts(model)
+        if settings.gradient_checkpointing not in (True, "offload"):
+            lora_checks.check_expert_copies(model, placement.compute_dtype)
     if trains:
         frozen.record(load.uncompiled(model), buffers=settings.adapted)
     if settings.gradient_checkpointing:
@@ -123,7 +125,8 @@ def build_reference(settings: ModelSettings, placement: Placement) -> nn.Module:
     options = settings.reference_kwargs
     if settings.reference_source == settings.policy:  # it must compute as the policy does, for rewards to start at 0
         options = _in_training_dtype(options, settings, placement)
-    model, _ = _open(source, options, settings, placement)
+    # FSDP2 computes with every weight in the compute dtype, so a frozen one needs no more.
+    model, _ = _open(source, options, settings, placement, only_scores=placement.fsdp)
     _compile(model, settings, placement)
     return _without_dropout(model).requires_grad_(False).train()
 
@@ -135,10 +138,16 @@ def _copy(model: nn.Module) -> nn.Module:
 
 
 def _open(
-    source: Any, model_kwargs: dict[str, Any], settings: ModelSettings, placement: Placement, *, trains: bool = False
+    source: Any,
+    model_kwargs: dict[str, Any],
+    settings: ModelSettings,
+    placement: Placement,
+    *,
+    trains: bool = False,
+    only_scores: bool = False,
 ) -> tuple[Any, range]:
     """A model with its adapter, if it has one, and the ids for which its vocabulary grew."""
-    dtype = placement.weight_dtype(frozen_base=settings.adapted)
+    dtype = placement.weight_dtype(frozen_base=settings.adapted or only_scores)
     if not load.is_name(source):
         for config in getattr(source, "peft_config", {}).values():
             lora_checks.check_adapter(config, type(source).__name__)

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from lit_align._models import vocabulary
-from lit_align._models.load import load_model
+from lit_align._models import memory, vocabulary
+from lit_align._models.load import empty_model, load_model, whole_model
 from lit_align._models.placement import keeping_buffers
 
 
@@ -19,11 +19,20 @@ def load_for_inference(
     dtype: torch.dtype,
     quantize: str | None,
     model_kwargs: dict[str, Any],
+    *,
+    may_spread: bool = True,
 ) -> nn.Module:
-    """Return a model or adapter on `device`, with a row for each of the tokenizer's tokens."""
+    """Return a model or adapter on `device`, with a row for each of the tokenizer's tokens.
+
+    With `may_spread`, one that is too large for a GPU takes the machine's others too.
+    """
     gc.collect()  # hooks make reference cycles, which would keep the last model's weights alive
     # With a device map each weight goes straight to the device, so the host never holds a GPU's model.
     options = {"device_map": {"": device}, **model_kwargs, "dtype": dtype}
+    if may_spread and not quantize and memory.can_spread(device):
+        name, reading = whole_model(source, model_kwargs)
+        if shares := memory.spread(memory.whole_size(empty_model(name, **reading | {"dtype": dtype}), dtype), device):
+            options |= {"device_map": "auto", "max_memory": shares}
     model = load_model(source, quantize=quantize, device=device, **options)
     vocabulary.grow(model, tokenizer)
     return model.eval()

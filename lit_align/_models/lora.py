@@ -3,15 +3,15 @@
 import copy
 import dataclasses
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
 from torch import nn
 
 from lit_align._core.errors import UserError
-from lit_align._core.patching import patched
+from lit_align._core.patching import all_patched
 from lit_align._models import frozen, lora_checks, sharding, towers
 
 # A frozen copy of the adapter that training continues from.
@@ -165,18 +165,19 @@ def keep_start(model: Any) -> None:
         parameter.requires_grad_(name in trainable)
 
 
-@contextmanager
-def as_reference(model: Any) -> Iterator[None]:
-    """Switch to the starting adapter, or to none.
-
-    peft's own switches also flip `requires_grad`, which DDP, ZeRO and FSDP2 all take to be fixed.
-    """
+def switchable(model: nn.Module) -> list[nn.Module]:
+    """Return the layers that hold an adapter."""
     from peft.tuners.tuners_utils import BaseTunerLayer
     from peft.utils import AuxiliaryTrainingWrapper
 
-    switch = ("_active_adapter", [START]) if START in model.peft_config else ("_disable_adapters", True)
-    with ExitStack() as stack:
-        for module in model.modules():
-            if isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper):
-                stack.enter_context(patched(module, *switch))
-        yield
+    return [module for module in model.modules() if isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper)]
+
+
+def as_reference(model: Any, layers: list[nn.Module]) -> AbstractContextManager[None]:
+    """Switch the model's `switchable` layers to the starting adapter, or to none.
+
+    peft's own switches also flip `requires_grad`, which DDP, ZeRO and FSDP2 all take to be fixed.
+    """
+    if START in model.peft_config:
+        return all_patched(layers, "_active_adapter", [START])
+    return all_patched(layers, "_disable_adapters", True)

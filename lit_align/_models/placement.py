@@ -63,7 +63,7 @@ class Placement:
 
     def weight_dtype(self, *, frozen_base: bool) -> torch.dtype:
         """Under autocast, weights that train stay in fp32. DeepSpeed keeps fp32 copies of its own."""
-        keep_fp32 = self.precision.endswith("mixed") and self.deepspeed is None and (self.fsdp or not frozen_base)
+        keep_fp32 = self.precision.endswith("mixed") and self.deepspeed is None and not frozen_base
         return torch.float32 if keep_fp32 else self.compute_dtype
 
 

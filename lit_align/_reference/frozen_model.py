@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lit_align._core.batch import Completion, Prompt, Request
 from lit_align._core.errors import UserError
-from lit_align._core.patching import patched
+from lit_align._core.patching import all_patched
 from lit_align._core.ranks import to_device
 from lit_align._models import lora
 from lit_align._scoring import Scorer
@@ -26,10 +26,13 @@ class FrozenModel:
     ) -> None:
         self.model, self.inside_policy, self.sharded = model, inside_policy, sharded
         self.budget = budget  # tokens in one pass, where a batch asks for more than the policy trains on
+        self._modules: list[nn.Module] = []  # found at the first use: walking a large model takes as long as a pass
+        self._adapted: list[nn.Module] = []
 
     def forget(self) -> None:
         """Let go of the model."""
         self.model = None
+        self._modules = []
 
     @contextmanager
     def active(self) -> Iterator[nn.Module]:
@@ -38,11 +41,13 @@ class FrozenModel:
                 "These rows are not in the reference cache, and model.cache_reference has freed the reference. "
                 "Give all data to the Trainer's PreferenceDataModule, or turn the cache off."
             )
+        if not self._modules:
+            self._modules = list(self.model.modules())
+            self._adapted = lora.switchable(self.model) if self.inside_policy else []
         with ExitStack() as stack:
-            for module in self.model.modules():
-                stack.enter_context(patched(module, "training", False))
+            stack.enter_context(all_patched(self._modules, "training", False))
             if self.inside_policy:
-                stack.enter_context(lora.as_reference(self.model))
+                stack.enter_context(lora.as_reference(self.model, self._adapted))
             yield self.model
 
     @torch.no_grad()

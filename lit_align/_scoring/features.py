@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from lit_align._core.batch import Prompt
+from lit_align._core.errors import UserError
 from lit_align._core.images import Image
 from lit_align._core.ranks import to_device
 
@@ -46,6 +47,8 @@ class Features:
     def of(self, image: Image) -> Seen:
         """Return an image's features. The tower runs only for one that it has not just seen."""
         if image not in self._seen:
+            if "mm_encoder_outputs" not in inspect.signature(self._owner.forward).parameters:
+                raise UserError("Images need transformers 5.18 or later, and one of the families in docs/images.md.")
             inputs = pixel_inputs([image], self._device)
             wanted = inspect.signature(self._owner.get_image_features).parameters
             with torch.no_grad():

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 from lit_align._core.errors import UserError
 from lit_align._core.patching import patched
 from lit_align._core.ranks import to_device
-from lit_align._scoring import layers, longrope, recurrent
+from lit_align._scoring import experts, layers, longrope, recurrent
 from lit_align._scoring.attention import by_segment
 from lit_align._scoring.features import Features
 from lit_align._scoring.logits import Logits, pick
@@ -29,20 +30,29 @@ _HARMLESS = {"dropout", "position_ids", "cache_position", "use_cache", "logits_t
 _HARMLESS |= {"output_attentions", "output_hidden_states", "output_router_logits"}
 
 
+class Parts:
+    """The parts of a model that a pass patches. It keeps none of them alive."""
+
+    def __init__(self, model: nn.Module) -> None:
+        modules = list(model.modules())
+        self.tempered = WeakSet(module for module in modules if layers.is_tempered(module))
+        self.checkpointable = WeakSet(module for module in modules if hasattr(module, "gradient_checkpointing"))
+        self.recurrent = recurrent.sources(model)
+
+
 class Pass:
     """One forward pass over a stream."""
 
     def __init__(
-        self, model: Any, stream: Stream, attend: Callable[..., Tensor], features: Features | None = None
+        self, model: Any, parts: Parts, stream: Stream, attend: Callable[..., Tensor], features: Features | None = None
     ) -> None:
         self.features = features  # if any of the stream's prompts has an image
         self.model, self.stream, self.attend = model, stream, attend
         self.config = model.config.get_text_config()
         # Some releases of transformers drop the soft cap under SDPA. Score the model as it runs for its user.
         self.capped = self.config._attn_implementation != "sdpa"  # noqa: SLF001  transformers has no public name for it
-        self.modules = list(model.modules())
-        self.tempered = [module for module in self.modules if layers.is_tempered(module)]
-        self.recurrent = {file: recurrent.replacements(file, stream) for file in recurrent.sources(model)}
+        self.parts = parts
+        self.recurrent = {file: recurrent.replacements(file, stream) for file in parts.recurrent}
         self.windows: list[int | None] = []  # what each attention call was told
         self.unknown: set[str] = set()  # arguments of attention that we cannot honour
 
@@ -57,7 +67,7 @@ class Pass:
             stack.enter_context(longrope.by_row(model, stream.long_tokens))
             if head:
                 stack.enter_context(head.as_logps(model, lambda hidden: hidden[0], stream.targets))
-            for module in self.modules:
+            for module in self.parts.checkpointable:
                 if checkpoint := vars(module).get("_gradient_checkpointing_func"):
                     stack.enter_context(patched(module, "_gradient_checkpointing_func", self._replayed(checkpoint)))
             output = model(
@@ -92,7 +102,8 @@ class Pass:
         with ExitStack() as stack:
             stack.enter_context(playing("attention", self._attention))
             stack.enter_context(patched(self.config, "_attn_implementation_internal", _NAME))
-            for module in self.tempered:
+            stack.enter_context(experts.under_autocast())
+            for module in self.parts.tempered:
                 stack.enter_context(patched(module, "attn_temperature_tuning", False))
             for file, functions in self.recurrent.items():
                 for name, function in functions.items():
@@ -130,7 +141,7 @@ class Pass:
             stream.remember([x[:, :, :count].detach().clone() for x in (key, value)])
         elif stream.first:
             key, value = (torch.cat(pair, 2) for pair in zip(stream.recall(), (key, value), strict=True))
-        if module in self.tempered:
+        if module in self.parts.tempered:
             query = layers.tempered(module, query, stream.positions)
         scale = query.size(-1) ** -0.5 if scaling is None else scaling
         softcap = softcap if self.capped else None

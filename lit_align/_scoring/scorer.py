@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +16,7 @@ from lit_align._scoring.attention import by_segment
 from lit_align._scoring.check import Expected, coarsest_dtype, probe
 from lit_align._scoring.features import Features
 from lit_align._scoring.logits import Logits
-from lit_align._scoring.packed import Pass
+from lit_align._scoring.packed import Parts, Pass
 from lit_align._scoring.plan import PassResult, Plan
 
 
@@ -38,6 +39,7 @@ class Scorer:
     logits: Logits = field(default_factory=Logits)  # what the chunked head has to compute
     warning: str | None = None  # why a faster path stepped aside
     features: Features | None = None  # of images. By default the scored model's own tower runs at each call
+    parts: WeakKeyDictionary[nn.Module, Parts] = field(default_factory=WeakKeyDictionary, compare=False)  # found once
 
     def __str__(self) -> str:
         if not self.packed:
@@ -78,14 +80,17 @@ class Scorer:
         stream = plan.stream(requests, feed_trunks=True, long=long[: len(requests)])
         if detached and plan.trunks:
             stream.start_remembering()
-        first = Pass(model, stream, attend, features).run(head, **options)
+        if model not in self.parts:
+            self.parts[model] = Parts(model)
+        parts = self.parts[model]
+        first = Pass(model, parts, stream, attend, features).run(head, **options)
         if not detached:
             return [first]
         later = plan.stream(detached, feed_trunks=False, long=long[len(requests) :])
         later.memories.extend(stream.memories)
         stream.memories.clear()
         with torch.no_grad():
-            return [first, Pass(model, later, attend, features).run(head)]
+            return [first, Pass(model, parts, later, attend, features).run(head)]
 
     def agree(self, model: nn.Module, got: Tensor, expected: Tensor) -> bool:
         """Whether rounding alone can explain the difference between two sets of summed log-probs."""
@@ -114,7 +119,7 @@ class Scorer:
         if dtype is None:
             return portable
         fastest = replace(portable, varlen=True)
-        reason = varlen.disagreement(device, dtype)
+        reason = varlen.disagreement(device, dtype, with_sinks=any(hasattr(part, "sinks") for part in model.modules()))
         if on_all_ranks(reason is None, device, world_size):
             reason = _fault(fastest, model, expected, world_size)
             if reason is None:

@@ -16,11 +16,12 @@ from lit_align._core.errors import UserError
 from lit_align._data.prepare import validation_splits
 from lit_align._data.tokens.split import Split
 from lit_align._export.export import source_dtype
+from lit_align._models import memory
 from lit_align._models.inference import copy_for_inference, load_for_inference
 from lit_align._models.load import for_base, reading_options
 from lit_align._objective.evaluation import summarize
 from lit_align._objective.scores import scores_of_rows
-from lit_align._report import evidence, memory, proof
+from lit_align._report import evidence, proof
 from lit_align._report.contender import Contender, LogpsBySide
 from lit_align._report.evidence import Evidence
 from lit_align._report.held_out import HeldOut

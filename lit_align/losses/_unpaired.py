@@ -24,7 +24,7 @@ class KTO(UnpairedLoss):
         desirable_weight: float = 1.0,
         undesirable_weight: float = 1.0,
         kl_from: Literal["batch", "previous_step"] = "batch",
-        kl_estimate: Literal["full", "adaptive"] = "full",
+        kl_estimate: Literal["full", "adaptive"] = "adaptive",
         sft_weight: float = 0.0,
     ) -> None:
         """

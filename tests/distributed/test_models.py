@@ -1,11 +1,15 @@
 """Today's models train, resume and export on several ranks as they do in one process."""
 
+import math
 from functools import partial
 
 import pytest
 import torch
+from lightning.pytorch.strategies import ModelParallelStrategy
 
-from tests import families, tiny
+from lit_align import AlignmentModule
+from lit_align.losses import DPO
+from tests import families, single, tiny
 from tests.models.helpers import export, weights
 from tests.models.test_adapters import base_model
 from tests.ranks import assert_same, run, write_rows
@@ -45,3 +49,18 @@ def test_it_trains_resumes_and_exports_as_one_process_does(case, strategy, two_r
     assert_same(result, alone)
     (checkpoint,) = result.folder.glob("checkpoints/*")
     torch.testing.assert_close(weights(export(tmp_path / "out", "--ckpt_path", checkpoint)), result.weights)
+
+
+def frozen_dtypes(policy, lora):
+    """Train under FSDP2 in bf16-mixed. Return the losses, and the dtypes of the weights that train and do not."""
+    module = AlignmentModule(policy, loss=DPO(), lora=lora, learning_rate=1e-2)
+    options = {"strategy": ModelParallelStrategy(), "devices": 2, "precision": "bf16-mixed", "max_epochs": 2}
+    steps = single.fit(module, tiny.pairs(4), {"batch_size": 2}, **options)
+    return [step["loss"] for step in steps], {(weight.requires_grad, weight.dtype) for weight in module.parameters()}
+
+
+@pytest.mark.parametrize("lora", [None, {"r": 2}], ids=str)
+def test_fsdp2_holds_frozen_weights_in_the_compute_dtype(llama, lora, two_ranks):
+    (losses, dtypes), _ = two_ranks.run(partial(frozen_dtypes, llama, lora))
+    assert dtypes == {(True, torch.float32), (False, torch.bfloat16)}
+    assert losses[0] == pytest.approx(math.log(2)) and losses[1] < losses[0]

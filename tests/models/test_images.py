@@ -19,7 +19,7 @@ from tests import single, vision
 from tests.data.helpers import bot, user
 from tests.ranks import run, run_arguments, write_rows
 
-RED, BLUE, TALL = vision.png(0), vision.png(1), vision.png(2, (8, 20))
+RED, BLUE, TALL = vision.png(0), vision.png(1), vision.png(2, (24, 60))
 LOOK = "Look at this picture, and tell me what there is to see: "
 PROMPTS = [
     [LOOK, RED, " Well?"],

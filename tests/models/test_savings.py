@@ -2,13 +2,18 @@
 
 import pytest
 import torch
+import transformers
 from lightning.pytorch.strategies import ModelParallelStrategy
 
 from lit_align import AlignmentModule
 from lit_align._core.errors import UserError
-from lit_align._models import checkpointing, precision
+from lit_align._models import checkpointing, lora_checks, memory, precision
+from lit_align._scoring import Scorer, recurrent, varlen
 from lit_align.losses import DPO
-from tests import single, tiny
+from tests import families, flash, single, tiny
+from tests.scoring.cases import requests, with_gradients
+
+CPU = torch.device("cpu")
 
 
 def weights_after(llama, precision="32-true", **options):
@@ -38,3 +43,73 @@ def test_settings_that_cannot_be_honoured_are_refused(llama):
         AlignmentModule(llama, gradient_checkpointing=2)
     with pytest.raises(UserError, match="Tensor parallelism"):
         single.fit(AlignmentModule(llama), tiny.pairs(4), strategy=ModelParallelStrategy(tensor_parallel_size=2))
+
+
+def test_a_kernel_that_takes_bounds_is_called_once_for_each_depth(monkeypatch):
+    model, file = families.FAMILIES["qwen3_5"](), transformers.models.qwen3_5.modeling_qwen3_5
+    expected = with_gradients(Scorer(CPU), model, *requests())
+    own, calls = file.torch_chunk_gated_delta_rule, []
+
+    def as_flash_linear_attention(q, k, v, g, beta, *, cu_seqlens, initial_state, **options):
+        assert len(q) == 1 and (initial_state is None or len(initial_state) == len(cu_seqlens) - 1)
+        calls.append(len(cu_seqlens) - 1)
+        rows = zip(*(x.split(cu_seqlens.diff().tolist(), 1) for x in (q, k, v, g, beta)), strict=True)
+        starts = [None] * calls[-1] if initial_state is None else initial_state.split(1)
+        results = [own(*row, initial_state=start, **options) for row, start in zip(rows, starts, strict=True)]
+        return torch.cat([output for output, _ in results], 1), torch.cat([end for _, end in results])
+
+    monkeypatch.setattr(file, "torch_chunk_gated_delta_rule", as_flash_linear_attention)
+    monkeypatch.setattr(recurrent, "takes_bounds", lambda _: True)
+    torch.testing.assert_close(
+        with_gradients(Scorer(CPU, packed=True), model, *requests()), expected, rtol=1e-4, atol=1e-4
+    )
+    assert len(calls) <= 6 and max(calls) > 1  # two passes, and at most two trunks before a reply
+
+
+def test_sinks_in_the_varlen_kernel_give_the_plain_gradients():
+    model = families.FAMILIES["gpt_oss"]()
+    checkpointing.enable(model.train(), True, sharded=False)
+    with flash.on_the_cpu():
+        assert varlen.disagreement(CPU, torch.bfloat16, with_sinks=True) is None
+        got = with_gradients(Scorer(CPU, packed=True, varlen=True), model, *requests())
+    torch.testing.assert_close(got, with_gradients(Scorer(CPU), model, *requests()), rtol=1e-4, atol=1e-4)
+
+
+def test_experts_follow_autocast(monkeypatch):
+    model, product, dtypes = families.FAMILIES["qwen3_moe"](), torch.nn.functional.grouped_mm, set()
+    model.set_experts_implementation("grouped_mm")
+
+    def noted(rows, weights, **options):
+        dtypes.add(weights.dtype)
+        return product(rows, weights, **options)
+
+    expected, _ = with_gradients(Scorer(CPU), model, *requests())
+    monkeypatch.setattr(torch.nn.functional, "grouped_mm", noted)
+    with torch.autocast("cpu", torch.bfloat16):
+        logps, _ = with_gradients(Scorer(CPU, packed=True), model, *requests())
+    assert dtypes == {torch.bfloat16}
+    torch.testing.assert_close(logps, expected, rtol=0.02, atol=0.05)
+
+
+def test_lora_on_large_experts_needs_checkpointing(monkeypatch):
+    monkeypatch.setattr(lora_checks, "MOST_COPIED_BYTES", 1000)
+    settings = {"lora": {"target_modules": ["q_proj"], "target_parameters": ["experts.down_proj"]}}
+    with pytest.raises(UserError, match=r"copy of all of them.*GB.*gradient_checkpointing"):
+        AlignmentModule(families.FAMILIES["gpt_oss"](), **settings).configure_model()
+    AlignmentModule(families.FAMILIES["gpt_oss"](), gradient_checkpointing=True, **settings).configure_model()
+
+
+def test_a_model_too_large_for_one_gpu_takes_the_others(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (12_000_000_000, None))
+    gpu = torch.device("cuda", 0)
+    assert memory.spread(9e9, gpu) is None
+    assert memory.spread(15e9, gpu) == {0: 1e10, 1: 1e10} and memory.shortage(15e9, gpu) is None
+    assert memory.shortage(25e9, gpu) == "the whole model needs about 30.0 GB, and the GPUs have 24.0 GB free"
+
+
+def test_the_progress_bar_reads_no_tensor(llama):
+    module = AlignmentModule(llama)
+    steps = single.fit(module, tiny.thumbs(4, 4), max_steps=1)
+    assert module.trainer.progress_bar_metrics == {"train/loss": pytest.approx(steps[0]["loss"])}
+    assert not any(result.meta.prog_bar for result in module.trainer.fit_loop._results.values())

@@ -11,7 +11,7 @@ from lit_align._core.errors import UserError
 from lit_align._data.prepare import prepare
 from lit_align._data.settings import DataSettings
 from lit_align._generation.sampling import Reply
-from lit_align._report import memory
+from lit_align._models import memory
 from lit_align._report.contender import Contender
 from lit_align.callbacks import Report
 from tests import tiny

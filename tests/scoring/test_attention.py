@@ -14,6 +14,7 @@ from lit_align._scoring import attention
 from lit_align._scoring.attention import by_segment
 from lit_align._scoring.plan import Plan
 from lit_align._scoring.varlen import in_one_call
+from tests import flash
 
 CPU = torch.device("cpu")
 
@@ -29,14 +30,6 @@ def formula(q, k, v, scale, window=None, softcap=None, sinks=None, chunk=None):
     logits = q @ k.mT * scale
     weights = (softcap * torch.tanh(logits / softcap) if softcap else logits).exp() * seen
     return weights / (weights.sum(2, keepdim=True) + (0 if sinks is None else sinks.exp()[:, None, None])) @ v
-
-
-def stand_in_kernel(q, k, v, starts_q, starts_k, max_q, max_k, *, scale, window_size):
-    """`varlen_attn` as torch documents it, limits included. There is none for a CPU."""
-    assert q.size(2) == v.size(2) <= 256 and q.size(2) % 8 == 0 and q.dtype == k.dtype == v.dtype
-    spans = (x.transpose(0, 1).split(at.diff().tolist(), 1) for x, at in ((q, starts_q), (k, starts_k), (v, starts_k)))
-    outputs = [formula(*span, scale, window_size[0] + 1) for span in zip(*spans, strict=True)]
-    return torch.cat(outputs, 1).transpose(0, 1)
 
 
 def stream_of(prompts, replies, feed_trunks=True):
@@ -85,7 +78,7 @@ def test_attention_equals_the_formula(
     direction = torch.randn_like(want)
     with (
         mock.patch.object(attention, "BLOCK", block),
-        mock.patch("torch.nn.attention.varlen.varlen_attn", stand_in_kernel),
+        flash.on_the_cpu(),
     ):
         got = checkpoint(ours, *inputs, use_reentrant=False) if checkpointed else ours(*inputs)
         torch.autograd.grad(got, inputs, direction, retain_graph=True)  # a second backward must work too

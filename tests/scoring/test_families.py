@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lit_align._core.batch import Prompt
-from lit_align._models.build import enable_checkpointing
+from lit_align._models import checkpointing
 from lit_align._scoring import Scorer
 from tests import tiny
 from tests.families import FAMILIES
@@ -61,7 +61,7 @@ def test_packed_equals_the_models_own_on_one_row_at_a_time(family):
     expected, scorer = alone(model, *rows()), Scorer.choose(model)
     assert (scorer.packed, scorer.chunked, scorer.warning) == (True, True, None)
     assert_scores_as(expected, scorer, model, *rows())
-    enable_checkpointing(model)
+    checkpointing.enable(model, True, sharded=False)
     assert_scores_as(expected, scorer, model, *rows())
 
 

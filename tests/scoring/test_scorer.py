@@ -7,56 +7,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from lit_align._core.batch import Completion, Prompt
-from lit_align._models.build import enable_checkpointing
+from lit_align._core.batch import Prompt
+from lit_align._models import checkpointing
 from lit_align._models.lora import add_lora
 from lit_align._scoring import Scorer, head, varlen
 from lit_align._scoring.plan import Plan
 from tests import tiny
+from tests.scoring.cases import MODELS, completion, requests, with_gradients
 
 CPU = torch.device("cpu")
 PADDED = Scorer(CPU)
-WINDOW = {"sliding_window": 7}
-MIXED = WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
-MODELS = {
-    "llama": {},
-    "qwen2": MIXED | {"use_sliding_window": True},
-    "qwen3": {"tie_word_embeddings": True},
-    "mistral": WINDOW,
-    "gemma": {},
-    "gemma2": MIXED | {"attn_logit_softcapping": 0.05, "final_logit_softcapping": 1.0},
-    "gemma3_text": MIXED | {"final_logit_softcapping": 1.0},
-    "phi": {},
-    "phi3": WINDOW,
-    "gpt2": {"scale_attn_by_inverse_layer_idx": True, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
-    "gpt_neox": {},
-    "mixtral": {"router_aux_loss_coef": 0.0},
-}
-
-
-def completion(rng, length):
-    scored = rng.random(length) < 0.8
-    scored[0] = True
-    return Completion(rng.integers(3, tiny.VOCAB, length), scored)
-
-
-def requests(seed=0):
-    """A shared system prompt, a repeated prompt and row, a prompt inside another, and one-token edges."""
-    rng = np.random.default_rng(seed)
-    system = rng.integers(3, tiny.VOCAB, 12)
-    prompts = [np.concatenate([system, rng.integers(3, tiny.VOCAB, n)]) for n in (9, 1, 0)] + [system[:1]]
-    prompts = [Prompt(ids) for ids in prompts]
-    main = [(p, completion(rng, n)) for p, n in zip([*prompts, prompts[0]], (14, 1, 5, 9, 3), strict=True)]
-    return [*main, main[0]], [(p, completion(rng, 10)) for p in prompts]
-
-
-def with_gradients(scorer, model, main, detached):
-    model.zero_grad()
-    result = scorer.score(model, main, detached)
-    assert not result.detached.requires_grad
-    (result.main * torch.linspace(-1, 2, len(main), device=scorer.device)).sum().backward()
-    gradients = torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
-    return torch.cat([result.main.detach(), result.detached]), gradients
 
 
 def assert_equals_padded(scorer, model, main, detached):
@@ -80,7 +40,7 @@ def test_packed_equals_padded(kind, checkpointing, monkeypatch):
     monkeypatch.setitem(head.CHUNK, "cpu", 1)  # three chunks of this vocabulary
     model = tiny.model(kind, **MODELS[kind]).train()
     if checkpointing:
-        enable_checkpointing(model)
+        checkpointing.enable(model, True, sharded=False)
     scorer = Scorer.choose(model)
     assert (scorer.packed, scorer.chunked, scorer.warning) == (True, True, None)
     assert_equals_padded(scorer, model, *requests())
@@ -115,7 +75,7 @@ def test_shared_tokens_are_fed_once():
 
 def test_the_model_is_left_as_it_was():
     model = tiny.model("gemma2", **MODELS["gemma2"]).train()
-    enable_checkpointing(model)
+    checkpointing.enable(model, True, sharded=False)
 
     def state():
         text = model.eval().generate(torch.tensor([[5, 6, 7]]), max_new_tokens=12, do_sample=False).tolist()

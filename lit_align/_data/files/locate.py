@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 from lit_align._core import remote, storage
 from lit_align._core.errors import UserError
+from lit_align._data.files import demo_images
 from lit_align._data.files.folders import Finder
 from lit_align._data.files.sources import SUFFIXES, ArrowRecords, Files, Records, Source, suffix_of
 from lit_align._data.files.splits import choose_split
@@ -77,6 +78,8 @@ def _named(text: str, finder: Finder) -> Source:
         demo = finder.files("demo", [Path(__file__).with_name("demo.jsonl")])
         demo.call_files("demo")
         return demo
+    if text == "demo-images" and not Path(text).exists():
+        return Records(text, demo_images.rows())
     text = _fetched(text)
     parts = _WITH_SPLIT.fullmatch(text)
     on_the_hub = parts and parts["split"] and _could_be_on_the_hub(parts["name"])  # `datasets` slices its own splits

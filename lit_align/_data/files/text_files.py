@@ -11,7 +11,6 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, Any, TextIO
 
-import chardet
 import fsspec
 
 from lit_align._data.files.splits import SPLITS, choose_split
@@ -47,6 +46,8 @@ def open_text(path: Path, encoding: str, newline: str | None = None) -> Iterator
 
 def find_encoding(path: Path, code_page: str | None) -> str:
     """Return the file's form of Unicode. A file that is not Unicode is in `code_page`, or else is damaged UTF-8."""
+    import chardet
+
     with open_bytes(path) as file:
         blocks = iter(partial(file.read, _SAMPLE), b"")
         sample = next((block for block in blocks if not block.isascii() or b"\0" in block), b"")  # ASCII fits them all

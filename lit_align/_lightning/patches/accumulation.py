@@ -38,12 +38,25 @@ def epochs_to_train(trainer: L.Trainer, rows: int, steps: int) -> int:
 def optimizer_steps(trainer: L.Trainer) -> float:
     """Return the optimizer steps of the whole run. Lightning's estimate ignores a schedule of the accumulation."""
     estimate = trainer.estimated_stepping_batches
-    schedules = [each for each in trainer.callbacks if isinstance(each, GradientAccumulationScheduler)]  # type: ignore[attr-defined]
+    schedules = _schedules(trainer)
     batches = trainer.num_training_batches
     if not schedules or trainer.max_epochs is None or trainer.max_epochs < 0 or math.isinf(batches):
         return estimate
     total = sum(math.ceil(batches / schedules[0].get_accumulate_grad_batches(i)) for i in range(trainer.max_epochs))
     return min(total, trainer.max_steps) if trainer.max_steps >= 0 else total
+
+
+def is_open(trainer: L.Trainer) -> bool:
+    """Return whether nobody has set the accumulation, and the step is ours, so that more passes change no result."""
+    module = trainer.lightning_module
+    trains_as_we_do = type(module).training_step.__module__.startswith("lit_align.") and module.automatic_optimization
+    is_debugging = trainer.fast_dev_run or trainer.overfit_batches  # type: ignore[attr-defined]
+    is_set = trainer.accumulate_grad_batches != 1 or _schedules(trainer)
+    return trains_as_we_do and not (is_set or is_debugging)
+
+
+def _schedules(trainer: L.Trainer) -> list[GradientAccumulationScheduler]:
+    return [each for each in trainer.callbacks if isinstance(each, GradientAccumulationScheduler)]  # type: ignore[attr-defined]
 
 
 def apply_to_trainer(trainer: L.Trainer, count: int, steps: int, *, may_differ: bool) -> None:
@@ -58,7 +71,7 @@ def apply_to_trainer(trainer: L.Trainer, count: int, steps: int, *, may_differ: 
             f"{key} works out at {count} micro-steps a step here, and "
             f"trainer.accumulate_grad_batches is {given}. Leave the accumulation out, or set {key} to null."
         )
-    if any(isinstance(callback, GradientAccumulationScheduler) for callback in trainer.callbacks):  # type: ignore[attr-defined]
+    if _schedules(trainer):
         raise UserError(f"{key} fixes the accumulation, and a GradientAccumulationScheduler changes it. Drop one.")
     if count > 1 and not trainer.lightning_module.automatic_optimization:
         raise UserError(

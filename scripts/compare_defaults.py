@@ -1,6 +1,6 @@
-"""Train KTO with the full KL estimate, the adaptive one, and partners from the micro-batch, over several seeds.
+"""Measure whether the fast defaults cost learning: train with each alone and with none, over several seeds.
 
-From the checkout: python -m scripts.kl_estimates TRAIN VAL, on JSONL chats in TRL's columns, labelled or paired.
+From the checkout: python -m scripts.compare_defaults TRAIN VAL, on JSONL chats in TRL's columns, labelled or paired.
 Each run prints one line as it ends. Without --model, all start from a small Llama that is trained here, in minutes.
 """
 
@@ -17,8 +17,9 @@ from tokenizers import ByteLevelBPETokenizer
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from lit_align import AlignmentModule, PreferenceDataModule, collate
-from lit_align.losses import KTO
+from lit_align.losses import DPO, KTO
 
+WAYS = ("plain", "adaptive", "grouped", "budget", "micro-batch")  # the last takes KL partners from the batch
 TEMPLATE = "{% for m in messages %}{{ m.content }}{{ eos_token if m.role == 'assistant' else '\n' }}{% endfor %}"
 
 
@@ -56,7 +57,7 @@ def small_model(train: str, folder: str) -> str:
 def train(way: str, seed: int, args: argparse.Namespace) -> dict[str, Any]:
     L.seed_everything(seed, verbose=False)
     kind = PartnersFromTheBatch if way == "micro-batch" else AlignmentModule
-    loss = KTO(kl_estimate="adaptive" if way == "adaptive" else "full")
+    loss = DPO() if args.loss == "dpo" else KTO(kl_estimate="adaptive" if way == "adaptive" else "full")
     cache = kind is AlignmentModule
     module = kind(
         args.model, chat_template=TEMPLATE, loss=loss, learning_rate=args.learning_rate, cache_reference=cache
@@ -64,19 +65,28 @@ def train(way: str, seed: int, args: argparse.Namespace) -> dict[str, Any]:
     z, shares = [], []
 
     def note(trainer: L.Trainer, *_: Any) -> None:
+        if trainer.global_step == len(z):  # a micro-step that ends no optimizer step
+            return
         shares.append(float(trainer.callback_metrics.get("train/kl_share", 1)))
-        z.append(float(trainer.callback_metrics["train/kl"]) if shares[-1] == 1 else 0.0)
+        z.append(float(trainer.callback_metrics.get("train/kl", 0)) if shares[-1] == 1 else 0.0)
 
     off = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
     quiet: dict[str, Any] = dict.fromkeys(off, False)
     callbacks: list[L.Callback] = [LambdaCallback(on_train_batch_end=note)]
     trainer = L.Trainer(max_steps=args.steps, limit_val_batches=0, gradient_clip_val=1, callbacks=callbacks, **quiet)
     data = PreferenceDataModule(
-        args.train, test=args.val, val_fraction=0, max_length=args.max_length, batch_size=args.batch_size
+        args.train,
+        test=args.val,
+        val_fraction=0,
+        max_length=args.max_length,
+        batch_size=args.batch_size,
+        group_by_prompt=way == "grouped",
+        max_tokens=4 * args.max_length if way == "budget" else None,
     )
     trainer.fit(module, data)
     (tested,) = trainer.test(module, data, verbose=False)
-    figures = {name: round(tested[f"test/rewards/{name}"], 4) for name in ("auroc", "margins")}
+    names = ("accuracies" if args.loss == "dpo" else "auroc", "margins")
+    figures = {name: round(tested[f"test/rewards/{name}"], 4) for name in names}
     rows = len(data.splits["train"]), len(data.splits["test"])
     return {"way": way, "seed": seed, **figures, "partners scored": sum(shares) / len(shares), "rows": rows, "z": z}
 
@@ -84,9 +94,9 @@ def train(way: str, seed: int, args: argparse.Namespace) -> dict[str, Any]:
 def compare(args: argparse.Namespace) -> None:
     for seed in range(args.seeds):
         runs = {}
-        for way in ("full", "adaptive", "micro-batch"):
+        for way in dict.fromkeys(["plain", *args.ways]):
             run = runs[way] = train(way, seed, args)
-            differs = [abs(ours - full) > 1e-3 for ours, full in zip(run["z"], runs["full"]["z"], strict=True)]
+            differs = [abs(ours - full) > 1e-3 for ours, full in zip(run["z"], runs["plain"]["z"], strict=True)]
             shares = {"z is 0": run["z"].count(0) / len(differs), "z differs from full": sum(differs) / len(differs)}
             print(json.dumps({name: value for name, value in run.items() if name != "z"} | shares), flush=True)
 
@@ -96,6 +106,8 @@ def main() -> None:
     parser.add_argument("train")
     parser.add_argument("val")
     parser.add_argument("--model")
+    parser.add_argument("--loss", choices=["kto", "dpo"], default="kto")
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=["adaptive", "grouped", "budget"])
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--batch-size", type=int, default=8)
     parser.add_argument("--max-length", type=int, default=128)

@@ -1,0 +1,103 @@
+"""The settings that make batches of rows, and what they mean where the user leaves them open."""
+
+import os
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Literal, get_args
+
+import numpy as np
+from lightning.pytorch.utilities import rank_zero_warn
+
+from lit_align._core.batch import BatchSpec
+from lit_align._core.errors import UserError
+from lit_align._data.batches import mixture
+from lit_align._data.batches.sampler import Balance, Shuffle, StepLayout, StepSampler
+from lit_align._data.tokens.split import Split
+
+BATCH_SIZE = 8
+MAX_TOKENS = 8192  # in a pass, where the user sets no size at all
+# By default a prompt's rows stay together, unless one prompt would then fill a long stretch of the epoch.
+LARGEST_GROUP = 32
+LARGEST_GROUP_SHARE = 0.01
+
+
+@dataclass(frozen=True)
+class Batching:
+    """The DataModule's arguments of the same names."""
+
+    batch_size: int
+    global_batch_size: int | None
+    max_tokens: int | None
+    balance: Balance | Literal["auto"]
+    group_by_prompt: bool | None
+    group_by_conversation: bool
+
+    def check(self) -> None:
+        """Refuse a value that means nothing."""
+        for name in ("batch_size", "global_batch_size", "max_tokens"):
+            size = getattr(self, name)
+            if size is not None and (not isinstance(size, Integral) or size < 1):
+                raise UserError(f"data.{name} must be at least 1, and a whole number, not {size!r}.")
+        if self.balance not in ("auto", *get_args(Balance)):
+            raise UserError(f"data.balance must be one of auto, {', '.join(get_args(Balance))}, not {self.balance!r}.")
+
+    def shuffle(self, split: Split, spec: BatchSpec) -> Shuffle:
+        """Return the order of the training rows, or refuse rows that cannot be balanced."""
+        labels = split.desirable
+        balance = self._balance(split, spec)
+        if balance != "none" and (labels.all() or not labels.any()):
+            raise UserError(
+                f"All {len(labels)} training rows are {'desirable' if labels.all() else 'undesirable'}, so batches "
+                "cannot be balanced. Add rows of the other label, or set `balance: none` (--data.balance none)."
+            )
+        seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
+        shuffle = Shuffle(seed, balance, self.keeps_together(split), self.group_by_conversation)
+        if split.shares:
+            mixture.require_all_drawn(split, shuffle.length(split), balanced=balance != "none")
+        return shuffle
+
+    def keeps_together(self, split: Split) -> bool:
+        """Return whether a prompt's rows stand next to each other."""
+        if self.group_by_conversation or split.together:
+            return True
+        if self.group_by_prompt is not None:
+            return self.group_by_prompt
+        largest = np.unique(split.group, return_counts=True)[1].max(initial=0)
+        return bool(1 < largest <= max(LARGEST_GROUP, LARGEST_GROUP_SHARE * len(split)))
+
+    def _balance(self, split: Split, spec: BatchSpec) -> Balance:
+        if spec.paired or spec.supervised:
+            return "none"
+        if self.balance != "auto":
+            return self.balance
+        return "none" if _weights_correct(spec.label_weights, split.desirable.mean()) else "oversample"
+
+    def warn_of_sizes(self, step_rows: int, shuffle: Shuffle) -> None:
+        """Say where a step of a fixed size is not quite what the settings suggest."""
+        if self.global_batch_size and self.max_tokens and self.batch_size != BATCH_SIZE:
+            rank_zero_warn(
+                f"data.batch_size={self.batch_size} is not used: a step has data.global_batch_size={step_rows} rows, "
+                f"and a pass at most data.max_tokens={self.max_tokens} tokens. Change those, or set them to null."
+            )
+        if step_rows % 2 and shuffle.balance != "none":
+            rank_zero_warn(
+                f"A step of {step_rows} rows cannot be half desirable, so each is off by one. Give an even number."
+            )
+
+
+def exceeds_default_budget(split: Split, layout: StepLayout, shuffle: Shuffle, epochs: int) -> bool:
+    """Return whether some step needs more than one pass of `MAX_TOKENS` on each rank."""
+    if split.tokens.max() * layout.batch_size <= MAX_TOKENS:
+        return False
+    sampler = StepSampler(split, layout._replace(global_batch_size=layout.step_rows, max_tokens=MAX_TOKENS), shuffle)
+    sampler.work_out_accumulation(epochs)
+    return sampler.layout.accumulation > 1
+
+
+def _weights_correct(weights: tuple[float, float], desirable_share: float) -> bool:
+    """Return whether the loss's class weights favour the smaller class.
+
+    Up to 4/3 in favour of desirable rows does not count: that is the KTO paper's advice for balanced data.
+    """
+    good, bad = weights
+    return (desirable_share > 0.5 and good < bad) or (desirable_share < 0.5 and good > bad * 4 / 3)
