@@ -20,7 +20,7 @@ VARIED = 0.5  # the data's replies vary if no more than this share of them are i
 SAMENESS = 0.35  # by which the model's share of its commonest reply may exceed the data's
 # Greedy decoding repeats itself more than the model does. So nearly all replies must be one text, or it must be likely.
 NEARLY_ALL = 0.85
-LIKELY = 0.05
+LIKELY = 0.005
 
 RULE = {
     "worse": (
