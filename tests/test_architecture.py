@@ -30,7 +30,16 @@ MAY_IMPORT = {
     "_api": "_data _models _report callbacks datamodule losses module",
 }
 # Attributes of libraries' objects that we set, and that a class of ours happens to have too.
-LIBRARIES_OWN = {"config", "data", "trainer", "threshold", "policy", "reference", "chat_template"}
+LIBRARIES_OWN = {
+    "gradient_checkpointing",
+    "config",
+    "data",
+    "trainer",
+    "threshold",
+    "policy",
+    "reference",
+    "chat_template",
+}
 
 
 def parsed(part="*"):

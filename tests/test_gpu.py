@@ -97,14 +97,16 @@ def test_a_run_trains_resumes_generates_and_exports(name, llama, perform, tmp_pa
         policy, rows[0]["image"] = vision.save(tmp_path / "model"), vision.png(0)
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "rows.parquet")
     options = {"model.policy": policy, "data.train": tmp_path / "rows.parquet"}
-    options |= {"data.val": options["data.train"], "trainer.accelerator": "cuda" if GPU else "cpu", "ckpt_path": "last"}
+    pq.write_table(pa.Table.from_pylist(tiny.thumbs(2, 2, seed=1)), tmp_path / "new.parquet")
+    options["data.val"] = {"seen": str(options["data.train"]), "new": str(tmp_path / "new.parquet")}
+    options |= {"trainer.accelerator": "cuda" if GPU else "cpu", "ckpt_path": "last"}
     options |= {"model.optimizer": None, "model.learning_rate": 3e-3} | RUNS[name]
     for steps in (2, 20 if GPU else 4):  # fp16 skips steps until its loss scale has settled
         generating = {"report.prompts": 2, "report.max_new_tokens": 4} if steps > 2 else {}
         result = perform(partial(run, tmp_path, options | generating | {"trainer.max_steps": steps}))
         assert result.error is None, result.error
     assert ("variable-length attention" if GPU else "packed") in result.printed
-    assert result.series("val/rewards/margins")[-1] > 0 and all(map(math.isfinite, result.series("train/loss")))
+    assert result.series("val/seen/rewards/margins")[-1] > 0 and all(map(math.isfinite, result.series("train/loss")))
     assert all(tensor.numel() and tensor.isfinite().all() for tensor in result.weights.values())
     report = json.loads((result.folder / "report.json").read_text())
     assert report["problems"] == [] and len(report["samples"]) == 2

@@ -27,6 +27,7 @@ _OURS_FOR_THEIRS = {
     "model.quantize, 4bit or 8bit": "load_in_4bit load_in_8bit quantization_config",
     "model.cache_reference": "precompute_ref_log_probs",
     "model.gradient_checkpointing": "activation_checkpointing",
+    "model.gradient_checkpointing: offload": "activation_offloading",
     "model.compile": "torch_compile",
     "model.model_kwargs": "model_init_kwargs",
     "model.model_kwargs.trust_remote_code": "trust_remote_code",

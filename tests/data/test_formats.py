@@ -197,7 +197,7 @@ def nested(depth):
         ({"chosen": [Q, GOOD], "rejected": [user("R"), BAD]}, "no common prompt"),
         (row(completion="a" * MAX_CHARACTERS), "4,000,000 characters"),
         (row() | {"tools": nested(MAX_DEPTH + 1)}, "64 levels"),
-        (row([Q] * (MAX_TURNS + 1)), "1,000 turns"),
+        (row([Q] * (MAX_TURNS + 1)), "4,000 turns"),
     ],
 )
 def test_a_malformed_row_is_named_or_skipped(record, cause):
@@ -213,5 +213,5 @@ def test_every_row_in_the_manual_is_read_as_it_says():
     manual = (Path(__file__).parents[2] / "docs" / "data.md").read_text(encoding="utf-8")
     records = [json.loads(line) for line in manual.splitlines() if line.startswith('{"')]
     good, bad = row([user("Hi")], [bot("Hello!")]), row([user("Hi")], [bot("What.")], False)
-    assert trl(train(records[:-1])) == [good] * 7 + [good, bad] * 12
+    assert trl(train(records[:-1])) == [good] * 6 + [good, bad] * 12
     assert trl(train(records[-1:], label_threshold=3)) == [good]

@@ -117,13 +117,19 @@ CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
 WITH_TOOLS = row([user("Q")], [bot(None, tool_calls=[CALL]), {"role": "tool", "content": "2"}, bot("Two")])
 
 
-@pytest.mark.parametrize(("template", "last"), [(TOOLS, "Two"), (UNSTABLE, "~Two"), (NO_EMPTY_TURN + TOOLS, "Two")])
-def test_only_the_assistants_turns_are_scored(template, last):
+def test_a_template_that_rewrites_earlier_turns_gives_a_row_for_each():
+    split = train([WITH_TOOLS | {"tools": [{"name": "add"}]}], tok=tokenizer(UNSTABLE))
+    expected = [['~{"name": "add", "arguments": {"a": 1}}' + END], ["~Two" + END]]
+    assert [scored(split[at].reply) for at in range(len(split))] == expected
+
+
+@pytest.mark.parametrize("template", [TOOLS, NO_EMPTY_TURN + TOOLS])
+def test_only_the_assistants_turns_are_scored(template):
     tok, tools = tokenizer(template), [{"name": "add"}]
     prepared = train([WITH_TOOLS | {"tools": tools}], tok=tok)[0]
     turns = [user("Q"), bot("", tool_calls=[CALL]), *WITH_TOOLS["completion"][1:]]
     assert whole(prepared) == tok.apply_chat_template(turns, tools=tools)["input_ids"]
-    assert scored(prepared.reply) == ['{"name": "add", "arguments": {"a": 1}}' + END, last + END]
+    assert scored(prepared.reply) == ['{"name": "add", "arguments": {"a": 1}}' + END, "Two" + END]
 
 
 def test_a_template_that_would_lose_tool_calls_or_refuses_a_row_is_an_error():

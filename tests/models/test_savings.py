@@ -112,4 +112,4 @@ def test_the_progress_bar_reads_no_tensor(llama):
     module = AlignmentModule(llama)
     steps = single.fit(module, tiny.thumbs(4, 4), max_steps=1)
     assert module.trainer.progress_bar_metrics == {"train/loss": pytest.approx(steps[0]["loss"])}
-    assert not any(result.meta.prog_bar for result in module.trainer.fit_loop._results.values())
+    assert not any(result.meta.prog_bar for result in module.trainer.fit_loop.epoch_loop._results.values())

@@ -34,12 +34,12 @@ def test_padded_equals_one_sequence_at_a_time():
     torch.testing.assert_close(PADDED.logps(model, main), torch.stack(expected))
 
 
-@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("checkpointed", [False, True])
 @pytest.mark.parametrize("kind", MODELS)
-def test_packed_equals_padded(kind, checkpointing, monkeypatch):
+def test_packed_equals_padded(kind, checkpointed, monkeypatch):
     monkeypatch.setitem(head.CHUNK, "cpu", 1)  # three chunks of this vocabulary
     model = tiny.model(kind, **MODELS[kind]).train()
-    if checkpointing:
+    if checkpointed:
         checkpointing.enable(model, True, sharded=False)
     scorer = Scorer.choose(model)
     assert (scorer.packed, scorer.chunked, scorer.warning) == (True, True, None)

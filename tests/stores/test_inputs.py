@@ -13,7 +13,7 @@ from lit_align._data.tokens.build import Builder
 from lit_align._generation import sampling
 from lit_align._generation.journal import Journal
 from lit_align._reference.frozen_model import FrozenModel
-from lit_align._sweep import sweep as sweeping
+from lit_align._sweep import jobs
 from tests import tiny
 from tests.ranks import arguments, run, run_arguments, write_rows
 
@@ -91,7 +91,7 @@ def sampled_replies(changed, again):
 def sweep(changed, again):
     options = OPTIONS | changed | {"report.judge": "own_judge.score", "report.prompts": 1, "report.max_new_tokens": 1}
     options |= {"grid": {"model.learning_rate": [0.01]}, "output": "sweep", "trainer.default_root_dir": None}
-    with patch.object(sweeping, "_launch", lambda command: run_arguments(".", command).error):
+    with patch.object(jobs, "launch", lambda command: run_arguments(".", command).error):
         return bool(run_arguments(".", arguments(".", options, "sweep")).error)
 
 

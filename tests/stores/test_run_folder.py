@@ -95,7 +95,7 @@ def test_without_flock_a_dead_jobs_lock_is_broken(tmp_path, monkeypatch):
 
 
 def test_a_full_disk_is_one_line(options, tmp_path):
-    with patch.object(storage, "put_in_place", side_effect=OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))):
+    with patch.object(disk, "put_in_place", side_effect=OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))):
         result = run(tmp_path, options | {"ckpt_path": None, "output": tmp_path / "out.jsonl"}, "predict")
     assert "disk is full" in result.error
 
