@@ -16,11 +16,22 @@ from hypothesis import HealthCheck, settings  # noqa: E402
 
 from tests import tiny  # noqa: E402
 from tests.ranks import Jobs, Ranks  # noqa: E402
+from tests.thorough import is_thorough  # noqa: E402
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="also run the cases that tests/thorough.py lists")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("thorough"):
+        config.hook.pytest_deselected(items=[item for item in items if is_thorough(item.name)])
+        items[:] = [item for item in items if not is_thorough(item.name)]
 
 
 @pytest.fixture(autouse=True)

@@ -29,12 +29,15 @@ OFFLOAD = "deepspeed_stage_2_offload"
 STRATEGIES = ["ddp", "deepspeed_stage_1", "deepspeed_stage_2", "deepspeed_stage_3", OFFLOAD, "fsdp2"]
 # By default ZeRO-3 keeps small parameters whole, and a tiny model has no others.
 ZERO_3 = {"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0, "reduce_bucket_size": 20_000}}
+LAUNCHERS = {"RANK", "LOCAL_RANK", "NODE_RANK", "WORLD_SIZE", "MASTER_PORT"}
 
 
 def environment(**extra):
     loopback = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
     paths = os.pathsep.join([str(ROOT), str(ROOT / "tests" / "startup")])
-    return os.environ | loopback | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1"} | extra
+    # A library that ran in this process may have left these, and a command would then wait for ranks that never start.
+    ours = {name: value for name, value in os.environ.items() if name not in LAUNCHERS}
+    return ours | loopback | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1"} | extra
 
 
 SERVER_ENVIRONMENT = environment()  # before any test changes it

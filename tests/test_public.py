@@ -36,8 +36,8 @@ SIGNATURES = {
     "inspect": "module, datamodule",
     "AlignmentModule.configure_model": "self",
     "AlignmentModule.save_pretrained": "self, folder, dtype=None, merge=False",
-    "PreferenceDataModule": "train=None, *, val=None, test=None, val_fraction=None, batch_size=8, balance='auto', "
-    "max_length=None, columns=None, label_threshold=None, skip_bad_rows=False, group_by_prompt=False, "
+    "PreferenceDataModule": "train=None, *, val=None, test=None, val_fraction=None, batch_size=None, balance='auto', "
+    "max_length=None, columns=None, label_threshold=None, skip_bad_rows=False, group_by_prompt=None, "
     "chat_format='auto', num_workers=0, spec=None, global_batch_size=None, max_tokens=None, mix=None, transform=None, "
     "pairing='best_worst', min_gap=0, duplicates='keep', encoding=None, unrated='skip', slice_by=None, "
     "hold_out_by=None, hold_out_latest=None, extra_columns=None",
@@ -177,6 +177,7 @@ def test_logged_names(llama, tmp_path, loss, own):
         {"model.policy": llama, "model.loss": loss, "data.train": write_rows(tmp_path / "a.jsonl", tiny.pairs(20))},
     )
     expected = {f"train/{name}" for name in f"{LOGGED} {own} grad_norm lr tokens_per_second".split()}
+    expected |= {"train/kl_share"} if loss == "KTO" else set()
     expected |= {f"val/{name}" for name in f"{LOGGED} {own} rewards/auroc".split()}
     assert set((result.folder / "metrics.csv").read_text().splitlines()[0].split(",")) == expected | {"epoch", "step"}
 

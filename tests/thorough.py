@@ -1,0 +1,29 @@
+"""Cases that repeat a check under one more strategy or setting. They run with `scripts/test.sh --thorough`."""
+
+import re
+
+_CASES = {
+    "test_equals_one_process": r"dpo-.*-2x2x2|dpo-.*(1|offload)-4x2|moe-fsdp2.*|tied-deep.*",
+    "test_one_global_batch_ends_on_one_result": r"\(1, '(ddp|deep|fsdp).*|\(3, '(ddp|deepspeed_stage_2).*",
+    "test_it_resumes_on_another_budget_and_other_ranks": r".*'(ddp|deepspeed_stage_2)'.*",
+    "test_a_kill_while_saving_costs_only_the_steps_since_the_last_checkpoint": "ddp|deepspeed_stage_3",
+    "test_a_full_disk_leaves_the_previous_checkpoint": "deepspeed_stage_2",
+    "test_lora_resumes_exactly": "ddp|deepspeed_stage_2",
+    "test_a_new_learning_rate_is_applied": "ddp|deepspeed_stage_3",
+    "test_a_non_finite_value_on_one_rank_stops_all_before_the_update": "(deep|fsdp).*SpoilLoss|bf16.*3-SpoilGradient",
+    "test_a_sharded_checkpoint_on_one_device_resumes_or_says_what_to_run": "deepspeed_stage_3",
+    "test_two_torchrun_nodes_with_their_own_caches": "",
+    "test_four_ranks_with_three_validation_rows_of_one_label": "",
+    "test_ranks_with_different_labels_equal_one_process": "1 and 5 of 8.*",
+    "test_the_whole_command_ends_promptly_and_leaves_no_process": "Die.*",
+    "test_it_trains_resumes_and_exports_as_one_process_does": "qwen3_5-(ddp|.*2)|gemma4-deep.*|new tokens-fsdp2",
+    "test_a_run_that_is_stopped_anywhere_resumes_to_the_unbroken_one": "EarlyStopping (after|at).*|ReduceLROnPlateau",
+    "test_a_store_that_breaks_at_any_write_loses_nothing": "deepspeed_stage_2",
+    "test_it_is_the_same_on_any_layout": "ddp|fsdp2",
+    "test_bf16_stays_finite_and_counts_past_256": "ddp.*|deepspeed_stage_3.*",
+}
+
+
+def is_thorough(name):
+    test, _, case = name.removesuffix("]").partition("[")
+    return test in _CASES and re.fullmatch(_CASES[test], case) is not None
