@@ -63,8 +63,8 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
         duplicates: What becomes of repeated votes on a reply. "majority" keeps one row, and drops ties.
         label_threshold: Scores at or above this are desirable.
         skip_bad_rows: Skip and list malformed rows, rather than stop.
-        group_by_prompt: Keep a prompt's rows together, so that it is computed once. By default on, unless one
-            prompt has very many rows.
+        group_by_prompt: Keep a prompt's rows together, so that it is computed once. By default on for pairs,
+            unless one prompt has very many.
         group_by_conversation: Likewise for the rated turns of a conversation.
         rating_covers: What a turn's rating is for: that turn, or the whole exchange with its tool calls.
         chat_format: Whether plain prompts go through the chat template.
@@ -322,7 +322,7 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
 
     def _in_order(self, name: str) -> Any:
         split = self._split(name)
-        together = self._batching().keeps_together(split)
+        together = self._batching().keeps_together(split, self._find_spec())
         sampler = StepSampler(split, self._layout(), together=together, by_conversation=self.group_by_conversation)
         overfits = self.trainer and self.trainer.overfit_batches  # type: ignore[attr-defined]
         return FixedBatches(sampler) if overfits else DataLoader(**loader_arguments(sampler, self.num_workers))

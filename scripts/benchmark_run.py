@@ -106,7 +106,11 @@ def train_ours(job: SimpleNamespace, folder: Path, clock: Clock) -> dict[str, An
     variant = job.contender.removeprefix("ours").removeprefix("-")
     budget = int(variant) if variant.isdigit() else None
     layout = StepLayout(job.batch_size, global_batch_size=budget and job.batch_size, max_tokens=budget)
-    sampler = StepSampler(split, layout, AsGiven(0, group_by_prompt=job.group_by_prompt is not False))
+    sampler = StepSampler(
+        split,
+        layout,
+        AsGiven(0, group_by_prompt=job.loss == "dpo" if job.group_by_prompt is None else job.group_by_prompt),
+    )
     sampler.work_out_accumulation(epochs=1)
 
     class Data(L.LightningDataModule, PreparedData):

@@ -23,12 +23,7 @@ class Comparison(NamedTuple):
 
 
 COMPARISONS = {
-    "kto": Comparison(
-        "thumbs",
-        "",
-        "trl-fastest",
-        {"ours": "KTO on `thumbs`", "ours-adaptive": "the same, with the KL estimate below 0"},
-    ),
+    "kto": Comparison("thumbs", "", "trl-fastest", {"ours": "KTO on `thumbs`"}),
     "dpo": Comparison("pairs", "--loss dpo", "trl-fastest", {"ours": "DPO on `pairs`"}),
     "lora": Comparison("pairs", "--loss dpo --lora", "trl-fastest", {"ours": "DPO on `pairs` with LoRA"}),
     "rag": Comparison("rag", "--loss dpo --max-length 8192", "trl-1", {"ours": "DPO on `rag`, whole rows"}),

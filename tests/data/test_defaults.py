@@ -1,4 +1,4 @@
-"""Where the user sets nothing, a prompt's rows stay together, and no pass is larger than the default budget."""
+"""Where the user sets nothing, a prompt's pairs stay together, and no pass is larger than the default budget."""
 
 from itertools import groupby
 
@@ -54,3 +54,9 @@ def test_a_run_resumes_in_the_order_that_it_began_with(llama, tmp_path):
     first.trainer.save_checkpoint(tmp_path / "a.ckpt")
     single.fit(resumed, rows, ckpt_path=tmp_path / "a.ckpt", max_steps=3)
     torch.testing.assert_close(resumed.policy.state_dict(), whole.policy.state_dict(), rtol=0, atol=1e-5)
+
+
+def test_labelled_rows_are_not_grouped(llama):
+    rows = [row | {"prompt": str(at % 8)} for at, row in enumerate(tiny.thumbs(12, 12))]
+    data = PreferenceDataModule(rows, val_fraction=0, spec=AlignmentModule(llama).batch_spec)
+    assert not data.train_dataloader().state_dict()["group_by_prompt"]

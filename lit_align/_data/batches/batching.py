@@ -16,7 +16,8 @@ from lit_align._data.tokens.split import Split
 
 BATCH_SIZE = 8
 MAX_TOKENS = 8192  # in a pass, where the user sets no size at all
-# By default a prompt's rows stay together, unless one prompt would then fill a long stretch of the epoch.
+# By default a prompt's pairs stay together, unless one prompt would then fill a long stretch of the epoch.
+# Labelled rows do not, since that costs learning: see docs/results.md.
 LARGEST_GROUP = 32
 LARGEST_GROUP_SHARE = 0.01
 
@@ -51,19 +52,19 @@ class Batching:
                 "cannot be balanced. Add rows of the other label, or set `balance: none` (--data.balance none)."
             )
         seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
-        shuffle = Shuffle(seed, balance, self.keeps_together(split), self.group_by_conversation)
+        shuffle = Shuffle(seed, balance, self.keeps_together(split, spec), self.group_by_conversation)
         if split.shares:
             mixture.require_all_drawn(split, shuffle.length(split), balanced=balance != "none")
         return shuffle
 
-    def keeps_together(self, split: Split) -> bool:
+    def keeps_together(self, split: Split, spec: BatchSpec) -> bool:
         """Return whether a prompt's rows stand next to each other."""
         if self.group_by_conversation or split.together:
             return True
         if self.group_by_prompt is not None:
             return self.group_by_prompt
         largest = np.unique(split.group, return_counts=True)[1].max(initial=0)
-        return bool(1 < largest <= max(LARGEST_GROUP, LARGEST_GROUP_SHARE * len(split)))
+        return spec.paired and bool(1 < largest <= max(LARGEST_GROUP, LARGEST_GROUP_SHARE * len(split)))
 
     def _balance(self, split: Split, spec: BatchSpec) -> Balance:
         if spec.paired or spec.supervised:
