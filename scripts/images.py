@@ -27,6 +27,7 @@ from scripts.benchmark_run import BETA, CLIP, LEARNING_RATE, Clock, peak_bytes
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PROCESSOR = {"do_image_splitting": False}
+SMALL = {"do_image_splitting": False, "max_image_size": {"longest_edge": 256}, "image_seq_len": 16}  # to learn sooner
 WARM_UP = 1  # untimed steps of full size
 
 
@@ -40,7 +41,8 @@ def learn(folder: Path) -> None:
     for name, source in {"as drawn": "demo-images", "shuffled": folder / "shuffled.jsonl"}.items():
         print(f"Images {name}:", flush=True)
         command = [sys.executable, "-m", "lit_align", "fit", "--config", "configs/dpo_images.yaml"]
-        subprocess.run([*command, "--data.train", str(source), "--trainer.enable_progress_bar=false"], check=False)
+        settings = [f"--data.train={source}", f"--model.processor_kwargs={json.dumps(SMALL)}"]
+        subprocess.run([*command, *settings, "--trainer.enable_progress_bar=false"], check=False)
 
 
 def train_ours(rows: list[dict[str, Any]], pairs: int, clock: Clock, folder: str) -> None:
