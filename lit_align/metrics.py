@@ -16,6 +16,9 @@ from lit_align._core.errors import UserError
 
 __all__ = ["PairedMetrics", "RewardAUROC", "UnpairedMetrics"]
 
+_ROUNDING = (
+    1e-5  # a smaller margin is a tie. Before step 1, rounding alone would decide, and differently on each layout
+)
 _MEANS = ("loss", "rewards/chosen", "rewards/rejected", "logps/chosen", "logps/rejected")
 
 
@@ -165,7 +168,7 @@ class PairedMetrics(_Means):
             "logps/rejected": rejected_logps,
         }
         _check_shapes(**values)
-        self._add(values | {"rewards/accuracies": chosen_rewards > rejected_rewards}, {})
+        self._add(values | {"rewards/accuracies": chosen_rewards - rejected_rewards > _ROUNDING}, {})
 
 
 class RewardAUROC(_Summed):

@@ -41,7 +41,11 @@ def learn(folder: Path) -> None:
     for name, source in {"as drawn": "demo-images", "shuffled": folder / "shuffled.jsonl"}.items():
         print(f"Images {name}:", flush=True)
         command = [sys.executable, "-m", "lit_align", "fit", "--config", "configs/dpo_images.yaml"]
-        settings = [f"--data.train={source}", f"--model.processor_kwargs={json.dumps(SMALL)}"]
+        settings = [
+            f"--data.train={source}",
+            f"--model.processor_kwargs={json.dumps(SMALL)}",
+            "--report.max_new_tokens=12",
+        ]
         subprocess.run([*command, *settings, "--trainer.enable_progress_bar=false"], check=False)
 
 

@@ -20,7 +20,6 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest.mock import patch
 
-import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -310,4 +309,5 @@ def callbacks(name, **init_args):
 
 def assert_same(got, expected, tolerance=1e-5):
     torch.testing.assert_close(got.weights, expected.weights, rtol=0, atol=tolerance)
-    assert got.logged == pytest.approx(expected.logged, rel=1e-5, abs=1e-5)
+    assert got.logged.keys() == expected.logged.keys(), got.logged.keys() ^ expected.logged.keys()
+    torch.testing.assert_close(got.logged, expected.logged, rtol=1e-5, atol=1e-5)
