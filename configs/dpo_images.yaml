@@ -9,7 +9,7 @@ model:
     init_args:
       beta: 0.1
       sft_weight: 0.2           # both replies are short, and DPO alone would make both less likely
-  learning_rate: 2.0e-5
+  learning_rate: 1.0e-5
   warmup: 4
 data:
   train: demo-images

@@ -7,10 +7,10 @@ from typing import Any
 from lit_align._core.errors import UserError
 from lit_align._core.images import INSTALL
 
-COUNT = 160
+COUNT = 96
 SIDE = 96  # pixels
-REPLIES = {"red": "Stop here.", "green": "Walk on."}
-QUESTIONS = ["What should I do?", "What now?", "What does this sign tell me?", "Give me an instruction."]
+REPLIES = {"red": "It is red.", "green": "It is green."}
+QUESTIONS = ["What colour is the shape?", "Which colour do you see?", "Name the colour of this shape."]
 
 
 def rows() -> list[dict[str, Any]]:
