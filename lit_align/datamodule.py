@@ -231,6 +231,10 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
         if stage == "fit":
             self._shuffle()
 
+    def forget_rows(self) -> None:
+        """Have the sources read again. It is not public."""
+        self._snapshots, self._spec = {}, None
+
     def _set_day(self, day: str | None) -> None:
         if day != self.settings.day:
             self.settings, self._spec = replace(self.settings, day=day), None

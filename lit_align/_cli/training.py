@@ -1,6 +1,7 @@
 """Runs Lightning's own commands, with the callbacks and the run folder that the command line adds."""
 
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -27,6 +28,8 @@ from lit_align._models.load import is_name
 from lit_align.callbacks import Export, KeepBest, Report, Summary
 from lit_align.callbacks.keep_best import require_rankable
 from lit_align.datamodule import PreferenceDataModule
+
+SECONDS_TO_END_A_LINE = 2
 
 
 def fit(job: Job) -> None:
@@ -77,14 +80,30 @@ def evaluate(job: Job, command: str, callbacks: list[L.Callback], **arguments: A
 
 
 def _prepare_data(job: Job, stage: str) -> None:
-    """Read the data before other ranks start, so that a mistake in it is told once."""
+    """Read the data before other ranks start, so that a mistake in it is told once.
+
+    A later rank may meet a line that is being written, and then takes the first rank's rows. A mistake that stays has
+    ended the first rank too, so nobody may wait for it.
+    """
+    mistake = _mistake_in_data(job, stage)
+    if mistake is None:
+        return
+    if not is_first_rank():
+        time.sleep(SECONDS_TO_END_A_LINE)
+        job.data.forget_rows()
+        if str(_mistake_in_data(job, stage)) != str(mistake):
+            return
+    raise mistake
+
+
+def _mistake_in_data(job: Job, stage: str) -> UserError | None:
     try:
         job.data.prepare_splits(stage, job.module.batch_spec)
         if stage == "fit" and job.options.keep_best and not job.trainer_arguments["fast_dev_run"]:
             require_rankable(job.options.keep_best, job.data.splits, job.module.batch_spec)
-    except UserError:
-        if is_first_rank():  # another rank may have met a line that was being written. It takes the first rank's rows
-            raise
+    except UserError as error:
+        return error
+    return None
 
 
 @contextmanager

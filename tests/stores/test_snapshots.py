@@ -93,3 +93,9 @@ def test_a_run_stays_on_its_commit_when_main_moves(tmp_path, monkeypatch):
             run(tmp_path / "stopped", source | {"output": tmp_path / name, "dtype": "float32"}, "export").error is None
         )
         assert_same_logps(load_model(tmp_path / name), trained.policy)
+
+
+def test_ranks_that_a_launcher_started_all_end_on_a_mistake_in_the_data(llama, tmp_path, two_ranks):
+    options = {"model.policy": llama, "data.train": write_rows(tmp_path / "log.jsonl", tiny.thumbs(4, 0))}
+    for rank in two_ranks.run(partial(run, tmp_path, options), seconds=40):
+        assert "cannot be balanced" in rank.error
