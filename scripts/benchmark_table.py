@@ -23,15 +23,24 @@ class Comparison(NamedTuple):
 
 
 COMPARISONS = {
-    "kto": Comparison("thumbs", "", "trl-fastest", {"ours": "KTO on `thumbs`"}),
-    "dpo": Comparison("pairs", "--loss dpo", "trl-fastest", {"ours": "DPO on `pairs`"}),
+    "kto": Comparison("thumbs", "", "trl trl-fastest", {"ours": "KTO on `thumbs`"}),
+    "kto-saving": Comparison(
+        "thumbs",
+        "--group-by-prompt",
+        "trl-fastest",
+        {"ours-adaptive": "the same, grouped, with the KL estimate below 0"},
+    ),
+    "dpo": Comparison("pairs", "--loss dpo", "trl trl-fastest", {"ours": "DPO on `pairs`"}),
     "lora": Comparison("pairs", "--loss dpo --lora", "trl-fastest", {"ours": "DPO on `pairs` with LoRA"}),
+    "lora-ungrouped": Comparison(
+        "pairs", "--loss dpo --lora --no-group-by-prompt", "trl-fastest", {"ours": "the same, not grouped"}
+    ),
     "rag": Comparison("rag", "--loss dpo --max-length 8192", "trl-1", {"ours": "DPO on `rag`, whole rows"}),
     "hybrid": Comparison(
         "pairs",
-        "--loss dpo --model random-qwen3.5 --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct",
+        "--loss dpo --no-group-by-prompt --model random-qwen3.5 --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct",
         "trl",
-        {"ours": "DPO on `pairs`, a random Qwen3.5"},
+        {"ours": "DPO on `pairs`, not grouped, a random Qwen3.5"},
     ),
 }
 COLUMNS = ["work", "ours", "TRL at its fastest", "gain", "TRL, same settings", "gain"]
