@@ -6,6 +6,7 @@ python -m scripts.random_jobs [--jobs 300] [--seed 0]
 """
 
 import argparse
+import gc
 import os
 import random
 import re
@@ -190,6 +191,8 @@ def outcome(job: Job, processes: Any, store: Any, folder: Path) -> str:
     from tests import ranks
 
     alone = ranks.run(folder / "alone", job.alone)
+    gc.collect()
+    gc.freeze()  # a run forces several collections, and each would walk all that earlier jobs left
     root = f"s3://logs/{folder.name}" if job.in_bucket else str(folder / "spread")
 
     def start(work: Callable[..., Any], options: dict[str, Any]) -> list[Any]:
@@ -216,6 +219,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=300)
     parser.add_argument("--seed", type=int, default=0, help="the first job's seed; the others count up from it")
+    parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2, 3, 4], help="only the jobs on so many ranks")
+    parser.add_argument("--only", type=int, nargs="+", help="these seeds, in place of --jobs and --seed")
     arguments = parser.parse_args()
     outcomes: Counter[str] = Counter()
     with tempfile.TemporaryDirectory() as scratch:
@@ -229,7 +234,8 @@ def main() -> None:
         vision.save(folder / "smolvlm")
         for number in range(5):
             (folder / f"{number}.png").write_bytes(vision.png(number))
-        jobs = {seed: draw(seed, policy, folder) for seed in range(arguments.seed, arguments.seed + arguments.jobs)}
+        seeds = arguments.only or range(arguments.seed, arguments.seed + arguments.jobs)
+        jobs = {seed: job for seed in seeds if (job := draw(seed, policy, folder)).world in arguments.ranks}
         for world in sorted({job.world for job in jobs.values()}):
             with closing(ranks.Ranks(world)) as processes, servers.s3() as store:
                 for seed, job in ((seed, job) for seed, job in jobs.items() if job.world == world):
