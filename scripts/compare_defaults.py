@@ -62,7 +62,8 @@ def train(way: str, seed: int, args: argparse.Namespace) -> dict[str, Any]:
     module = kind(
         args.model, chat_template=TEMPLATE, loss=loss, learning_rate=args.learning_rate, cache_reference=cache
     )
-    z, shares = [], []
+    z: list[float] = []
+    shares: list[float] = []
 
     def note(trainer: L.Trainer, *_: Any) -> None:
         if trainer.global_step == len(z):  # a micro-step that ends no optimizer step

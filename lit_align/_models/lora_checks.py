@@ -65,8 +65,8 @@ def check_shardable(config: Any, source: Any) -> None:
 
 def check_expert_copies(model: nn.Module, dtype: torch.dtype) -> None:
     """Refuse LoRA on large experts without checkpointing: peft adds it to a whole copy, which backward keeps."""
-    wrappers = [part for part in model.modules() if type(part).__name__ == "ParamWrapper"]
-    size = dtype.itemsize * sum(sharding.size(part.get_param()) for part in wrappers)  # type: ignore[operator]
+    wrappers: list[Any] = [part for part in model.modules() if type(part).__name__ == "ParamWrapper"]
+    size = dtype.itemsize * sum(sharding.size(part.get_param()) for part in wrappers)
     if size > MOST_COPIED_BYTES:
         raise UserError(
             f"LoRA on the experts would keep a copy of all of them on each device: {size / 1e9:.1f} GB. Set "

@@ -35,7 +35,8 @@ def whole_tower(source: Any, model_kwargs: dict[str, Any], device: torch.device,
     if not load.is_name(source):
         raise UserError("Under ZeRO-3 and FSDP2, images need the model by its name or folder.")
     name, options = load.whole_model(source, model_kwargs)
-    model = load.load_model(name, **options | {"dtype": "auto"})
+    options = options | {"dtype": "auto"}
+    model = load.load_model(name, **options)
     kept = towers.names(model)
     for path, weight in model.named_parameters(remove_duplicate=False):
         weight.data = weight.data.to(device, dtype) if towers.inside(path, kept) else weight.new_empty(0, dtype=dtype)
