@@ -34,8 +34,8 @@ from lit_align._models import build, checkpointing, load, sharding
 from lit_align._models.placement import Placement
 from lit_align._models.settings import ModelSettings
 from lit_align._reference.frozen_model import FrozenModel
-from lit_align._scoring import Scorer, head
-from scripts.pricing import PEAK, Pricing
+from lit_align._scoring import Scorer, head, norms
+from scripts.pricing import PEAK, FusedNorm, Pricing
 
 GB = 1e9
 CPU = torch.device("cpu")
@@ -145,6 +145,7 @@ def _faked(job: Job) -> Iterator[LiveBytes]:
             stack.enter_context(patch.object(sharding, "_fill_from_rank_zero", lambda *_: None))
         stack.enter_context(patch.object(torch.UntypedStorage, "resize_", resized))
         stack.enter_context(patch.dict(head.CHUNK, clear=True))
+        stack.enter_context(patch.object(norms, "kernel", FusedNorm.apply))
         stack.enter_context(patch.object(checkpointing, "has_accelerator", lambda: True))
         stack.enter_context(patch.object(head, "_product", lambda a, b: torch.ops.aten.mm.dtype(a, b, torch.float32)))
         stack.enter_context(patch.object(head, "_factor", lambda tile, dtype: tile.to(dtype)))
@@ -205,6 +206,9 @@ def dry_run(job: Job) -> Result:
     def empty(frozen: bool) -> Any:
         return AutoModelForCausalLM.from_config(config, dtype=placement.weight_dtype(frozen_base=frozen))
 
+    with torch.device("meta"):
+        outline = empty(frozen=True)
+    norms.kinds(outline.modules())  # each class is tried once, which takes real tensors
     with _faked(job) as live:
         model = empty(bool(job.lora))
         billions, active = model.num_parameters() / 1e9, _active_weights(model, config)

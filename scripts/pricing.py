@@ -54,6 +54,21 @@ class Pricing(TorchDispatchMode):
         return "elementwise", 0
 
 
+class FusedNorm(torch.autograd.Function):
+    """Stands in for CUDA's RMS norm, which a CPU lacks. It keeps, reads and writes as much, and computes no norm."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor:
+        ctx.save_for_backward(hidden)
+        return hidden * weight
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None, None]:  # type: ignore[override]
+        (hidden,) = ctx.saved_tensors
+        tokens = tuple(range(hidden.dim() - 1))
+        return grad * hidden, grad.sum(tokens) + hidden.sum(tokens) if ctx.needs_input_grad[1] else None, None
+
+
 def _moved(name: str, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> int:
     """Return the bytes that an op reads and writes."""
 
@@ -62,6 +77,8 @@ def _moved(name: str, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -
 
     if _READS_ONLY_ITS_RESULT.fullmatch(name):
         return 2 * size(outputs)
+    if name == "all_gather_copy_in":  # it fills one rank's share of the buffer that it returns
+        return 2 * size(outputs[:1])
     if name.startswith("scatter") and name.endswith("_"):
         return 2 * size(inputs[1:])
     return size(outputs) + (0 if name.endswith("_like") or name.startswith("new_") else size(inputs))

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from lit_align._core.errors import UserError
 from lit_align._core.patching import patched
 from lit_align._core.ranks import to_device
-from lit_align._scoring import experts, layers, longrope, recurrent
+from lit_align._scoring import experts, layers, longrope, norms, recurrent
 from lit_align._scoring.attention import by_segment
 from lit_align._scoring.features import Features
 from lit_align._scoring.logits import Logits, pick
@@ -33,11 +33,12 @@ _HARMLESS |= {"output_attentions", "output_hidden_states", "output_router_logits
 class Parts:
     """The parts of a model that a pass patches. It keeps none of them alive."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, *, fused_norms: bool) -> None:
         modules = list(model.modules())
         self.tempered = WeakSet(module for module in modules if layers.is_tempered(module))
         self.checkpointable = WeakSet(module for module in modules if hasattr(module, "gradient_checkpointing"))
         self.recurrent = recurrent.sources(model)
+        self.norms = norms.kinds(modules) if fused_norms else set()
 
 
 class Pass:
@@ -103,6 +104,7 @@ class Pass:
             stack.enter_context(playing("attention", self._attention))
             stack.enter_context(patched(self.config, "_attn_implementation_internal", _NAME))
             stack.enter_context(experts.under_autocast())
+            stack.enter_context(norms.fused(self.parts.norms))
             for module in self.parts.tempered:
                 stack.enter_context(patched(module, "attn_temperature_tuning", False))
             for file, functions in self.recurrent.items():

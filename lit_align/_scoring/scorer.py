@@ -35,7 +35,7 @@ class Scorer:
     device: torch.device
     packed: bool = False
     chunked: bool = False
-    varlen: bool = False
+    varlen: bool = False  # CUDA's kernels: variable-length attention, and fused norms
     logits: Logits = field(default_factory=Logits)  # what the chunked head has to compute
     warning: str | None = None  # why a faster path stepped aside
     features: Features | None = None  # of images. By default the scored model's own tower runs at each call
@@ -81,7 +81,7 @@ class Scorer:
         if detached and plan.trunks:
             stream.start_remembering()
         if model not in self.parts:
-            self.parts[model] = Parts(model)
+            self.parts[model] = Parts(model, fused_norms=self.varlen)
         parts = self.parts[model]
         first = Pass(model, parts, stream, attend, features).run(head, **options)
         if not detached:
@@ -118,7 +118,7 @@ class Scorer:
         dtype = _kernel_dtype(model, device)
         if dtype is None:
             return portable
-        fastest = replace(portable, varlen=True)
+        fastest = replace(portable, varlen=True, parts=WeakKeyDictionary())
         reason = varlen.disagreement(device, dtype, with_sinks=any(hasattr(part, "sinks") for part in model.modules()))
         if on_all_ranks(reason is None, device, world_size):
             reason = _fault(fastest, model, expected, world_size)

@@ -8,7 +8,7 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 from lit_align import AlignmentModule
 from lit_align._core.errors import UserError
 from lit_align._models import checkpointing, lora_checks, memory, precision
-from lit_align._scoring import Scorer, recurrent, varlen
+from lit_align._scoring import Scorer, norms, recurrent, varlen
 from lit_align.losses import DPO
 from tests import families, flash, single, tiny
 from tests.scoring.cases import requests, with_gradients
@@ -73,6 +73,22 @@ def test_sinks_in_the_varlen_kernel_give_the_plain_gradients():
         assert varlen.disagreement(CPU, torch.bfloat16, with_sinks=True) is None
         got = with_gradients(Scorer(CPU, packed=True, varlen=True), model, *requests())
     torch.testing.assert_close(got, with_gradients(Scorer(CPU), model, *requests()), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(("family", "fuses"), [("qwen3", True), ("gpt_oss", True), ("gemma3", False)])
+def test_fused_norms_give_the_plain_gradients_and_leave_no_trace(monkeypatch, family, fuses):
+    model, kernel, calls = families.FAMILIES[family](), norms.kernel, []
+    checkpointing.enable(model.train(), True, sharded=False)
+    for name, weight in model.named_parameters():
+        if "norm" in name:
+            weight.data += torch.linspace(-0.3, 0.3, len(weight))
+    monkeypatch.setattr(norms, "kernel", lambda *given: calls.append(1) or kernel(*given))
+    with flash.on_the_cpu():
+        got = with_gradients(Scorer(CPU, packed=True, varlen=True), model, *requests())
+    assert bool(calls) == fuses
+    calls.clear()
+    torch.testing.assert_close(got, with_gradients(Scorer(CPU), model, *requests()), rtol=1e-4, atol=1e-4)
+    assert not calls
 
 
 def test_experts_follow_autocast(monkeypatch):
