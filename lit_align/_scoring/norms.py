@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 def kinds(modules: Iterable[nn.Module]) -> set[type]:
     """Return the classes among these modules that compute a plain RMS norm."""
-    return {type(module) for module in modules if type(module).__name__.endswith("RMSNorm") and is_plain(type(module))}
+    classes: set[Any] = {type(module) for module in modules}
+    return {kind for kind in classes if kind.__name__.endswith("RMSNorm") and is_plain(kind)}
 
 
 @cache
