@@ -16,9 +16,8 @@ from lit_align._core.errors import UserError
 
 __all__ = ["PairedMetrics", "RewardAUROC", "UnpairedMetrics"]
 
-_ROUNDING = (
-    1e-5  # a smaller margin is a tie. Before step 1, rounding alone would decide, and differently on each layout
-)
+# A smaller margin is a tie. Before step 1, rounding alone would decide, and differently on each layout.
+_ROUNDING = 1e-5
 _MEANS = ("loss", "rewards/chosen", "rewards/rejected", "logps/chosen", "logps/rejected")
 
 
@@ -159,7 +158,7 @@ class PairedMetrics(_Means):
         rejected_logps: Tensor | None = None,
         loss: Tensor | None = None,
     ) -> None:
-        """Each argument holds one value per pair. A tie counts as a miss."""
+        """Each argument holds one value per pair. A tie, which is a margin of at most 1e-5, counts as a miss."""
         values = {
             "loss": loss,
             "rewards/chosen": chosen_rewards,

@@ -66,7 +66,8 @@ def paired(rows):
 def paired_by_hand(rows):
     names = ["rewards/chosen", "rewards/rejected", "logps/chosen", "logps/rejected", "loss"]
     columns = {name: [row[i] for row in rows] for i, name in enumerate(names)}
-    return pytest.approx(means(columns | {"rewards/accuracies": [row[0] > row[1] for row in rows]}), abs=1e-9)
+    wins = [chosen - rejected > 1e-5 for chosen, rejected, *_ in rows]
+    return pytest.approx(means(columns | {"rewards/accuracies": wins}), abs=1e-9)
 
 
 def auroc(rows, seen):
