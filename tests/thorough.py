@@ -3,7 +3,10 @@
 import re
 
 _CASES = {
-    "test_equals_one_process": r"(dpo|lora|kto_previous)-.*-2x2x2|dpo-.*(1|offload)-4x2|moe-fsdp2.*|tied-deep.*",
+    "test_equals_one_process": (
+        r"dpo-.*-2x2x2|dpo-.*(1|offload)-4x2|moe-fsdp2.*|tied-deep.*"
+        r"|lora-(deepspeed_stage_2|fsdp2)-.*|kto_previous-deepspeed_stage_(1|2_offload|3)-.*"
+    ),
     "test_one_global_batch_ends_on_one_result": r"\(1, '(ddp|deep|fsdp).*|\(3, '(ddp|deep).*",
     "test_it_resumes_on_another_budget_and_other_ranks": r".*'(ddp|deep).*",
     "test_a_kill_while_saving_costs_only_the_steps_since_the_last_checkpoint": "ddp|deep.*",
