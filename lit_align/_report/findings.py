@@ -34,7 +34,7 @@ def of_all(evidence: Evidence, *, damaged: bool) -> Iterator[str]:
     elif not held_out:
         yield "The prompts have no labelled replies, and there is no judge, so no gain can be shown."
     if evidence["ranking"]:
-        yield from of_ranking(evidence["ranking"], evidence["supervised"], held_out["prompts"] if held_out else None)
+        yield from of_ranking(evidence["ranking"], evidence["supervised"])
     if held_out and held_out["trained_on"]:
         total = held_out["trained_on"] + held_out["total_rows"]
         yield f"{held_out['trained_on']:,} of {total:,} held-out rows were trained on, and are left out."
@@ -65,14 +65,14 @@ def _of_judge(judge: Judged) -> str:
     return f"The judge's win rate, {show(wins)} on {prompts} prompts, is within reach of chance."
 
 
-def of_ranking(ranking: Ranking, supervised: bool, prompts: int | None = None) -> Iterator[str]:
+def of_ranking(ranking: Ranking, supervised: bool) -> Iterator[str]:
     """Yield the findings of some held-out labels."""
     if not ranking["changed"]:
         yield "The model has not changed: it scores every held-out reply as it did before."
     elif supervised:
         yield _of_likelihood(ranking)
     else:
-        yield from _of_labels(ranking, prompts or max(ranking["prompts"].values()))
+        yield from _of_labels(ranking)
 
 
 def _of_likelihood(ranking: Ranking) -> str:
@@ -86,7 +86,8 @@ def _of_likelihood(ranking: Ranking) -> str:
     return f"Held-out replies became {how}: {show(change, '+.2f')} nats per token on {prompts} prompts."
 
 
-def _of_labels(ranking: Ranking, prompts: int) -> Iterator[str]:
+def _of_labels(ranking: Ranking) -> Iterator[str]:
+    prompts = ranking["total_prompts"]
     figure, reward, length = ranking["beyond_length"], ranking["reward"], ranking["length"]
     rarer, count = min(ranking["prompts"].items(), key=lambda item: item[1])
     if not count:

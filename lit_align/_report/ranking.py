@@ -40,6 +40,7 @@ class Ranking(TypedDict):
     margin: float | None  # in nats, between desirable and undesirable replies of like length
     gain: float | None  # in nats, of the mean desirable reply
     prompts: dict[str, int]  # by label
+    total_prompts: int
     changed: bool
     logp_per_token_change: dict[str, Estimate | None]  # by label
     histogram: dict[str, list[float]]
@@ -68,6 +69,7 @@ def summarize(replies: Rewarded) -> Ranking:
         margin=_margin(replies),
         gain=float(reward[desirable].mean()) if desirable.any() else None,
         prompts={label: len(np.unique(group[mask])) for label, mask in labels.items()},
+        total_prompts=len(np.unique(group)),
         changed=bool(np.abs(reward).max() > ROUNDING),
         logp_per_token_change={label: moved(mask) for label, mask in labels.items()},
         histogram={"edges": edges.tolist(), **counts},

@@ -78,6 +78,8 @@ def test_a_slice_that_is_ranked_wrong_makes_the_run_worse(llama, learned):
             "safety": "worse",
         }
         assert report["verdict"] == "worse" and "'safety'" in report["reasons"][0]
+        prompts = {row["prompt"] for row in parts["safety"]}
+        assert f"on {len(prompts)} prompts" in report["slices"]["safety"]["reasons"][0]
 
 
 def test_a_slice_that_is_too_small_says_so(llama, learned):
