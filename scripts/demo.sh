@@ -3,5 +3,6 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 scripts/setup.sh
-# A third of an epoch is enough for this data: after that the loss is near 0.
-exec .venv/bin/python -m lit_align fit --config configs/kto_zero2.yaml --trainer.max_steps 16 --model.warmup 4 "$@"
+# Under a third of an epoch is enough for this data: after that the loss is near 0.
+short=(--trainer.max_steps 14 --model.warmup 4 --data.val_fraction 0.1)
+exec .venv/bin/python -m lit_align fit --config configs/kto_zero2.yaml "${short[@]}" "$@"

@@ -30,7 +30,21 @@ def beyond_length(scores: np.ndarray, replies: Sequence[Sequence[Reply]]) -> Est
         wins = np.where(abs(rest) <= _ROUNDING * np.ptp(scores), 0.5, rest > 0)
         return weights @ wins / weights.sum()
 
-    return stats.widen(stats.resample(statistic, np.arange(len(gain)), len(gain)), len(gain))
+    corrected = stats.widen(stats.resample(statistic, np.arange(len(gain)), len(gain)), len(gain))
+    return _despite_length(scores, _slope(gain, best, everyone) * best, corrected) or corrected
+
+
+def _despite_length(scores: np.ndarray, help_of_length: np.ndarray, corrected: Estimate) -> Estimate | None:
+    """Return the win rate where length does not help the winning side, if that shows what the correction hides.
+
+    A classifier's scores crowd near their limit. A few large differences then set the slope, which drowns all others.
+    """
+    plain = stats.win_rate(scores[1], scores[0])
+    for is_clear, unhelped in ((stats.above, help_of_length <= 0), (stats.below, help_of_length >= 0)):
+        if is_clear(plain, 0.5) and not is_clear(corrected, 0.5) and unhelped.any():
+            direct = stats.win_rate(scores[1, unhelped], scores[0, unhelped])
+            return direct if is_clear(direct, 0.5) else None
+    return None
 
 
 def _slope(gain: np.ndarray, longer: np.ndarray, weights: np.ndarray) -> float:
