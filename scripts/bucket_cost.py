@@ -1,13 +1,16 @@
 """Measure what saving to a slow bucket adds to a run, against a local disk.
 
-The bucket is moto's S3 API on loopback, slowed down. From the checkout:
+The bucket is moto's S3 API on loopback, slowed down, in a process of its own. From the checkout:
 python -m scripts.bucket_cost
 """
 
 import argparse
+import multiprocessing
+import os
 import statistics
 import tempfile
 import time
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 from tests import ranks, servers, tiny
@@ -23,6 +26,14 @@ def seconds_of(root: object, options: dict[str, object]) -> float:
     return time.perf_counter() - began
 
 
+def serve(latency: float, speed: float, answers: Connection) -> None:
+    """Send the environment that leads to a slow store, and keep the store up."""
+    with servers.s3() as store:
+        store.latency, store.bytes_per_second = latency, speed * 1e6
+        answers.send(store.environment)
+        answers.recv()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--latency", type=float, default=0.03, help="seconds for each request")
@@ -31,9 +42,12 @@ def main() -> None:
     parser.add_argument("--save-every", type=int, default=15)
     parser.add_argument("--rounds", type=int, default=1)
     given = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch, servers.s3() as store:
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    context.Process(target=serve, args=(given.latency, given.speed, theirs), daemon=True).start()
+    os.environ.update(ours.recv())
+    with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        store.latency, store.bytes_per_second = given.latency, given.speed * 1e6
         options = {
             "model.policy": tiny.save(folder / "model", **SIZES),
             "model.optimizer": "adamw",
@@ -43,7 +57,8 @@ def main() -> None:
             "data.batch_size": 24,
             "save_every": given.save_every,
         }
-        seconds_of(folder / "warm-up", options | {"trainer.max_steps": 2})
+        for root in (folder / "warm-up", "s3://logs/warm-up"):
+            seconds_of(root, options | {"trainer.max_steps": 2})
         options["trainer.max_steps"] = given.steps
         ratios = []
         for number in range(given.rounds):
