@@ -49,17 +49,28 @@ def learn(folder: Path) -> None:
         subprocess.run([*command, *settings, "--trainer.enable_progress_bar=false"], check=False)
 
 
-def train_ours(rows: list[dict[str, Any]], pairs: int, clock: Clock, folder: str) -> None:
+def train_ours(rows: list[dict[str, Any]], pairs: int, clock: Clock, folder: str, micro_batch: int) -> None:
     import lightning as L
 
     from lit_align import AlignmentModule, PreferenceDataModule
     from lit_align.losses import DPO
 
     module = AlignmentModule(MODEL, loss=DPO(BETA), learning_rate=LEARNING_RATE, processor_kwargs=PROCESSOR)
-    tick = L.pytorch.callbacks.LambdaCallback(on_train_batch_end=lambda *_: clock.tick())
+
+    def tick(trainer: L.Trainer, *_: Any) -> None:
+        if trainer.global_step > len(clock.ends):
+            clock.tick()
+
     quiet: dict[str, Any] = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    trainer = L.Trainer(max_epochs=1, gradient_clip_val=CLIP, callbacks=[tick], default_root_dir=folder, **quiet)
-    trainer.fit(module, PreferenceDataModule(rows, val_fraction=0, batch_size=pairs))
+    trainer = L.Trainer(
+        max_epochs=1,
+        accumulate_grad_batches=pairs // micro_batch,
+        gradient_clip_val=CLIP,
+        callbacks=[L.pytorch.callbacks.LambdaCallback(on_train_batch_end=tick)],
+        default_root_dir=folder,
+        **quiet,
+    )
+    trainer.fit(module, PreferenceDataModule(rows, val_fraction=0, batch_size=micro_batch))
 
 
 def train_trl(rows: list[dict[str, Any]], pairs: int, clock: Clock, folder: str, micro_batch: int) -> None:
@@ -107,10 +118,9 @@ def timed(contender: str, pairs: int, steps: int) -> tuple[list[float], int]:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     rows, clock = demo_images.rows()[: pairs * (WARM_UP + steps)], Clock(device)
     with tempfile.TemporaryDirectory() as folder:
-        if contender == "ours":
-            train_ours(rows, pairs, clock, folder)
-        else:
-            train_trl(rows, pairs, clock, folder, micro_batch=int(contender.removeprefix("trl-")))
+        side, micro_batch = contender.split("-")
+        train = train_ours if side == "ours" else train_trl
+        train(rows, pairs, clock, folder, int(micro_batch))
     return np.diff([end["seconds"] for end in clock.ends[WARM_UP - 1 :]]).tolist(), peak_bytes(device)
 
 
@@ -119,7 +129,8 @@ def main() -> None:
     parser.add_argument("what", choices=["learn", "speed"])
     parser.add_argument("--pairs", type=int, default=4, help="in a timed step")
     parser.add_argument("--steps", type=int, default=3)
-    parser.add_argument("--contenders", nargs="+", default=["ours", "trl-1", "trl-4"], help="N is a micro-batch size")
+    contenders = ["ours-1", "ours-4", "trl-1", "trl-4"]
+    parser.add_argument("--contenders", nargs="+", default=contenders, help="each with its micro-batch size")
     args = parser.parse_args()
     if args.what == "learn":
         with tempfile.TemporaryDirectory() as folder:
