@@ -60,7 +60,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--batch-size", type=count, default=8, help="examples or pairs in an optimizer step")
     add("--steps", type=count, default=10 if gpu else 1, help="timed steps in a round")
     add("--rounds", type=count, default=3)
-    add("--warmup", type=int, default=2 if gpu else 0, help="untimed full-size steps, after one on very short rows")
+    add("--warmup", type=int, default=2 if gpu else 1, help="untimed full-size steps, after one on very short rows")
     add("--contenders", nargs="+", default=["ours", "trl", "trl-fastest"], metavar="NAME")
     add("--cache-reference", action="store_true", help="both sides compute the reference's scores first")
     add("--group-by-prompt", action=argparse.BooleanOptionalAction, help="data.group_by_prompt, for both sides")

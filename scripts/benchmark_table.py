@@ -36,6 +36,12 @@ COMPARISONS = {
         "pairs", "--loss dpo --lora --no-group-by-prompt", "trl-fastest", {"ours": "the same, not grouped"}
     ),
     "rag": Comparison("rag", "--loss dpo --max-length 8192", "trl-1", {"ours": "DPO on `rag`, whole rows"}),
+    "chats": Comparison(
+        "chats",
+        "--group-by-conversation --batch-size 16 --max-length 2048",
+        "trl-fastest",
+        {"ours": "KTO on `chats`, grouped by conversation"},
+    ),
     "hybrid": Comparison(
         "pairs",
         "--loss dpo --no-group-by-prompt --model random-qwen3.5 --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -79,6 +85,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--thumbs", required=True, help="labelled replies")
     parser.add_argument("--pairs", required=True, help="preference pairs")
     parser.add_argument("--rag", help="preference pairs behind long prompts. Without them, that row is left out")
+    parser.add_argument("--chats", help="chats with many rated turns, likewise")
     parser.add_argument("--output", type=Path, default=Path("lightning_logs/benchmark"))
     parser.add_argument("--only", nargs="+", choices=list(COMPARISONS), default=list(COMPARISONS))
     args, rest = parser.parse_known_args(argv)
