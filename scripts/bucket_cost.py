@@ -40,7 +40,7 @@ def main() -> None:
     parser.add_argument("--speed", type=float, default=20, help="MB a second")
     parser.add_argument("--steps", type=int, default=120)
     parser.add_argument("--save-every", type=int, default=15)
-    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--rounds", type=int, default=3)
     given = parser.parse_args()
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()

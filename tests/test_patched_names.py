@@ -25,7 +25,7 @@ PRIVATE = {
     "pytorch_lightning.utilities.compile": "_check_mixed_imports",
     "jsonargparse._typehints": "resolve_class_path_by_name",
     "deepspeed.runtime.engine.DeepSpeedEngine": "_get_zero_frozen_param_attributes load_module_state_dict "
-    "scale_wrt_gas",
+    "scale_wrt_gas _get_zero_param_shapes",
     "peft.tuners.tuners_utils.BaseTunerLayer": "_cast_input_dtype _active_adapter _disable_adapters",
     "peft.utils.AuxiliaryTrainingWrapper": "_active_adapter _disable_adapters",
     "transformers.modeling_utils.PreTrainedModel": "_keep_in_fp32_modules_strict _keys_to_ignore_on_load_unexpected "

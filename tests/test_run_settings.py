@@ -4,6 +4,7 @@ import json
 import shlex
 import shutil
 from functools import partial
+from unittest.mock import patch
 
 import lightning as L
 import pytest
@@ -42,6 +43,18 @@ def test_the_settings_count_optimizer_steps_across_epochs(tmp_path, options, bat
     result = run(tmp_path, options | batches | settings)
     assert validated(result) == [4, 8, 9]
     assert saved(result) == ["latest-step=6", "latest-step=8", "latest-step=9"]
+
+
+def test_the_last_step_of_an_epoch_or_a_run_is_saved_once(tmp_path, options):
+    steps, save = [], L.Trainer.save_checkpoint
+
+    def note(trainer, *args, **kwargs):
+        steps.append(trainer.global_step)
+        save(trainer, *args, **kwargs)
+
+    with patch.object(L.Trainer, "save_checkpoint", note):
+        run(tmp_path, options | {"save_every": 1, "trainer.max_epochs": 2, "trainer.max_steps": 5})
+    assert steps == [1, 2, 3, 4, 5]
 
 
 def test_a_run_that_ends_in_mid_epoch_validates_its_last_weights_once(tmp_path, options):

@@ -14,7 +14,6 @@ from lit_align._export.run_record import record
 from lit_align._lightning.models import Models
 from lit_align._lightning.optimizer import Optimization
 from lit_align._models.load import load_config, reading_options
-from lit_align._models.placement import Placement
 from lit_align._models.settings import ModelSettings
 from lit_align._objective.objective import Objective
 from lit_align.losses import Loss
@@ -125,7 +124,7 @@ class SavedState:
             self._models.reference.note_own_weights()
         if fitting:
             _check_model_kwargs(state, self._models.settings)
-            _check_layout(state, self._layout(), path, has_towers=self._models.settings.has_towers)
+            _check_layout(state, self._layout(), path)
 
     def take_rates(self) -> list[float] | None:
         """Return the rates of a restored optimizer, or refuse settings with which it cannot go on."""
@@ -157,7 +156,7 @@ def _check_model_kwargs(state: ModuleState, settings: ModelSettings) -> None:
     saved.check_same(dotted(model_kwargs=own | before), dotted(model_kwargs=own | now))
 
 
-def _check_layout(state: ModuleState, after: dict[str, Any], path: Any, *, has_towers: bool) -> None:
+def _check_layout(state: ModuleState, after: dict[str, Any], path: Any) -> None:
     """Optimizer state is stored as its strategy holds it, and ZeRO's in one piece per device."""
     before = state["layout"]
     if before["kind"] != after["kind"]:
@@ -167,8 +166,6 @@ def _check_layout(state: ModuleState, after: dict[str, Any], path: Any, *, has_t
             f"holds {before['kind']} state for {before['world_size']} devices, and this run has {after['world_size']}. "
             f"Resume with --trainer.devices {before['world_size']} (over all nodes)"
         )
-    elif has_towers and not state["towers_frozen"] and before["kind"] != Placement().kind:
-        problem = f"holds {before['kind']} state from before towers were frozen. Resume with the release that wrote it"
     else:
         return
     raise UserError(

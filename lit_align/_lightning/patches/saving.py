@@ -23,6 +23,7 @@ from lit_align._core.patching import patched
 from lit_align._lightning import cluster
 from lit_align._lightning.order import Slot
 from lit_align._lightning.patches.fit_loop import closes_step
+from lit_align._lightning.patches.stored_shards import rearranged
 from lit_align._lightning.run_folder import run_folder
 from lit_align._lightning.saved_state import SavedState
 from lit_align._lightning.uploads import own_value, uploads_of
@@ -125,10 +126,12 @@ def _load_checked(
     """Sharded strategies load before any hook runs, and fail on a mismatch in ways that name no cause."""
     finish_saving(trainer)
     local = storage.located(path)
-    ours = our_part(read_metadata(local, weights_only))
+    metadata = read_metadata(local, weights_only)
+    ours = our_part(metadata)
     state.check_before_loading(ours, remote.shown(local), fitting=trainer.state.fn == "fit")
     own_copy = patched(trainer.strategy, "broadcast", own_value) if storage.is_remote(local) else nullcontext()
-    with own_copy, known_classes_only(local, weights_only, deepspeed=kind(local) == "deepspeed"):
+    trusted = known_classes_only(local, weights_only, deepspeed=kind(local) == "deepspeed")
+    with own_copy, trusted, rearranged(trainer, local, metadata):
         checkpoint = load(local, weights_only=weights_only)
     upgrade(checkpoint, local)
     our_part(checkpoint)["export"] = ours["export"]  # only `read_metadata` sees which device saved the weights
@@ -188,6 +191,8 @@ class LatestCheckpoint(Checkpoint):
 
     def on_train_batch_end(self, trainer: L.Trainer, *_: Any, **__: Any) -> None:
         if not closes_step(trainer) or trainer.global_step % (self.every or 10):  # clocks differ, and asking costs
+            return
+        if trainer.is_last_batch or trainer.global_step == trainer.max_steps:  # the epoch's end saves this step
             return
         overdue = time.monotonic() - self._saved_at > self.INTERVAL
         if self.every or trainer.strategy.reduce_boolean_decision(overdue, all=False):
