@@ -24,12 +24,6 @@ class Comparison(NamedTuple):
 
 COMPARISONS = {
     "kto": Comparison("thumbs", "", "trl trl-fastest", {"ours": "KTO on `thumbs`"}),
-    "kto-saving": Comparison(
-        "thumbs",
-        "--group-by-prompt",
-        "trl-fastest",
-        {"ours-adaptive": "the same, grouped, with the KL estimate below 0"},
-    ),
     "dpo": Comparison("pairs", "--loss dpo", "trl trl-fastest", {"ours": "DPO on `pairs`"}),
     "lora": Comparison("pairs", "--loss dpo --lora", "trl-fastest", {"ours": "DPO on `pairs` with LoRA"}),
     "lora-ungrouped": Comparison(
@@ -41,12 +35,6 @@ COMPARISONS = {
         "--group-by-conversation --batch-size 16 --max-length 2048",
         "trl-fastest",
         {"ours": "KTO on `chats`, grouped by conversation"},
-    ),
-    "hybrid": Comparison(
-        "pairs",
-        "--loss dpo --no-group-by-prompt --model random-qwen3.5 --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct",
-        "trl",
-        {"ours": "DPO on `pairs`, not grouped, a random Qwen3.5"},
     ),
 }
 COLUMNS = ["work", "ours", "TRL at its fastest", "gain", "TRL, same settings", "gain"]
