@@ -310,7 +310,8 @@ def print_table(cases: list[dict[str, Any]]) -> None:
         return {name: group for name in names if (group := [case for case in cases if case["kind"] == name])}
 
     groups = of((*NULLS, *TRAPS))
-    groups["all of those"] = sum(groups.values(), [])
+    if groups:
+        groups["all of those"] = sum(groups.values(), [])
     groups |= of((*HARMLESS, "planted preference"))
     print("| change | cases | `better` | `worse` | plain ranking above chance | mean AUROC without length |")
     print("|---|---|---|---|---|---|")
@@ -327,7 +328,8 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=12, help="cases for each change, lean and kind of label")
     parser.add_argument("--trap-models", type=int, default=4, help=f"each gives {CASES_PER_MODEL} cases of a trap")
     parser.add_argument("--held-out", type=int, default=400, help="replies in each case")
-    parser.add_argument("--only", nargs="+", help="these kinds of case, as the table names them")
+    kinds = [*NULLS, "planted preference", *(trap.__name__.replace("_", " ") for trap in (*TRAPS, *HARMLESS))]
+    parser.add_argument("--only", nargs="+", choices=kinds, help="these kinds of case")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     quiet_libraries()
