@@ -53,8 +53,8 @@ class CountReferencePasses(L.Callback):
         self.hook.remove()
 
 
-def resume(folder, name):
-    flags = ["--ckpt_path", "last", "--trainer.default_root_dir", name, "--trainer.max_steps", 8]
+def resume(folder, name, steps=8):
+    flags = ["--ckpt_path", "last", "--trainer.default_root_dir", name, "--trainer.max_steps", steps]
     flags += ["--trainer.callbacks+", f"{__name__}.CountReferencePasses"]
     with contextlib.chdir(folder), patch("datasets.config.HF_DATASETS_CACHE", folder / "empty_cache"):
         return run_arguments(folder / name, ["fit", *flags])

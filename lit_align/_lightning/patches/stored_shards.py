@@ -16,6 +16,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 
+from lit_align._checkpoint.reading import kind
 from lit_align._core.patching import patched
 from lit_align._lightning.patches.deepspeed import strategy_of
 from lit_align._models import towers
@@ -29,7 +30,7 @@ Groups = list[dict[str, int]]  # for each flat buffer, its weights' names and le
 def rearranged(trainer: L.Trainer, path: Path, metadata: dict[str, Any]) -> AbstractContextManager[None]:
     """Return a context in which the strategy loads this checkpoint into the run's own names and groups."""
     policy = trainer.lightning_module.get_submodule("policy")
-    if (path / ".metadata").is_file():
+    if kind(path) == "fsdp":
         return patched(dcp, "load", partial(_load_by_stored_names, dcp.load, policy))
     strategy = strategy_of(trainer)
     engine = strategy and strategy.deepspeed_engine
