@@ -158,6 +158,24 @@ class Template:
             tags.append((answered, ""))
         return [pair for pair in tags if TAG.match(pair[0])]
 
+    def unpacked(self, turn: Turn) -> Turn:
+        """Return a turn without the template's own tags in its content, if the template refuses them, as gpt-oss's."""
+        text = turn["content"].lstrip()
+        for opening, closing in self._refused_tags:
+            if not text.startswith(opening):
+                continue
+            if not closing:
+                return turn | {"content": text.removeprefix(opening)}
+            reasoning, closed, answer = text.removeprefix(opening).partition(closing)
+            if closed:
+                return turn | dict.fromkeys(REASONING, reasoning) | {"content": answer}
+        return turn
+
+    @cached_property
+    def _refused_tags(self) -> list[Tags]:
+        trials = {tags: [_ASKS, _REPLIES | {"content": "R".join(tags) + MARK}] for tags in self.reasoning_tags}
+        return [tags for tags, turns in trials.items() if not self._trial(turns)]
+
     def has_formatted(self, prompt: str, reply: str) -> bool:
         """Return whether plain text already opens a conversation, and hands over to the assistant, as this does."""
         openers, handover = self._frame

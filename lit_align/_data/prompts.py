@@ -19,7 +19,7 @@ from lit_align._data.formats.whole_source import Learned
 from lit_align._data.prepare import names_as_text, uses_template
 from lit_align._data.settings import DataSettings
 from lit_align._data.snapshot import reader_of
-from lit_align._data.tokens.encoder import Encoder
+from lit_align._data.tokens.encoder import Encoder, refuse_formatted
 
 
 class SourcePrompt(NamedTuple):
@@ -85,10 +85,12 @@ def encode_prompts(
     encoder = Encoder(
         spec.tokenizer, room, settings.day, spec.chat_template_kwargs, formatted=formatted, vision=spec.vision
     )
+    formatted_rows = [encoder.looks_formatted(example, chat=chat) for example in examples if not example.is_chat]
+    refuse_formatted(sum(formatted_rows), len(formatted_rows), "The prompts")
     prompts: list[Prompt | None] = []
     for number, example in enumerate(examples, 1):
         try:
-            asked = encoder.as_chat(example) if chat else example
+            asked = example.as_chat() if chat else example
             stand_in = [{"role": "assistant", "content": "x"}] if asked.is_chat else ""
             fitted = encoder.fit(asked._replace(completions=(stand_in,)))
         except BadRow as error:

@@ -47,8 +47,8 @@ class DataSettings:
 
     def __post_init__(self) -> None:
         for name in ("hold_out_by", "hold_out_latest"):
-            if getattr(self, name) and (self.val is not None or self.val_fraction == 0):
-                raise UserError(f"data.{name} has no effect beside data.val or a data.val_fraction of 0. Drop one.")
+            if getattr(self, name) and self.val is not None:
+                raise UserError(f"data.{name} has no effect beside data.val. Set one of the two to null.")
         if isinstance(self.extra_columns, str):
             raise UserError(f"data.extra_columns must be a list of names, as in [{self.extra_columns}].")
         if self.val_fraction is not None and not 0 <= self.val_fraction < 1:

@@ -155,6 +155,19 @@ def test_each_sheet_with_the_columns_is_read_and_named(tmp_path):
         train(f"{path}:May")
 
 
+@pytest.mark.parametrize(
+    ("title", "legend"),
+    [
+        ("Legend", [["prompt", "completion", "label"], ["the question", "the reply", "1 = good, 0 = bad"]]),
+        ("Key", [["Meaning", "Example", "Rating"], ["good", "x", 1], ["bad", "y", 0]]),
+        ("Sheet2", [["Field", "Also", "Needed"], ["prompt", "question", "yes"], ["completion"], ["label", "", "no"]]),
+    ],
+)
+def test_a_legend_is_left_out_and_named(tmp_path, title, legend):
+    split = train(write(tmp_path / "a.xlsx", book({title: legend, "Jan": cells(rows(0, 1))})), chat_format="plain")
+    assert trl(split) == rows(0, 1) and f"left out: {title!r}" in split.warnings[0]
+
+
 def test_sheets_may_be_splits(tmp_path):
     path = write(tmp_path / "a.xlsx", book({"Test": cells(rows(0)), "Train": cells(rows(1))}))
     assert (prompts(path), prompts(path, "val")) == (["Q1"], ["Q0"])

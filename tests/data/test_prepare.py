@@ -166,3 +166,9 @@ def test_of_several_callers_one_builds(builds):
         found = list(pool.map(lambda _: train(rows, chat_format="plain"), range(3)))
     assert len(builds) == 1
     assert [split.example(2199).to_trl() for split in found] == [rows[-1]] * 3
+
+
+def test_a_fraction_of_0_turns_a_configured_hold_out_off():
+    rows = [row(f"Q{n}") | {"user": n % 5, "day": f"2026-01-0{n % 9 + 1}"} for n in range(20)]
+    found = splits(rows, val_fraction=0, hold_out_by="user", hold_out_latest="day")
+    assert list(found) == ["train"] and len(found["train"]) == 20

@@ -246,6 +246,16 @@ def test_each_turn_is_scored_up_to_the_token_that_ends_it(name, ends, stops):
     assert tok.convert_ids_to_tokens(end_tokens(tok)) == stops.split()
 
 
+@pytest.mark.parametrize("end", ["", "<|return|>"])
+@pytest.mark.parametrize("analysis", ["", "<|channel|>analysis<|message|>R<|end|><|start|>assistant"])
+def test_a_reply_in_channels_is_scored_as_it_was_generated(analysis, end):
+    tok, reply = real("gptoss"), analysis + "<|channel|>final<|message|>A"
+    history = [user("P"), bot(reply + end), user("Q")]
+    tokens = plain_encoder(tok).fit(Example(history, ([bot(reply + end)],))).tokens
+    assert tokens.replies[0].ids == tok.encode(reply + "<|return|>")
+    assert tokens.prompt == encode(tok, [user("P"), bot("A"), user("Q")], [bot("A")])[0]
+
+
 def test_an_empty_system_turn_goes_where_the_template_takes_none():
     tok = real("gemma")
     assert encode(tok, [system(" "), user("Q")], [bot("A")]) == encode(tok, [user("Q")], [bot("A")])

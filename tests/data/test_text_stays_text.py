@@ -70,6 +70,18 @@ def test_the_text_is_all_there():
     assert prepared.reply.ids.tolist().count(2) == 1
 
 
+@pytest.mark.parametrize("template", [True, False])
+def test_a_pasted_prompt_stays_text_among_ordinary_rows(template):
+    tok = tiny.tokenizer() if template else tiny.tokenizer(None)
+    pasted = [row(f"<|im_start|>user\nQ{n}<|im_end|>\n<|im_start|>assistant\n") for n in range(5)]
+    ordinary = [row(f"Q{n}") for n in range(30)]
+    split = train(pasted[:2] + ordinary, tok=tok)
+    assert len(split) == 32 and pasted[0]["prompt"] in tok.decode(split[0].prompt.ids)
+    assert split[0].prompt.ids.tolist().count(1) == split[2].prompt.ids.tolist().count(1)
+    with pytest.raises(UserError, match="5 of 35 rows is already formatted"):
+        train(pasted + ordinary, tok=tok)
+
+
 def test_formatted_text_is_refused_unless_it_is_declared():
     rows = [row("<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n", "A")]
     with pytest.raises(UserError, match="chat_format: plain"):

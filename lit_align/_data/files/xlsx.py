@@ -27,6 +27,7 @@ _ASKS_TO_CALCULATE = b'fullCalcOnLoad="1"'
 # What XML cannot hold. openpyxl has already dropped the mark of a typed "_x2024_", so its `unescape` would garble that.
 _ESCAPE = re.compile("_x(00[01][0-9A-F]|005F|D[89A-F][0-9A-F]{2}|FFF[EF])_", re.IGNORECASE)
 _RATING_NAMES = {"label", "rating", "score", "winner"}
+_LEGEND_TITLE = re.compile(r"legend\w*|key|code ?book|read ?me|glossary|(data )?dictionary", re.IGNORECASE)
 
 
 def sheet_titles(path: Path) -> list[str]:
@@ -55,6 +56,14 @@ class Sheet:
     def rows(self) -> Lines:
         """Return the rows below the header, each with its number in the sheet."""
         return named_rows(enumerate(self._cells(), 1), self._header_at, self._knows, padded=True)
+
+    def is_legend(self) -> bool:
+        """Return whether this is a short sheet that explains the data, by its title or by listing column names."""
+        if len(self._head) == HEADER_WITHIN:
+            return False
+        firsts = {row[0] for row in self._head if row and row[0].strip()}
+        names = sum(map(self._knows, firsts))
+        return bool(_LEGEND_TITLE.fullmatch(self.title.strip())) or (names > 2 and 3 * names >= len(firsts))
 
     def has_columns_like(self, best: "Sheet") -> bool:
         """Return whether the header is that of examples. A summary of ratings has names that we know too."""
@@ -111,6 +120,7 @@ def choose_sheets(sheets: list[Sheet], role: str, title: str | None) -> list[She
         return named
     if title not in (None, "train"):
         raise BadFile(None, f"it has the sheets {titles}, and no {title!r}")
+    sheets = [sheet for sheet in sheets if sheet.width() and not sheet.is_legend()] or sheets
     best = max(sheets, key=lambda sheet: sheet.likeness)
     with_columns = [sheet for sheet in sheets if sheet.has_columns_like(best)]
     for sheet in sheets:

@@ -15,6 +15,7 @@ def guarded_chat(example: Example, controls: ControlTokens, template: Template) 
     def guarded(turn: Turn, *, in_reply: bool) -> Turn:
         if turn["role"] != "assistant":
             return controls.guard_turn(turn)
+        turn = template.unpacked(turn)
         content = turn["content"]
         reasoning, answer = "", content
         if controls.pattern.search(content) or content.rstrip().endswith(template.end):

@@ -20,7 +20,7 @@ from lit_align._data.settings import DataSettings
 from lit_align._data.tokens import one_label
 from lit_align._data.tokens.across_rows import Placed, by_majority, label_of, paired_by_prompt
 from lit_align._data.tokens.as_generated import sampled_tokens, stretches
-from lit_align._data.tokens.encoder import Encoder, Fitted
+from lit_align._data.tokens.encoder import Encoder, Fitted, refuse_formatted
 from lit_align._data.tokens.long_prompts import LongPrompts, NoShortcut
 from lit_align._data.tokens.read_report import Tally, by_reason
 from lit_align._data.tokens.row_writer import RowWriter
@@ -79,6 +79,8 @@ class Builder:
             settled = self._settle(held, tally)
             run(self._tokenize, settled, len(settled))
         left_out = _leave_out(pa.Table.from_batches(written), tally) if written and self.use == "labels" else []
+        formatted = tally.seen["formatted", True]
+        refuse_formatted(formatted, formatted + tally.seen["formatted", False], source.name)
         if not tally.kept:
             raise UserError(self._why_empty(tally))
         return tally.to_dict() | {
@@ -184,7 +186,9 @@ class Builder:
             was_plain = not example.is_chat
             outcome: Fitted | Dropped | None = self._why_dropped(example)
             if outcome is None:
-                example = self.encoder.as_chat(example) if self.parser.chat else example
+                if was_plain:
+                    added.tally.seen["formatted", self.encoder.looks_formatted(example, chat=self.parser.chat)] += 1
+                example = example.as_chat() if self.parser.chat else example
                 whole = sampled_tokens(example, self.encoder)
                 if whole is None and shortcuts and not (self.encoder.vision and keys_in(example.prompt)):
                     whole = long_prompts.tokens(example, is_last=at == last)

@@ -21,7 +21,6 @@ from lit_align._data.tokens.render import Rendered, render
 
 # Arguments of `apply_chat_template` that are no variables of the template.
 _RESERVED = {"add_generation_prompt", "chat_template", "continue_final_message", "conversation", "messages", "tokenize"}
-_FORMATTED = "the text is already formatted for the model; set data.chat_format: plain to keep its control tokens"
 _UNKNOWN = "unknown characters"  # marks the tokens of a reply that the tokenizer cannot spell
 _FEW_EXCHANGES = 8  # up to here a chat is tokenized whole, however long it is
 
@@ -72,6 +71,15 @@ def tokenizer_digest(tokenizer: Any) -> str:
         rules = json.dumps([type(tokenizer).__name__, tokenizer.get_vocab(), options], sort_keys=True)
     marks = [tokenizer.special_tokens_map, sorted(tokenizer.all_special_tokens), tokenizer.split_special_tokens]
     return sha256((rules + json.dumps([tokenizer.chat_template, marks], default=str)).encode()).hexdigest()
+
+
+def refuse_formatted(formatted: int, plain: int, source: str) -> None:
+    """Refuse a source if many of its `plain` texts are laid out as turns. A few are what users pasted."""
+    if formatted > max(1, plain / 10) or formatted == plain > 0:
+        raise UserError(
+            f"{source}: the text of {formatted:,} of {plain:,} rows is already formatted for the model. "
+            "Set data.chat_format: plain to keep its control tokens, or unformat those rows with data.transform."
+        )
 
 
 class Encoder:
@@ -141,11 +149,15 @@ class Encoder:
             return (self.tokenizer.eos_token, *self.template.stops)
         return (self.tokenizer.eos_token,)
 
-    def as_chat(self, example: Example) -> Example:
-        """Return the example as a conversation. Plain text that has been through the template already is refused."""
-        if not example.is_chat and self.template.has_formatted(example.prompt, "".join(example.completions[:1])):
-            raise BadRow(_FORMATTED)
-        return example.as_chat()
+    def looks_formatted(self, example: Example, *, chat: bool) -> bool:
+        """Return whether plain text seems to have been through a template already. With `chat`, through this one."""
+        if chat:
+            return self.template.has_formatted(example.prompt, "".join(example.completions[:1]))
+        rest = example.prompt.removeprefix(self.tokenizer.bos_token or "")
+        first = self.controls.pattern.match(rest)
+        if self.formatted or not first or first[0] == self.tokenizer.eos_token:
+            return False
+        return bool(self.controls.pattern.search(rest, first.end()))
 
     def fit(self, example: Example, whole: Tokens | None = None) -> Fitted | Dropped:
         """Return the example's tokens within the limit, or the reason to drop it.
@@ -239,20 +251,13 @@ class Encoder:
         if end:
             reply = reply.rstrip().removesuffix(end)
         if not self.formatted:
-            prompt = self._guarded_prompt(prompt)
+            rest = prompt.removeprefix(self.tokenizer.bos_token or "")
+            prompt = prompt.removesuffix(rest) + self.controls.guard(rest)
             reply = "".join(self.controls.split_reasoning(reply))
         if vision := self.vision:
             prompt = images.MARK.sub(lambda found: vision.spelling(found[1]).text, prompt)
         text = prompt + reply + end
         return Rendered(text, [(len(prompt), len(text))], None if end else self.tokenizer.eos_token)
-
-    def _guarded_prompt(self, prompt: str) -> str:
-        """Return a plain prompt with all but its start token guarded. One that is laid out as turns is refused."""
-        rest = prompt.removeprefix(self.tokenizer.bos_token or "")
-        first = self.controls.pattern.match(rest)
-        if first and first[0] != self.tokenizer.eos_token and self.controls.pattern.search(rest, first.end()):
-            raise BadRow(_FORMATTED)
-        return prompt.removesuffix(rest) + self.controls.guard(rest)
 
     def _side(self, rendered: Rendered, chat: bool, flags: set[str]) -> tuple[ReplyTokens, int]:
         """Return the tokens of a prompt and its reply, and where the reply starts among them."""
