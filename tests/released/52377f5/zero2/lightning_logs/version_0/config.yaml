@@ -1,0 +1,118 @@
+# lit_align format: 2
+# lightning.pytorch==2.6.6
+seed_everything: 0
+trainer:
+  accelerator: cpu
+  strategy: deepspeed_stage_2
+  devices: '2'
+  num_nodes: 1
+  precision: null
+  logger: null
+  callbacks: null
+  fast_dev_run: false
+  max_epochs: null
+  min_epochs: null
+  max_steps: 10
+  min_steps: null
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  overfit_batches: 0.0
+  val_check_interval: null
+  check_val_every_n_epoch: 1
+  num_sanity_val_steps: 0
+  log_every_n_steps: 1
+  enable_checkpointing: null
+  enable_progress_bar: false
+  enable_model_summary: false
+  accumulate_grad_batches: 1
+  gradient_clip_val: 1.0
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: true
+  use_distributed_sampler: true
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: zero2
+  enable_autolog_hparams: true
+  model_registry: null
+model:
+  policy: base
+  reference: null
+  tokenizer: null
+  chat_template: null
+  loss:
+    class_path: lit_align.losses.KTO
+    init_args:
+      beta: 0.1
+      desirable_weight: 1.0
+      undesirable_weight: 1.0
+      kl_from: batch
+      kl_estimate: adaptive
+      sft_weight: 0.0
+  learning_rate: 0.003
+  optimizer: null
+  lr_scheduler: null
+  lora: null
+  quantize: null
+  cache_reference: false
+  gradient_checkpointing: false
+  model_kwargs: null
+  chat_template_kwargs: null
+  compile: false
+  warmup: 2.0
+  weight_decay: 0.0
+  lr_floor: 0.0
+  processor_kwargs: null
+data:
+  train: rows.jsonl
+  val: val.jsonl
+  test: null
+  val_fraction: null
+  batch_size: 2
+  global_batch_size: null
+  max_tokens: null
+  balance: auto
+  max_length: null
+  columns: null
+  label_threshold: null
+  skip_bad_rows: false
+  group_by_prompt: null
+  chat_format: auto
+  num_workers: 0
+  spec: null
+  mix: null
+  transform: null
+  pairing: best_worst
+  min_gap: 0.0
+  duplicates: keep
+  encoding: null
+  unrated: skip
+  slice_by: null
+  hold_out_by: null
+  hold_out_latest: null
+  extra_columns: null
+  rating_covers: turn
+  group_by_conversation: false
+report:
+  prompts: 0
+  max_new_tokens: null
+  judge: null
+  judge_label: null
+  max_rows: null
+  require: none
+  retain: null
+  judge_length: control
+  judge_model: null
+  judge_rubric: null
+val_every: 2
+save_every: null
+keep_last: 1
+keep_best: null

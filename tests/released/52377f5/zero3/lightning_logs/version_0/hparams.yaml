@@ -1,0 +1,52 @@
+balance: auto
+batch_size: 2
+cache_reference: false
+chat_format: auto
+chat_template: null
+chat_template_kwargs: null
+columns: null
+compile: false
+duplicates: keep
+encoding: null
+extra_columns: null
+global_batch_size: null
+gradient_checkpointing: false
+group_by_conversation: false
+group_by_prompt: null
+hold_out_by: null
+hold_out_latest: null
+label_threshold: null
+learning_rate: 0.003
+lora: null
+loss:
+  class_path: lit_align.losses.DPO
+  init_args:
+    beta: 0.1
+    label_smoothing: 0.0
+    per_token: false
+    sft_weight: 0.0
+lr_floor: 0.0
+lr_scheduler: null
+max_length: null
+max_tokens: null
+min_gap: 0.0
+mix: null
+model_kwargs: {}
+num_workers: 0
+pairing: best_worst
+policy: base
+processor_kwargs: null
+quantize: null
+rating_covers: turn
+reference: null
+skip_bad_rows: false
+slice_by: null
+test: null
+tokenizer: null
+train: pairs.jsonl
+transform: null
+unrated: skip
+val: null
+val_fraction: 0.2
+warmup: 2
+weight_decay: 0.0
