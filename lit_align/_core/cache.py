@@ -1,4 +1,4 @@
-"""What the caches hold."""
+"""What the caches hold, and when it goes."""
 
 import json
 import os
@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from lit_align._core import disk
 from lit_align._core.disk import Busy, cache_folder, job_lock
 from lit_align._core.errors import UserError
 
@@ -26,6 +27,33 @@ def mark_used(path: Path) -> None:
     """Keeps an entry from being pruned. Many file systems record no time of reading."""
     with suppress(OSError):
         os.utime(path)
+
+
+def remove_leftovers() -> None:
+    """Remove the raw text that killed jobs have left: their copies of a source, and half-written tokens."""
+    folder = cache_folder("data")
+    # A copy's folder gets its subfolders only once its lock is held.
+    locks = {part.parent: part.parent / ".lock" for part in folder.glob(".copy-*/*/")}
+    locks |= {file: folder / f"{file.name.split('.')[1]}.lock" for file in folder.glob(".v*.arrow.partial")}
+    for left, lock in locks.items():
+        with suppress(UserError, OSError), job_lock(lock, "in use"):  # its job is running, or the cache is read-only
+            disk.remove(left)
+
+
+def supersede(entry: Path, origin: str, identity: str) -> None:
+    """Note that tokens come from a named source, and remove those of its other contents, unless a job holds them."""
+    notes = cache_folder("data") / "origins" / origin
+    with suppress(OSError):  # the cache may be read-only
+        notes.mkdir(parents=True, exist_ok=True)
+        (notes / f"{entry.stem}.{identity}").touch()
+    for note in notes.glob("v*"):
+        earlier = entry.with_stem(note.stem)
+        if note.suffix != f".{identity}":
+            with suppress(UserError, OSError), job_lock(earlier.with_suffix(".lock"), "in use"):
+                if earlier.exists():
+                    disk.remove_unless_held(earlier)
+                earlier.with_suffix(".json").unlink(missing_ok=True)
+                note.unlink()
 
 
 class Entry(NamedTuple):

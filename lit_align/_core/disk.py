@@ -12,6 +12,9 @@ from filelock import BaseFileLock, FileLock, SoftFileLock, Timeout
 
 from lit_align._core.errors import UserError
 
+if sys.platform != "win32":
+    import fcntl
+
 
 def staging(path: Path) -> Path:
     """The hidden name under which `path` is written. It is fixed, so the next attempt clears what a kill left."""
@@ -73,8 +76,6 @@ def lock(path: Path) -> BaseFileLock:
 def _has_flock(folder: Path) -> bool:
     if sys.platform == "win32":
         return True
-    import fcntl
-
     with tempfile.TemporaryFile(dir=folder) as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -97,6 +98,23 @@ def job_lock(path: Path, busy: str) -> Iterator[None]:
         yield
     finally:
         held.release()
+
+
+def hold(path: Path) -> int:
+    """Return a descriptor that marks a file as in use until it is closed. Many jobs can hold one file."""
+    descriptor = os.open(path, os.O_RDONLY)
+    if sys.platform != "win32":  # which itself refuses to remove an open file
+        with suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
+    return descriptor
+
+
+def remove_unless_held(path: Path) -> None:
+    """Remove a file, or raise OSError if a job may be holding it."""
+    if sys.platform != "win32":
+        with path.open("r+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    path.unlink()
 
 
 def is_disk_full(error: BaseException) -> bool:

@@ -43,12 +43,16 @@ def copy_of(url: str) -> Path:
     assert parts is not None
     scheme, host, path = parts.groups()
     _require_driver(scheme)
+    query = ""
     if scheme.startswith("http"):
-        path = path.partition("?")[0]
+        path, query = path.partition("?")[0], without_secrets(url).partition("?")[2]
     if ".." in (host, *path.split("/")) or "::" in path:
         raise UserError(f"Cannot use {without_secrets(url)}: write it without `..` and `::`.")
     disk.prepare_to_write("copies")
-    bucket = disk.cache_folder("copies").resolve() / scheme / (host.rpartition("@")[2] or "-")
+    # A container, a user or a query can each name other files on the same host.
+    login, _, server = host.rpartition("@")
+    account = f"-{hash_of([login.partition(':')[0], query])[:8]}" if login or query else ""
+    bucket = disk.cache_folder("copies").resolve() / scheme / f"{server or '-'}{account}"
     _urls[bucket] = f"{scheme}://{host}"
     copy = bucket / path.strip("/")
     if scheme.startswith("http") and "?" in url:

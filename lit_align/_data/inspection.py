@@ -3,6 +3,7 @@
 import html
 import json
 from collections import Counter
+from collections.abc import Iterator
 from hashlib import blake2b
 from itertools import groupby
 from pathlib import Path
@@ -54,21 +55,32 @@ def dump(splits: dict[str, Split], path: Path) -> None:
     """Write the training rows as TRL-format JSONL."""
     if "train" not in splits:
         raise UserError("--dump writes the training rows, and data.train is not set.")
-    if any(path.resolve() == Path(file).resolve() for split in splits.values() for file in split.files):
+    files = [Path(file) for split in splits.values() for file in split.files]
+    if path.exists() and any(file.exists() and file.samefile(path) for file in files):
         raise UserError(f"--dump would write over {path}, which is the data itself. Choose another file.")
-    train = splits["train"]
     receipt = path.with_name(f".{path.name}.dump")  # holds the hash of the last dump
     try:
-        if storage.fetched(path).exists() and not (
-            storage.fetched(receipt).is_file() and receipt.read_text() == hash_of_files([path])
-        ):
+        if storage.fetched(path).exists() and not _is_earlier_dump(path, storage.fetched(receipt), splits):
             raise UserError(f"--dump would write over {path}, which is no earlier dump. Remove it, or choose another.")
         path.parent.mkdir(parents=True, exist_ok=True)
         with storage.replacing(path) as staged, staged.open("w", encoding="utf-8", newline="\n") as file:
-            file.writelines(json.dumps(train.example(i).to_trl(), ensure_ascii=False) + "\n" for i in range(len(train)))
+            file.writelines(f"{line}\n" for line in _dumped(splits["train"]))
         storage.write_text(receipt, hash_of_files([path]))
     except OSError as error:
         raise UserError(f"--dump cannot write {path}: {error.strerror}.") from error
+
+
+def _dumped(split: Split) -> Iterator[str]:
+    return (json.dumps(split.example(index).to_trl(), ensure_ascii=False) for index in range(len(split)))
+
+
+def _is_earlier_dump(path: Path, receipt: Path, splits: dict[str, Split]) -> bool:
+    """Return whether nothing is lost with the file: it is the last dump, or holds no row that the data lacks."""
+    if receipt.is_file() and receipt.read_text() == hash_of_files([path]):
+        return True
+    ours = {hash(line) for split in splits.values() for line in _dumped(split)}
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        return all(hash(line.strip()) in ours for line in file if line.strip())
 
 
 def _describe(split: Split, spec: BatchSpec) -> dict[str, Any]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from lit_align._core import images
 from lit_align._core.batch import BatchSpec
-from lit_align._core.cache import mark_used
+from lit_align._core.cache import mark_used, supersede
 from lit_align._core.errors import UserError, did_you_mean, visible
 from lit_align._core.identity import hash_of
 from lit_align._data.files.sources import Source
@@ -136,6 +136,8 @@ def _load(snapshot: Snapshot, settings: DataSettings, spec: BatchSpec, tokenizer
     inputs = hash_of([snapshot.identity, tokenizer, use, spec.chat_template_kwargs])
     key = hash_of([inputs, options, spec.vision and spec.vision.identity])
     table, counts = load(Learned())
+    if snapshot.origin:
+        supersede(table.paths[0], snapshot.origin, snapshot.identity)
     together = counts.pop("together")
     del counts["images"], counts["image_files"]
     rows = np.delete(np.arange(len(table)), np.array(counts.pop("left_out"), np.int64))

@@ -1,7 +1,9 @@
 """Each source as it stood when a job first looked at it. All ranks and all stores then mean the same rows."""
 
+from pathlib import Path
 from typing import NamedTuple
 
+from lit_align._core.cache import remove_leftovers
 from lit_align._core.identity import hash_of
 from lit_align._data.files.locate import open_source
 from lit_align._data.files.reader import Reader
@@ -17,6 +19,7 @@ class Snapshot(NamedTuple):
 
     source: Source
     identity: str
+    origin: str | None  # a hash of its name and place, which stay when it grows. Rows in memory have none
 
 
 Snapshots = dict[str, Snapshot]  # by "train", "val", "test" or "ROLE/NAME"
@@ -24,11 +27,13 @@ Snapshots = dict[str, Snapshot]  # by "train", "val", "test" or "ROLE/NAME"
 
 def take_snapshots(settings: DataSettings, known: Snapshots | None = None) -> Snapshots:
     """Return a snapshot of every source in the settings. Those that are `known` stay as they are."""
+    remove_leftovers()
     known = known or {}
     named = [(role, key, value) for role in ("train", "val", "test") for key, value in settings.sources(role).items()]
     # Every source is found before any is read, so that a mistyped name costs no wait.
     new = {key: open_source(value, role, settings.encoding) for role, key, value in named if key not in known}
-    return {key: known.get(key) or Snapshot(new[key], _identity(new[key], settings)) for _, key, _ in named}
+    taken = {key: Snapshot(source, _identity(source, settings), _origin(key, source)) for key, source in new.items()}
+    return {key: known.get(key) or taken[key] for _, key, _ in named}
 
 
 def of_files(snapshots: Snapshots) -> Snapshots:
@@ -43,6 +48,12 @@ def reader_of(source: Source, settings: DataSettings, *, keeps_raw: bool = False
     return Reader(
         source, columns, SideColumns(settings), transform, skip_bad_rows=settings.skip_bad_rows, keeps_raw=keeps_raw
     )
+
+
+def _origin(key: str, source: Source) -> str | None:
+    if source.name.startswith("data.") and not isinstance(source, Files):
+        return None
+    return hash_of([key, source.folder_of(0).resolve(), Path(source.name).name])
 
 
 def _identity(source: Source, settings: DataSettings) -> str:

@@ -17,7 +17,6 @@ from lit_align._models.settings import ModelSettings
 _NUMBERS = ("learning_rate", "warmup", "weight_decay", "lr_floor")
 _NAMES = ("optimizer", "lr_scheduler", "quantize")
 _HERE = "THIS_MODEL"
-_VERDICT = "\n## Verdict\n\n"
 _VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 _FIGURES = {
     "replies": "a judge's win rate",
@@ -59,14 +58,14 @@ def card(settings: ModelSettings, trained_with: Mapping[str, Any] | None, adapte
 def add_verdict(folder: Path, report: Mapping[str, Any]) -> None:
     """Add a report's verdict to the card in an export's folder, with figures and no text of any row."""
     figure, held_out = report["figure"], report["held_out"]
-    sentence = f"Against the model that it started from, lit_align's verdict is **{report['verdict']}**."
+    sentence = f"**{report['verdict']}**."
     if figure and figure["interval"] and held_out:
         low, high = figure["interval"]
         sentence += (
             f" On {held_out['prompts']:,} held-out prompts, {_FIGURES[figure['kind']]} is {figure['value']:.2f}"
             f" (95% interval: {low:.2f} to {high:.2f})."
         )
-    output_folder.edit_card(folder, lambda text: f"{text.partition(_VERDICT)[0]}{_VERDICT}{sentence}\n")
+    output_folder.set_verdict(folder, sentence)
 
 
 def _extent(trained_with: Mapping[str, Any]) -> str:

@@ -4,7 +4,7 @@ import filecmp
 import json
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from hashlib import sha256
 from pathlib import Path
@@ -16,6 +16,7 @@ from lit_align._export.config_files import ModelSource
 
 MANIFEST = ".lit_align_export.json"  # the last export's files, a hash of its card, and how its model was judged
 CARD = "README.md"
+_VERDICT = "Against the model that it started from, lit_align's verdict is "
 
 # What transformers and peft would take for the model, beside ours or in its place.
 _MODEL_FILE = re.compile(
@@ -68,10 +69,18 @@ def is_whole(folder: Path) -> bool:
     return set(json.loads((folder / MANIFEST).read_bytes())["files"]) <= _names(folder)
 
 
-def edit_card(folder: Path, edit: Callable[[str], str]) -> None:
-    """Rewrite an export's card, unless someone has made it their own."""
-    if (folder / MANIFEST).is_file() and CARD in _ours(folder):
-        storage.write_text(folder / CARD, edit((folder / CARD).read_text(encoding="utf-8")))
+def set_verdict(folder: Path, verdict: str) -> None:
+    """Put a verdict on an export's card, in place of the last. A card that someone has edited gets no new section."""
+    if not (folder / CARD).is_file():
+        return
+    is_ours = (folder / MANIFEST).is_file() and CARD in _ours(folder)
+    old = (folder / CARD).read_bytes().decode(errors="replace")
+    new, found = re.subn(rf"{re.escape(_VERDICT)}\*\*[^\r\n]*", lambda _: _VERDICT + verdict, old)
+    if is_ours and not found:
+        new = f"{old}\n## Verdict\n\n{_VERDICT}{verdict}\n"
+    if new != old:
+        storage.write_text(folder / CARD, new)
+    if is_ours:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         _write_manifest(folder, set(manifest.pop("files")), manifest | {"card": _hash(folder / CARD)})
         storage.publish(folder, [MANIFEST], stale=(), marks=())
@@ -95,6 +104,8 @@ def _move(staged: Path, folder: Path, judged: dict[str, Any]) -> None:
     ours = _ours(folder)
     theirs = _names(staged) & _names(folder) - ours
     _refuse(folder, {name for name in theirs - {CARD} if not filecmp.cmp(staged / name, folder / name, shallow=False)})
+    if CARD in theirs:  # its verdict is on the weights that now go
+        set_verdict(folder, "**not known** for these weights.")
     new = _names(staged) - theirs
     facts = {"card": _hash(staged / CARD), "judged": judged}
     if not folder.exists():

@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import re
 import shutil
 import time
 from unittest.mock import patch
@@ -114,11 +115,27 @@ def test_pruning_spares_what_was_just_used_and_what_is_not_ours(options, tmp_pat
 
 
 def test_a_dump_replaces_only_an_earlier_dump(options, tmp_path):
+    def dump_to(name, **more):
+        return run(tmp_path, options | {"ckpt_path": None, "dump": tmp_path / name} | more, "inspect").error
+
     os.link(options["data.train"], tmp_path / "link.jsonl")
-    inspect = options | {"ckpt_path": None}
-    assert "no earlier dump" in run(tmp_path, inspect | {"dump": tmp_path / "link.jsonl"}, "inspect").error
-    for _ in range(2):
-        assert run(tmp_path, inspect | {"dump": tmp_path / "dump.jsonl"}, "inspect").error is None
+    assert "the data itself" in dump_to("link.jsonl")
+    other = write_rows(tmp_path / "other.jsonl", tiny.pairs(24, seed=5))
+    assert "no earlier dump" in dump_to("other.jsonl")
+    (tmp_path / "dump.jsonl").touch()
+    assert dump_to("dump.jsonl", **{"data.val_fraction": 0}) is None
+    shutil.copy(tmp_path / "dump.jsonl", tmp_path / "copied.jsonl")
+    assert dump_to("copied.jsonl") is None and len((tmp_path / "copied.jsonl").read_text().splitlines()) < 24
+    assert dump_to("dump.jsonl", **{"data.train": other}) is None
+
+
+def test_an_edited_card_never_keeps_the_verdict_on_other_weights(options, tmp_path):
+    card = run(tmp_path, options | {"trainer.max_steps": 1}).folder / "model" / "README.md"
+    card.write_text(re.sub(r"is \*\*[a-z ]+\*\*", "is **old**", card.read_text()) + "\nMy notes.\n")
+    verdict = report(run(tmp_path, options | {"trainer.max_steps": 2}))["verdict"]
+    assert re.findall(r"\*\*(.+)\*\*", card.read_text()) == [verdict] and card.read_text().endswith("My notes.\n")
+    AlignmentModule(options["model.policy"]).save_pretrained(card.parent)
+    assert re.findall(r"\*\*(.+)\*\*", card.read_text()) == ["not known"]
 
 
 def test_a_plateau_schedule_waits_for_the_first_validation(options, tmp_path):

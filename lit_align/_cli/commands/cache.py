@@ -3,7 +3,7 @@
 import argparse
 import time
 
-from lit_align._core.cache import KINDS, Entry, entries
+from lit_align._core.cache import KINDS, Entry, entries, remove_leftovers
 from lit_align._core.disk import cache_folder
 from lit_align._core.errors import UserError, visible
 
@@ -19,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     if options.prune is not None and not options.prune >= 0:
         raise UserError(f"--prune takes a number of days, 0 or more, not {options.prune:g}.")
+    remove_leftovers()
     for kind, title in KINDS.items():
         found = entries(kind)
         print(f"{title}: {_total(found)} in {visible(cache_folder(kind))}")

@@ -7,7 +7,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from lit_align._core.disk import cache_folder, prepare_to_write
+from lit_align._core.disk import cache_folder, lock, prepare_to_write
 from lit_align._core.errors import UserError
 
 _BLOCK = 1 << 22
@@ -41,7 +41,7 @@ def content_of(path: Path, size: int | None = None, copy_to: IO[bytes] | None = 
 def copies(contents: Mapping[Path, Content]) -> Iterator[dict[Path, Path]]:
     """Yield a private copy of each file as it was, under its own name. What was appended since is left out."""
     prepare_to_write("data")
-    with tempfile.TemporaryDirectory(prefix=".copy-", dir=cache_folder("data")) as folder:
+    with tempfile.TemporaryDirectory(prefix=".copy-", dir=cache_folder("data")) as folder, lock(Path(folder, ".lock")):
         made = {}
         for number, (path, content) in enumerate(contents.items()):
             made[path] = Path(folder, str(number), path.name)

@@ -1,6 +1,8 @@
 """The token cache: for each source, a memory-mapped Arrow file and a JSON file that vouches for it."""
 
 import json
+import os
+import weakref
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -9,7 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from lit_align._core import disk, storage
+from lit_align._core import disk
 from lit_align._core.cache import mark_used
 from lit_align._core.disk import cache_folder, prepare_to_write
 
@@ -52,10 +54,12 @@ Write = Callable[[pa.RecordBatch], None]
 
 
 class TokenTable:
-    """The cached rows of one source, or of several one after another. It pickles as its paths."""
+    """The cached rows of one source, or of several one after another. It holds its files, and pickles as paths."""
 
     def __init__(self, *paths: Path) -> None:
         self.paths = paths
+        for path in paths:
+            weakref.finalize(self, os.close, disk.hold(path))
         tables = [pa.ipc.open_file(pa.memory_map(str(path))).read_all() for path in paths]
         self.arrow = pa.concat_tables(tables)
         self.starts = np.cumsum([0, *map(len, tables[:-1])])  # each source's first row
@@ -86,21 +90,24 @@ class TokenTable:
         return value.values.to_numpy(zero_copy_only=False) if isinstance(value, pa.ListScalar) else value.as_py()
 
 
+Loaded = tuple[TokenTable, dict[str, Any]]  # with the counts of what was read
+
+
 def load_or_build(
     key: str, source: str, build: Callable[[Write], dict[str, Any]], holds: Callable[[dict[str, Any]], bool]
-) -> tuple[TokenTable, dict[str, Any]]:
+) -> Loaded:
     """Return a source's rows and their counts. Of several processes, one builds and the others wait.
 
     `build` writes the rows and returns their counts. `holds` says whether cached counts are still true.
     """
     path = cache_folder("data") / f"v{VERSION}-{key}.arrow"
-    counts = _load_counts(path, holds)
-    if counts is None:
+    loaded = _load(path, holds)
+    if loaded is None:
         prepare_to_write("data")
         with disk.lock(path.with_suffix(".lock")):
-            counts = _load_counts(path, holds) or _build(path, source, build)
+            loaded = _load(path, holds) or _build(path, source, build)
     mark_used(path.with_suffix(".json"))
-    return TokenTable(path), counts
+    return loaded
 
 
 def _checksum(path: Path, counts: dict[str, Any]) -> int:
@@ -111,18 +118,20 @@ def _checksum(path: Path, counts: dict[str, Any]) -> int:
     return checksum
 
 
-def _load_counts(path: Path, holds: Callable[[dict[str, Any]], bool]) -> dict[str, Any] | None:
+def _load(path: Path, holds: Callable[[dict[str, Any]], bool]) -> Loaded | None:
     try:
         saved = json.loads(path.with_suffix(".json").read_bytes())
-        is_whole = saved["checksum"] == _checksum(path, saved["account"])
+        if saved["checksum"] != _checksum(path, saved["account"]):
+            return None
+        table = TokenTable(path)
     except (OSError, ValueError, KeyError, TypeError):
         return None
-    return saved["account"] if is_whole and holds(saved["account"]) else None
+    return (table, saved["account"]) if holds(saved["account"]) else None
 
 
-def _build(path: Path, source: str, build: Callable[[Write], dict[str, Any]]) -> dict[str, Any]:
+def _build(path: Path, source: str, build: Callable[[Write], dict[str, Any]]) -> Loaded:
     with (
-        storage.replacing(path) as staged,
+        disk.replacing(path) as staged,
         pa.OSFile(str(staged), "wb") as file,
         pa.ipc.new_file(file, SCHEMA) as writer,
     ):
@@ -130,4 +139,4 @@ def _build(path: Path, source: str, build: Callable[[Write], dict[str, Any]]) ->
     # A crash before or during this write leaves no valid checksum, and so no cache.
     saved = {"version": VERSION, "source": source, "account": counts, "checksum": _checksum(path, counts)}
     path.with_suffix(".json").write_text(json.dumps(saved))
-    return counts
+    return TokenTable(path), counts
