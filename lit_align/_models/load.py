@@ -23,7 +23,9 @@ _HUB_KEYS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
 _SPARE = re.compile(
     r"(^|\.)(v_head|value_head|score|classifier|reward_head|medusa_head|mtp\w*)\."  # other heads
     r"|(^|\.)(visual|(vision|audio)_(tower|model|encoder)|multi_modal_projector|mm_projector)\."  # towers
-    r"|\.(inv_freq|position_ids|masked_bias|causal_mask|(attn|attention)\.bias|(k|v|kv)_scale)$"  # former buffers
+    r"|\.(position_ids|masked_bias|causal_mask|(attn|attention)\.bias|(k|v|kv)_scale)$"  # former buffers
+    r"|(inv_freq|freqs)\w*$|(cos|sin)_cached?$|\.embed_positions$"  # rotary tables, which the config gives
+    r"|(^|[._])(rotary\w*|rope)\.(?!weight$|bias$)\w+$"
 )
 
 _fetched: set[str] = set()  # the models in buckets that this process has downloaded

@@ -237,6 +237,17 @@ def test_a_reference_with_another_vocabulary_is_refused(llama, tmp_path, given_a
             AlignmentModule(llama, reference=reference[given_as], tokenizer=tokenizer).batch_spec  # noqa: B018
 
 
+def test_stored_rotary_buffers_that_the_model_no_longer_has_are_ignored(llama, tmp_path):
+    layer = ["rotary_emb.cos_cached", "rotary_emb._sin_cached", "rotary_emb.scale", "rope.cache", "embed_positions"]
+    names = ["freqs_cis", "model.rotary_emb.original_inv_freq", *(f"model.layers.0.self_attn.{n}" for n in layer)]
+    stored = {name: value.clone() for name, value in weights(tiny.save(tmp_path)).items()}
+    save_file(stored | {name: torch.ones(4) for name in names}, tmp_path / "model.safetensors")
+    assert_same_logps(load_model(tmp_path), load_model(llama))
+    save_file(stored | {"model.layers.0.self_attn.k_rope.weight": torch.ones(4)}, tmp_path / "model.safetensors")
+    with pytest.raises(UserError, match="k_rope.weight"):
+        load_model(tmp_path)
+
+
 def test_a_config_that_describes_less_than_its_weights_is_refused(tmp_path):
     edit(tiny.save(tmp_path, num_hidden_layers=4), "config.json", num_hidden_layers=2)
     with pytest.raises(UserError, match="18 weights that its config has no place for, such as model.layers.2"):
