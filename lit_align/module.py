@@ -23,6 +23,7 @@ from lit_align._data.batches import collate
 from lit_align._export import export
 from lit_align._generation import chat
 from lit_align._lightning import life_cycle, run
+from lit_align._lightning.best import BestStep
 from lit_align._lightning.models import Models
 from lit_align._lightning.optimizer import Optimization, Schedule, checked_rate
 from lit_align._lightning.optimizer_choice import OptimizerName
@@ -119,6 +120,7 @@ class AlignmentModule(L.LightningModule):
         self._saved_state = SavedState(self._models, self._objective, self._optimization)
         self._configured_for: Placement | None = None  # in this run
         self._scoring: Scoring | None = None  # once this run has started
+        self._best: BestStep | None = None  # of the last fit
         self._arguments = without_secrets(settings.plain()) | {
             "loss": without_secrets(describe_loss(self.loss)),
             "learning_rate": checked_rate(learning_rate),
@@ -179,6 +181,7 @@ class AlignmentModule(L.LightningModule):
         rows = batch if batch.micro_step else collate.complete(batch, self.loss, self.policy)
         training = self.training and torch.is_grad_enabled()
         if training:
+            self._best = None
             rows = self._objective.baseline.with_partners(self.loss, rows, self._step)
         scores = name_scores(rows, *scoring.score(rows), batch.extra_names)
         if training:
@@ -285,6 +288,7 @@ class AlignmentModule(L.LightningModule):
     ) -> None:
         """Write the policy (or its adapter) and the tokenizer as a Hugging Face folder.
 
+        After a fit with `KeepBest` that is the best step, until the weights change again.
         Rank 0 writes. Under ZeRO-3 and FSDP2, all ranks must call this together.
 
         Args:
@@ -294,6 +298,10 @@ class AlignmentModule(L.LightningModule):
         """
         if self.policy is None:
             self.configure_model()
+        if self._best and self._best.stands_for(self.policy):
+            if self._models.placement.rank == 0:
+                self._best.export(self._models.settings, located(folder), dtype, merge=merge)
+            return
         state = self._saved_state
         origin = export.Origin(self._models.settings, state.for_card(self._present_settings()), state.for_export())
         export.save(located(folder), self.policy, self._models.placement, origin, dtype=dtype, merge=merge)
@@ -335,6 +343,10 @@ class AlignmentModule(L.LightningModule):
             scoring_path=str(self._scoring.scorer) if self._scoring else None,
             load_start=partial(self._models.whole_start, self.policy, self.reference),
         )
+
+    def note_best_step(self, best: BestStep) -> None:
+        """Have `save_pretrained` write this step."""
+        self._best = best
 
     def expect_checkpoint(self, path: Path, weights_only: bool | None, *, take_weights: bool) -> None:
         """Use the Hub commits that a checkpoint's run started from, and with `take_weights` its weights too."""

@@ -65,6 +65,20 @@ def test_the_best_step_is_exported_and_the_module_keeps_its_last_weights(llama, 
     assert report.result["verdict"] != "better"
     assert any("No step beat the untrained model" in reason for reason in report.result["reasons"])
 
+    def saved(**options):
+        module.save_pretrained("saved", **options)
+        return AlignmentModule("saved")(ids).logits
+
+    single.trainer().validate(module, PreferenceDataModule(val=tiny.pairs(2)), verbose=False)
+    torch.testing.assert_close(saved(merge=bool(lora), dtype=torch.float32), steps[best.step - 1])
+    torch.testing.assert_close(module(ids).logits, steps[-1])
+    if as_object:
+        with torch.no_grad():
+            next(weight for weight in module.parameters() if weight.requires_grad).add_(0.1)
+    else:
+        single.trainer(max_steps=1).fit(module, PreferenceDataModule(tiny.pairs(8), val_fraction=0))
+    torch.testing.assert_close(saved(), module(ids).logits)
+
 
 def test_generate_gives_the_models_own_greedy_replies(llama):
     chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "tea"}]

@@ -1,10 +1,44 @@
-"""Finds a run's best checkpoint."""
+"""Finds a run's best checkpoint, and exports it."""
 
+import copy
+from dataclasses import replace
 from pathlib import Path
+
+import torch
+from torch import nn
 
 from lit_align._core import storage
 from lit_align._core.errors import UserError
+from lit_align._export.from_files import export_checkpoint
 from lit_align._lightning.run_folder import newest_checkpoints
+from lit_align._models.load import is_name
+from lit_align._models.settings import ModelSettings
+
+
+class BestStep:
+    """The checkpoint of an earlier step, which is a finished run's result in place of the policy's last weights."""
+
+    def __init__(self, checkpoint: Path, weights_only: bool | None, policy: nn.Module) -> None:
+        self._checkpoint, self._weights_only, self._policy = checkpoint, weights_only, policy
+        self._writes = _writes_to(policy)
+
+    def stands_for(self, policy: nn.Module) -> bool:
+        """Return whether the policy is still as the run left it."""
+        return policy is self._policy and _writes_to(policy) == self._writes
+
+    def export(
+        self, settings: ModelSettings, folder: Path, dtype: torch.dtype | str | None = None, *, merge: bool = False
+    ) -> None:
+        """Write the step as `export` would, from its checkpoint, so that every strategy is alike."""
+        if not is_name(settings.policy):  # the user's own object keeps its last weights
+            settings = replace(settings, policy=copy.deepcopy(self._policy))
+        name = None if dtype is None else str(dtype)
+        export_checkpoint(settings, self._checkpoint, folder, merge=merge, dtype=name, weights_only=self._weights_only)
+
+
+def _writes_to(policy: nn.Module) -> list[int]:
+    """Return how often torch has seen each weight change."""
+    return [weight._version for weight in policy.parameters()]  # noqa: SLF001
 
 
 def best_checkpoint(root: Path, weights_only: bool | None = None) -> Path:

@@ -1,16 +1,10 @@
 """Leave the trained model in the run folder."""
 
-import copy
-from dataclasses import replace
-from pathlib import Path
-
 import lightning as L
 
 from lit_align._export import output_folder
-from lit_align._export.from_files import export_checkpoint
 from lit_align._lightning.order import Slot
 from lit_align._lightning.run_folder import finished_report, on_first_rank, remove_report, run_folder
-from lit_align._models.load import is_name
 from lit_align.callbacks._common import alignment_module
 from lit_align.callbacks.keep_best import exported_step, kept_best
 
@@ -46,21 +40,11 @@ class Export(L.Callback):
             self.on_train_end(trainer, pl_module)
 
     def teardown(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
-        """Write an earlier step as `export` would, from its checkpoint, so that every strategy is alike."""
+        """Write the best step, where that is an earlier one."""
         best = kept_best(trainer)
         if stage != "fit" or best is None or not trainer.is_global_zero:
             return
         score = f"{best.best_model_score:.4g}"
         print(f"\nThe best {best.monitor}, {score}, is at step {best.step} of {trainer.global_step}.")
         if self._pending:
-            module = alignment_module(pl_module)
-            settings = module.run_state().settings
-            if not is_name(settings.policy):  # the user's own object keeps its last weights
-                settings = replace(settings, policy=copy.deepcopy(module.policy))
-            export_checkpoint(
-                settings,
-                Path(best.best_model_path),
-                self._folder / "model",
-                merge=False,
-                weights_only=best.weights_only,
-            )
+            best.best_step().export(alignment_module(pl_module).run_state().settings, self._folder / "model")

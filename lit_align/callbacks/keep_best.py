@@ -14,7 +14,7 @@ from lit_align._core.errors import UserError, did_you_mean
 from lit_align._core.identity import hash_of
 from lit_align._data.prepare import validation_splits
 from lit_align._data.tokens.split import Split
-from lit_align._lightning.best import find_stored
+from lit_align._lightning.best import BestStep, find_stored
 from lit_align._lightning.patches.saving import after_saving
 from lit_align._lightning.run_folder import run_folder
 from lit_align._models.load import is_name
@@ -24,7 +24,7 @@ from lit_align.losses._description import describe_loss
 
 
 class KeepBest(ModelCheckpoint):
-    """A callback that keeps the checkpoint with the best validation. `Export` and `Report` then take that step.
+    """A callback that keeps the checkpoint with the best validation. `Export`, `Report` and `save_pretrained` take it.
 
     Args:
         monitor: A logged name, such as `val/loss` or `val/rewards/auroc`. A loss is best when lowest, and any other
@@ -60,6 +60,14 @@ class KeepBest(ModelCheckpoint):
     def weights_only(self) -> bool | None:
         """How to read the best checkpoint. One that this process wrote may hold any object of the user's callbacks."""
         return False if self._saved_here else None
+
+    def best_step(self) -> BestStep:
+        """Return what exports the best step."""
+        return BestStep(Path(self.best_model_path), self.weights_only, self._module.policy)
+
+    def on_fit_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        if pl_module is self._module and exported_step(trainer) != trainer.global_step:
+            self._module.note_best_step(self.best_step())
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"rests_on": self._rests_on()}
