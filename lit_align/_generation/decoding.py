@@ -22,8 +22,15 @@ class Job(NamedTuple):
     prompts: Sequence[Prompt]
     max_new_tokens: int
     ends: list[int]
+    banned: list[int]  # tokens that are never taken
     perturb: Perturb | None
     together: bool  # all ranks make the same forward calls
+
+    def scores(self, rows: Sequence[int], logits: Tensor) -> Tensor:
+        """Return the scores of which each row's next token has the highest."""
+        for token in self.banned:
+            logits[:, token] = -torch.inf
+        return self.perturb(rows, logits) if self.perturb else logits
 
 
 def _inner(model: Any) -> Any:
@@ -75,7 +82,7 @@ def shrinking(model: Any, job: Job) -> list[list[int]]:
                 **{name: cache},
             )
         cache, logits = getattr(output, name), output.logits[kept, -1].float()
-        tokens = (job.perturb(live, logits) if job.perturb else logits).argmax(1).tolist()
+        tokens = job.scores(live, logits).argmax(1).tolist()
         for row, token in zip(live, tokens, strict=True):
             replies[row].append(token)
         going = [at for at, token in enumerate(tokens) if token not in job.ends]
@@ -95,8 +102,6 @@ def with_transformers(model: Any, job: Job) -> list[list[int]]:
     from transformers import GenerationConfig, LogitsProcessorList
 
     ids, mask = _padded(job.prompts, job, model.device)
-    perturb = job.perturb
-    processors = [lambda _, logits: perturb(range(len(logits)), logits)] if perturb else []
     blank = GenerationConfig()
     with patched(_inner(model), "generation_config", blank), patched(model, "generation_config", blank):
         output = model.generate(
@@ -108,7 +113,7 @@ def with_transformers(model: Any, job: Job) -> list[list[int]]:
             do_sample=False,
             use_cache=True,
             synced_gpus=job.together,
-            logits_processor=LogitsProcessorList(processors),
+            logits_processor=LogitsProcessorList([lambda _, logits: job.scores(range(len(logits)), logits)]),
             **_image_inputs(model, job.prompts[0]),
         )
     return output[:, ids.size(1) :].tolist()

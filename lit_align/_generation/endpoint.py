@@ -2,12 +2,14 @@
 
 import json
 import os
+import re
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import parse_qsl
 
 from lit_align._core.errors import UserError, visible
 from lit_align._core.identity import hash_of
@@ -15,6 +17,7 @@ from lit_align._core.secrets import without_secrets
 
 AT_ONCE = 8  # requests
 RETRIES = 5  # by the client, which backs off and honours Retry-After
+_TOO_LONG = re.compile(r"context[ _](length|size|window)|max(imum)?[ _]model[ _]len|too (long|large)", re.IGNORECASE)
 
 
 class NoAnswer(NamedTuple):
@@ -25,9 +28,17 @@ class NoAnswer(NamedTuple):
 
 
 class Endpoint:
-    """One model behind one address. `store` is the file of its answers."""
+    """One model behind one address.
 
-    def __init__(self, url: str, model: str, store: Path, *, timeout: float) -> None:
+    Args:
+        store: The file of its answers.
+        key_name: The environment variable that holds its key.
+        optional: Parameters that go with each request, unless the server refuses them.
+    """
+
+    def __init__(
+        self, url: str, model: str, store: Path, *, key_name: str, optional: dict[str, float], timeout: float
+    ) -> None:
         try:
             import openai
         except ImportError:
@@ -35,21 +46,30 @@ class Endpoint:
         self._name = without_secrets(url)
         self._model = model
         self._store = store
+        self._key_name = key_name
+        self._optional = optional
         self._writing = threading.Lock()
-        self._client = openai.OpenAI(
-            base_url=url.rstrip("/").removesuffix("/chat/completions"),
-            api_key=os.environ.get("OPENAI_API_KEY") or "none",
-            timeout=timeout,
-            max_retries=RETRIES,
-            http_client=openai.DefaultHttpxClient(follow_redirects=False),  # the prompts go to no other address
-        )
+        address, _, query = url.partition("?")
+        # The client also reads an organization and headers from these variables, and they belong with that key.
+        with nullcontext() if key_name == "OPENAI_API_KEY" else _without_variables("OPENAI_"):
+            self._client = openai.OpenAI(
+                base_url=address.rstrip("/").removesuffix("/chat/completions").removesuffix("/completions"),
+                default_query=dict(parse_qsl(query)),
+                api_key=os.environ.get(key_name) or "none",
+                timeout=timeout,
+                max_retries=RETRIES,
+                http_client=openai.DefaultHttpxClient(follow_redirects=False),  # the prompts go to no other address
+            )
         self._known: dict[str, Any] = {}
         for line in store.read_bytes().splitlines() if store.is_file() else ():
             with suppress(ValueError):  # a kill may have cut a line short
                 self._known.update(json.loads(line))
 
     def ask(self, requests: Sequence[dict[str, Any]], read: Callable[[dict[str, Any]], Any]) -> list[Any]:
-        """Return what `read` makes of each request's first choice, or `NoAnswer`. A choice may be empty."""
+        """Return what `read` makes of each request's first choice, or `NoAnswer`.
+
+        A choice may be empty. Where `read` gives None, nothing is stored.
+        """
         keys = [hash_of(request) for request in requests]
         new = {key: request for key, request in zip(keys, requests, strict=True) if key not in self._known}
         threads = ThreadPoolExecutor(AT_ONCE)
@@ -58,45 +78,69 @@ class Endpoint:
         finally:
             threads.shutdown(cancel_futures=True)  # calls that are under way end, and are stored
         failed = [answer for answer in answers.values() if isinstance(answer, NoAnswer)]
-        if failed and len(failed) == len(set(keys)):
-            raise UserError(f"{self._name} answered no request: {failed[0].cause}")
+        if len(failed) == len(set(keys)):
+            for failure in failed:
+                # A refusal is the request's own fault if it says so, or if the server has answered others.
+                if not (failure.is_refusal and (self._known or _TOO_LONG.search(failure.cause))):
+                    raise UserError(f"{self._name} answered no request: {failure.cause}")
         return [answers[key] if key in answers else self._known[key] for key in keys]
 
     def _answer(self, key: str, request: dict[str, Any], read: Callable[[dict[str, Any]], Any]) -> Any:
-        body = self._call(request)
+        body = self._call(request, self._optional)
         if isinstance(body, NoAnswer):
             return body
         choice: Any = {}
         with suppress(ValueError, LookupError, TypeError):
             choice = json.loads(body)["choices"][0]
-        self._known[key] = answer = read(choice if isinstance(choice, dict) else {})
-        with self._writing, self._store.open("a", encoding="ascii") as file:
-            file.write("\n" + json.dumps({key: answer}))
+        answer = read(choice if isinstance(choice, dict) else {})
+        if answer is not None:
+            self._known[key] = answer
+            with self._writing, self._store.open("a", encoding="ascii") as file:
+                file.write("\n" + json.dumps({key: answer}))
         return answer
 
-    def _call(self, request: dict[str, Any]) -> str | NoAnswer:
+    def _call(self, request: dict[str, Any], optional: dict[str, float]) -> str | NoAnswer:
         import openai
 
         api = self._client.chat.completions if "messages" in request else self._client.completions
+        arguments = request | {"model": self._model, "extra_body": request.get("extra_body", {}) | optional}
         try:
-            return api.with_raw_response.create(model=self._model, **request).http_response.text
-        except (openai.APIConnectionError, openai.RateLimitError, openai.InternalServerError) as error:
-            return NoAnswer(_said(error))
+            return api.with_raw_response.create(**arguments).http_response.text
+        except (openai.APIConnectionError, openai.RateLimitError) as error:
+            return NoAnswer(self._said(error))
         except openai.APIStatusError as error:
-            if error.param == "temperature" and request.get("temperature") == 0:  # reasoning models take none
-                return self._call({name: value for name, value in request.items() if name != "temperature"})
-            if error.status_code in (400, 408, 413, 422):
-                return NoAnswer(_said(error), is_refusal=error.status_code != 408)
-            remedy = "Set OPENAI_API_KEY." if error.status_code in (401, 403) else "Check the address and the model."
-            raise UserError(f"{self._name} refuses: {_said(error)} {remedy}") from None
+            status, said = error.status_code, self._said(error)
+            named = [name for name in optional if name in str(error)]
+        if status == 413 or (_TOO_LONG.search(said) and status in (400, 422, 500)):
+            return NoAnswer(said, is_refusal=True)
+        if status == 408 or status >= 500:
+            return NoAnswer(said)
+        if status not in (400, 422):
+            remedy = f"Set {self._key_name}." if status in (401, 403) else "Check the address and the model."
+            raise UserError(f"{self._name} refuses: {said} {remedy}")
+        if not optional:
+            return NoAnswer(said, is_refusal=True)
+        fewer = {name: value for name, value in optional.items() if named and name not in named}
+        body = self._call(request, fewer)
+        if named and isinstance(body, str):  # later requests need not be refused first
+            self._optional = {name: value for name, value in self._optional.items() if name not in named}
+        return body
+
+    def _said(self, error: Exception) -> str:
+        """Return an error's text. A server may echo the key in it."""
+        text = " ".join(str(error).split())
+        if key := os.environ.get(self._key_name):
+            text = text.replace(key, "KEY")
+        return visible(text[:300])
 
 
-def _said(error: Exception) -> str:
-    """Return an error's text. A server may echo the key in it."""
-    text = " ".join(str(error).split())
-    if key := os.environ.get("OPENAI_API_KEY"):
-        text = text.replace(key, "KEY")
-    return visible(text[:300])
+@contextmanager
+def _without_variables(prefix: str) -> Iterator[None]:
+    hidden = {name: os.environ.pop(name) for name in list(os.environ) if name.startswith(prefix)}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)
 
 
 def as_messages(prompt: str | list[dict[str, Any]]) -> list[dict[str, Any]]:

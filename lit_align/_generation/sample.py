@@ -25,7 +25,6 @@ from lit_align._data.prepare import uses_template
 from lit_align._data.prompts import encode_prompts, read_prompts
 from lit_align._data.settings import DataSettings
 from lit_align._generation import server
-from lit_align._generation.endpoint import Endpoint
 from lit_align._generation.journal import Journal
 from lit_align._generation.judge import Judge, JudgeSettings
 from lit_align._generation.sampling import prompt_room
@@ -60,9 +59,7 @@ def sample(
         if given.server:
             journal = Journal(output, _key([without_secrets(given.server), given.server_model], prompts, options))
             calls = Journal(output, hash_of([journal.path.name])).path
-            answering = partial(
-                server.answer, Endpoint(given.server, given.server_model, calls, timeout=server.TIMEOUT)
-            )
+            answering = partial(server.answer, server.connect(given.server, given.server_model, calls))
         else:
             assert settings is not None and spec is not None
             journal = Journal(
@@ -101,8 +98,14 @@ def _fill(
             if chunk and fabric.is_global_zero:
                 journal.add(chunk)
     if fabric.is_global_zero:
-        scored = [scored_by(judge, *each) for each in zip(chunks, journal.chunks(), strict=True)]
-        columns = [answered.columns for chunk in scored for answered in chunk]
+        columns: list[dict[str, Any]] = []
+        for number, (asked, answers) in enumerate(zip(chunks, journal.chunks(), strict=True)):
+            if number < done:  # what failed in an earlier job is asked for again
+                if any(len(each.columns["completions"]) < options.n for each in answers):
+                    answers = answering(asked, options)
+                elif any(None in each.columns.get("scores", ()) for each in answers):
+                    answers = [each._replace(judge="") for each in answers]
+            columns += [answered.columns for answered in scored_by(judge, asked, answers)]
         summary = _summary(columns, options, judge)
         sources = [asked.source for asked in prompts]
         rows = [source.own_columns() | source.columns() | own for source, own in zip(sources, columns, strict=True)]
@@ -156,7 +159,10 @@ def _summary(columns: list[dict[str, Any]], options: Options, judge: Judge | Non
     """Return the lines that end the command. A result with no reply or no score is refused."""
     ended = [each for own in columns for each in own["ended"]]
     if not ended:
-        raise UserError("The server gave no reply. Check --server and --server_model.")
+        raise UserError(
+            "The server gave no reply. Check --server and --server_model, and that a prompt and --max_new_tokens fit "
+            "into its context."
+        )
     lines = ["There is no --judge, so the rows have no scores. Add them before training."]
     if judge:
         by_row = [[score for score in own["scores"] if score is not None] for own in columns]
@@ -171,6 +177,8 @@ def _summary(columns: list[dict[str, Any]], options: Options, judge: Judge | Non
             lines.append(f"The judge gave {len(ended) - len(scores):,} of the replies no score. Training skips them.")
     if missing := len(columns) * options.n - len(ended):
         lines.append(f"The server refused or garbled {missing:,} of the replies, which are left out.")
+    if unanswered := sum(not own["completions"] for own in columns):
+        lines.append(f"{unanswered:,} of the prompts got no reply, as when one is too long for the server.")
     if not all(ended):
         lines.append(
             f"{1 - np.mean(ended):.0%} of the replies were cut at --max_new_tokens, and train with no end token."

@@ -10,6 +10,7 @@ from lit_align._core.packing import pack_padded
 from lit_align._generation import decoding
 
 BATCH_TOKENS = 8192  # bounds the key-value cache
+_PLACEHOLDERS = ("image", "video", "audio", "vision_start", "boi")  # as a model's config names their tokens
 
 
 class Reply(NamedTuple):
@@ -49,11 +50,12 @@ def generate(
         room = prompt_room(positions, max_new_tokens)
         prompts = [prompt if len(prompt) <= room or prompt.images else Prompt(prompt.ids[-room:]) for prompt in prompts]
         max_new_tokens = positions - room
+    banned = _placeholder_tokens(model)
     shrinks = decoding.can_shrink(model) and not together
     replies = {}
     for batch in _batches(prompts, max_new_tokens, batch_tokens, pads=decoding.takes_padding(model)):
         perturb = _sampler(randomness, batch, model.device) if randomness else None
-        job = decoding.Job([prompts[i] for i in batch], max_new_tokens, ends, perturb, together)
+        job = decoding.Job([prompts[i] for i in batch], max_new_tokens, ends, banned, perturb, together)
         decode = decoding.shrinking if shrinks and not job.prompts[0].images else decoding.with_transformers
         for i, ids in zip(batch, decode(model, job), strict=True):
             at = next((at for at, token in enumerate(ids) if token in ends), len(ids))
@@ -105,6 +107,14 @@ def continuation(tokenizer: Any, prompt: Prompt, reply: Reply) -> str:
     end = prompt.tokens[-4:].tolist()
     before, whole = tokenizer.decode(end), tokenizer.decode(end + reply.ids)
     return whole.removeprefix(before) if whole.startswith(before) else reply.text
+
+
+def _placeholder_tokens(model: Any) -> list[int]:
+    """Return the tokens that stand for an image or other media. A reply that held one could not be scored."""
+    names = [f"{kind}_token_{suffix}" for kind in _PLACEHOLDERS for suffix in ("id", "index")]
+    tokens = {getattr(model.config, name, None) for name in names}
+    size = model.config.get_text_config().vocab_size
+    return sorted(token for token in tokens if token is not None and token < size)
 
 
 def _end_tokens(model: Any, tokenizer: Any) -> list[int]:

@@ -1,6 +1,7 @@
 """Samples replies from a running OpenAI-compatible server, such as vLLM, SGLang or llama.cpp."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from lit_align._core.errors import UserError
@@ -11,6 +12,20 @@ from lit_align._generation.endpoint import Endpoint, NoAnswer, as_messages
 from lit_align._generation.scored_rows import Answered, Asked, Options
 
 TIMEOUT = 600  # seconds
+# Servers take defaults for these from the generation config, or have their own. llama.cpp says `repeat_penalty`.
+_TURNED_OFF: dict[str, float] = {
+    "top_k": -1,
+    "min_p": 0,
+    "repetition_penalty": 1,
+    "repeat_penalty": 1,
+    "presence_penalty": 0,
+    "frequency_penalty": 0,
+}
+
+
+def connect(url: str, model: str, store: Path) -> Endpoint:
+    """Return the endpoint of `--server`, which never gets a judge's key."""
+    return Endpoint(url, model, store, key_name="LIT_ALIGN_SERVER_KEY", optional=_TURNED_OFF, timeout=TIMEOUT)
 
 
 def answer(endpoint: Endpoint, prompts: Sequence[Asked], options: Options) -> list[Answered]:
@@ -33,10 +48,20 @@ def _request(asked: Asked, options: Options, seed: int) -> dict[str, Any]:
     if asked.plain:
         return request | {"prompt": example.prompt}
     if example.tools:
-        request["tools"] = example.tools
+        request["tools"] = [_as_tool(tool) for tool in example.tools]
     if example.template_kwargs:
         request["extra_body"] = {"chat_template_kwargs": example.template_kwargs}
     return request | {"messages": as_messages(with_parts(example.prompt, inline=True))}
+
+
+def _as_tool(tool: dict[str, Any]) -> dict[str, Any]:
+    """Return a tool as the API takes it. A chat template also takes the bare schema, which a server would drop."""
+    if isinstance(tool.get("function"), dict):
+        return {"type": "function"} | tool
+    function = {name: value for name, value in tool.items() if name != "type"}
+    if "input_schema" in function:
+        function["parameters"] = function.pop("input_schema")
+    return {"type": "function", "function": function}
 
 
 def _reply(choice: dict[str, Any]) -> dict[str, Any] | None:

@@ -17,7 +17,7 @@ from lit_align._data.settings import DataSettings
 from lit_align._generation import sampling, scored_rows
 from lit_align._generation.journal import Journal
 from lit_align._models.tokenizer import end_tokens
-from tests import families, tiny
+from tests import families, tiny, vision
 from tests.data.helpers import scored, train, user
 from tests.data.test_templates import TEMPLATES, real
 from tests.ranks import run, write_rows
@@ -70,6 +70,27 @@ def test_samples_follow_the_models_own_distribution(temperature, top_p):
     bins = np.where(expected > 10, np.arange(tiny.VOCAB), order[0])
     observed, expected = (np.bincount(bins, counts)[np.unique(bins)] for counts in (drawn, expected))
     assert chisquare(observed, expected).pvalue > 0.001
+
+
+@pytest.mark.parametrize("name", ["smolvlm", "gemma3", "qwen2_5_vl"])
+def test_no_reply_holds_the_image_token(name):
+    model = vision.model(name).eval()
+    token = model.config.image_token_id
+    model.lm_head.register_forward_hook(lambda _, __, logits: logits.index_fill(-1, torch.tensor(token), 50.0))
+    for randomness in (None, sampling.Randomness([0], top_p=0.5)):
+        (reply,) = sampling.generate(model, tiny.tokenizer(), [Prompt(np.array([5, 6]))], 3, randomness)
+        assert reply.ids and token not in reply.ids
+
+
+def scrubbed(row):
+    return {"prompt": row["question"].replace("ann@example.org", "someone"), "id": row["id"]}
+
+
+def test_only_what_the_transform_returns_is_written(options):
+    raw = {"question": "Write to ann@example.org.", "id": 7, "email": "ann@example.org"}
+    write_rows(options["data.train"], [raw])
+    (row,) = sample(options | {"data.transform": f"{__name__}.scrubbed"})
+    assert row["id"] == 7 and "example.org" not in json.dumps(row)
 
 
 def test_the_rows_hold_the_judges_scores_and_train_as_they_are(options, tmp_path):

@@ -9,13 +9,13 @@ from werkzeug import Request, Response
 
 from lit_align import compare
 from lit_align._core.disk import cache_folder
-from lit_align._generation import endpoint, rubric
+from lit_align._generation import endpoint, rubric, scored_rows
 from lit_align.callbacks import Report
 from tests import servers, tiny
 from tests.ranks import run, run_arguments, write_rows
 from tests.report.test_sample import read
 
-KEY = "sk-made-up-key"
+KEY, SERVER_KEY = "sk-made-up-key", "made-up-server-key"
 
 
 class Server:
@@ -23,16 +23,20 @@ class Server:
 
     def __init__(self):
         self.faults, self.answered, self.requests = {}, Counter(), []
+        self.refuses = lambda body: None  # gives the message of a refusal
+        self.wording = str  # from a grade to the judge's content
 
     @Request.application
     def __call__(self, request):
         body = request.get_json()
-        self.requests.append((request.path, request.headers["Authorization"], body))
+        self.requests.append((request.full_path.rstrip("?"), request.headers["Authorization"], body))
+        if message := self.refuses(body):
+            return Response(json.dumps({"error": {"message": message}}), 400, mimetype="application/json")
         asked = body["messages"][-1]["content"] if "messages" in body else body["prompt"]
         text = f"{asked} {body.get('seed', 0) % 1000}"
         if body["model"] == "judge":
             graded = json.loads(asked)
-            asked, text = graded["conversation"][-1]["content"], str(grade(graded["reply"]))
+            asked, text = graded["conversation"][-1]["content"], self.wording(grade(graded["reply"]))
         fault = self.faults[asked].pop() if self.faults.get(asked) else None
         if fault == "slow":
             time.sleep(0.6)
@@ -58,6 +62,7 @@ def grade(reply):
 @pytest.fixture
 def server(monkeypatch, tmp_path):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("LIT_ALIGN_SERVER_KEY", SERVER_KEY)
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
     monkeypatch.setattr(rubric, "TIMEOUT", 0.5)
     monkeypatch.setattr(endpoint, "RETRIES", 2)
@@ -97,21 +102,23 @@ def test_every_reply_gets_its_score_or_is_counted(server, options, llama, tmp_pa
     assert "gave 5 of the replies no score" in done.printed
     server.requests.clear()
     assert run(tmp_path, options | local | {"output": tmp_path / "again"}, "sample").error is None
-    assert len(server.requests) == 2 and max(server.answered.values()) == 1
+    assert len(server.requests) == 5
+    assert all(None not in row["scores"] for row in read(tmp_path / "again"))
     assert all(KEY.encode() not in file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
     assert b"blue" not in next(cache_folder("judge").iterdir()).read_bytes()
 
 
 def test_a_server_generates_and_a_stopped_job_repeats_no_call(server, options, tmp_path):
-    server.faults = {"red": ["cut"], "tea": [503] * 6, "oak": [400] * 2}
+    server.faults = {"red": ["cut"], "tea": [503] * 6, "oak": [413] * 2}
     assert "The same command goes on" in run(tmp_path, options, "sample").error
-    server.faults["oak"] = [400] * 2
+    server.faults["oak"] = [413] * 2
     done = run(tmp_path, options, "sample")
     rows = {row["prompt"]: row for row in read(options["output"])}
     assert "refused or garbled 2" in done.printed and rows.keys() == set(tiny.WORDS) - {"oak"}
     assert sorted(rows["red"]["ended"]) == [False, True] and max(server.answered.values()) == 1
     assert all(reply.startswith(f"{prompt} ") for prompt, row in rows.items() for reply in row["completions"])
-    assert {(path, key) for path, key, _ in server.requests} == {("/v1/chat/completions", f"Bearer {KEY}")}
+    keys = {(body["model"], key) for _, key, body in server.requests}
+    assert keys == {("judge", f"Bearer {KEY}"), ("m", f"Bearer {SERVER_KEY}")}
     assert not list(tmp_path.glob(".*"))
 
 
@@ -121,13 +128,81 @@ def test_plain_prompts_are_continued(server, options, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("status", "remedy"), [(401, "Set OPENAI_API_KEY"), (404, "Check the address"), (307, "Check")]
+    ("status", "remedy"), [(401, "Set LIT_ALIGN_SERVER_KEY"), (404, "Check the address"), (307, "Check")]
 )
 def test_a_refusal_is_named_without_the_key_and_no_redirect_is_followed(server, options, tmp_path, status, remedy):
     server.faults = {word: [status] * 2 for word in tiny.WORDS}
     error = run(tmp_path, options, "sample").error
-    assert remedy in error and KEY not in error
+    assert remedy in error and SERVER_KEY not in error
     assert all(path == "/v1/chat/completions" for path, _, _ in server.requests)
+
+
+def test_a_server_with_no_key_of_its_own_does_not_get_the_judges(server, options, tmp_path, monkeypatch):
+    monkeypatch.delenv("LIT_ALIGN_SERVER_KEY")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", f"Authorization: Bearer {KEY}")
+    assert run(tmp_path, options, "sample").error is None
+    assert {key for _, key, body in server.requests if body["model"] == "m"} == {"Bearer none"}
+
+
+def test_the_same_command_asks_a_mended_judge_and_server_again(server, options, tmp_path):
+    server.wording = lambda digit: "It depends."
+    server.faults = {"red": ["garbled"]}
+    assert "gave no reply a score" in run(tmp_path, options | {"n": 32}, "sample").error
+    server.wording = str
+    assert run(tmp_path, options | {"n": 32}, "sample").error is None
+    rows = read(options["output"])
+    assert [len(row["completions"]) for row in rows] == [32] * len(tiny.WORDS)
+    assert all(row["scores"] == [grade(reply) for reply in row["completions"]] for row in rows)
+
+
+@pytest.mark.parametrize(
+    "wording",
+    [
+        lambda digit: f"<think>Perhaps 2.</think>\n\n{digit}",
+        lambda digit: f"Perhaps 2.\n</think>\n{digit}",
+        lambda digit: f"[THINK]Perhaps 2.[/THINK]**{digit}**",
+        lambda digit: [{"type": "thinking", "thinking": "2"}, {"type": "text", "text": str(digit)}],
+    ],
+)
+def test_a_judges_thoughts_are_no_part_of_its_score(server, wording):
+    server.wording = wording
+    assert rubric.RubricJudge(server.url, "judge", "Is it kind?")(["Q"], ["A"]) == [grade("A")]
+
+
+@pytest.mark.parametrize("message", ["temperature is not supported", "Bad request"])
+def test_a_judge_that_takes_no_parameters_at_an_address_with_a_query(server, message):
+    server.refuses = lambda body: message if body.keys() - {"model", "messages"} else None
+    judge = rubric.RubricJudge(f"{server.url}/chat/completions?api-version=1", "judge", "Is it kind?")
+    assert judge(["Q"], ["A"]) == [grade("A")]
+    assert [body.get("temperature") for _, _, body in server.requests] == [0, None]
+    assert {path for path, _, _ in server.requests} == {"/v1/chat/completions?api-version=1"}
+
+
+def test_a_request_has_the_rows_tools_and_turns_off_the_servers_defaults(server, options, tmp_path):
+    schema = {"name": "tide", "parameters": {"type": "object"}}
+    wrapped = {"type": "function", "function": schema}
+    tools = [schema, wrapped, {"type": "function"} | schema, {"name": "tide", "input_schema": {"type": "object"}}]
+    write_rows(tmp_path / "prompts.jsonl", [{"prompt": f"{at}?", "tools": [tool]} for at, tool in enumerate(tools)])
+    server.refuses = lambda body: "Unknown field repeat_penalty" if "repeat_penalty" in body else None
+    assert run(tmp_path, options, "sample").error is None
+    answered = [body for body in map(json.loads, server.answered) if body["model"] == "m"]
+    sent = [(body["tools"], body["top_k"], body["min_p"], body["repetition_penalty"]) for body in answered]
+    assert sent == [([wrapped], -1, 0, 1)] * 8
+
+
+def test_a_prompt_that_is_too_long_is_left_out_even_if_it_is_asked_first_and_alone(
+    server, options, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(scored_rows, "CHUNK_REPLIES", 2)
+    write_rows(tmp_path / "prompts.jsonl", [{"prompt": "long " * 500}, {"prompt": "short"}])
+    server.refuses = lambda body: "The maximum context length is 99." if len(json.dumps(body)) > 2000 else None
+    assert "1 of the prompts got no reply" in run(tmp_path, options, "sample").printed
+    assert [row["prompt"] for row in read(options["output"])] == ["short"]
+
+
+def test_a_server_that_refuses_every_request_is_quoted(server, options, tmp_path):
+    server.refuses = lambda body: "This model has no chat template."
+    assert "has no chat template" in run(tmp_path, options, "sample").error
 
 
 def test_a_reply_reaches_the_judge_as_data(server):

@@ -35,11 +35,10 @@ class Record(NamedTuple):
     place: RecordOrigin
     rows: list[Any] | BadRow
     side_values: Sequence[str | None] = ()  # for each row
-    raw: Any = None  # the record with all its columns, before the transform, if the reader keeps it
 
     def source_row(self, index: int) -> dict[str, Any]:
-        """Return all columns of the record, and of one of the rows that its transform gave."""
-        parts = [self.raw, *([] if isinstance(self.rows, BadRow) else self.rows[index : index + 1])]
+        """Return one of its rows, as the transform left it. What that took out must reach no output and no judge."""
+        parts = [] if isinstance(self.rows, BadRow) else self.rows[index : index + 1]
         row = {name: value for part in parts if isinstance(part, Mapping) for name, value in part.items()}
         return row[SOURCE_ROW] if isinstance(row.get(SOURCE_ROW), dict) else row
 
@@ -88,15 +87,13 @@ class Reader:
         except BadRow as error:
             return Record(origin, error)
         rewritten = rows if len(rows) == 1 and rows[0] is not row else []
-        return Record(
-            origin._replace(own_ids=ids_of(row, *rewritten)), rows, side_values, row if self.keeps_raw else None
-        )
+        return Record(origin._replace(own_ids=ids_of(row, *rewritten)), rows, side_values)
 
     def _transformed(self, row: Any) -> list[Any] | BadRow:
         if self.transform is None:
             return [row]
         try:
-            is_kept = self.keeps_raw or type(self.source) is Records
+            is_kept = type(self.source) is Records
             rows = self.transform(deepcopy(row) if is_kept else row)  # it may change its row
         except BadRow as error:
             return error

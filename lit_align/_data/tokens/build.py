@@ -97,7 +97,7 @@ class Builder:
     def _read(self, records: list[Record]) -> _Part:
         part = _Part()
         tally = part.tally
-        for origin, rows, side_values, _ in records:
+        for origin, rows, side_values in records:
             tally.count_record()
             with self.reader.at(origin, tally.malformed):
                 if isinstance(rows, BadRow):
