@@ -1,6 +1,7 @@
 """Prompts to generate from, in the tokens that training gives them."""
 
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -48,6 +49,7 @@ class SourcePrompt(NamedTuple):
 def read_prompts(settings: DataSettings, *, chat: bool, takes_images: bool) -> list[SourcePrompt]:
     """Return the different prompts of `settings.train`, in order. `chat` says whether there is a chat template."""
     prompts: dict[str, SourcePrompt] = {}
+    unread: Counter[str] = Counter()
     with names_as_text():
         for value in settings.sources("train").values():
             source = open_source(value, "train", settings.encoding)
@@ -65,12 +67,16 @@ def read_prompts(settings: DataSettings, *, chat: bool, takes_images: bool) -> l
                         (at, found) for at, row in enumerate(record.rows) for found in parser.parse(row, *where)[1]
                     ]
                     for at, found in parsed:
-                        if isinstance(found, Example) and any(t["content"].strip() for t in found.as_chat().prompt):
+                        if isinstance(found, Example) and found.unread:
+                            unread[found.unread] += 1
+                        elif isinstance(found, Example) and any(t["content"].strip() for t in found.as_chat().prompt):
                             prompt = SourcePrompt(found._replace(completions=()), record.source_row(at))
                             prompts.setdefault(prompt_key(found), prompt)
             if skipped:
                 first = f"{source.files[skipped[0]['file']]}:{skipped[0]['line']}: {skipped[0]['cause']}"
                 rank_zero_warn(visible(f"{len(skipped):,} malformed rows are skipped. The first is {first}"))
+    for reason, count in unread.most_common(10):
+        rank_zero_warn(f"{count:,} prompts are left out: {reason}")
     return list(prompts.values())
 
 

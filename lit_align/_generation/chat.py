@@ -69,7 +69,10 @@ def _read(prompt: Any, spec: BatchSpec) -> Any:
     fields = Columns(None).pick({"messages": prompt}, Counter())
     if spec.vision:
         RowImages(fields, Path(), file=0)
-    return read_turns(fields["messages"])
+    turns = read_turns(fields["messages"])
+    if reason := Example(turns, ()).unread:
+        raise BadRow(reason)
+    return turns
 
 
 def generate_in_place(

@@ -6,7 +6,7 @@ from typing import Any
 
 from lit_align._core.errors import UserError
 from lit_align._core.images import with_parts
-from lit_align._data.formats.example import BadRow
+from lit_align._data.formats.example import UNREAD, BadRow
 from lit_align._data.formats.turns import read_turns
 from lit_align._generation.endpoint import Endpoint, NoAnswer, as_messages
 from lit_align._generation.scored_rows import Answered, Asked, Options
@@ -72,6 +72,8 @@ def _reply(choice: dict[str, Any]) -> dict[str, Any] | None:
     try:
         (turn,) = read_turns([{"role": "assistant"} | choice["message"]])
     except (BadRow, KeyError, TypeError):
+        return None
+    if UNREAD in turn:
         return None
     turn = {name: value for name, value in turn.items() if value or name == "content"}
     if len(turn) == 2:

@@ -93,7 +93,7 @@ def test_sft_learns_each_turn_of_an_unrated_tree_once():
         ({"messages": [*RETRY, RETRY[1]]}, "the same id"),
         ({"messages": linked(("a", "b", user("Q")), ("b", "a", bot("A", rating=1)))}, "their own ancestors"),
         ({"messages": [turn | {"rating": None} for turn in RETRY], "label": True}, "branches"),
-        ({"messages": [user("Q"), bot("A", weight=0.5)], "label": True}, "weight must be 0 or 1"),
+        ({"messages": [user("Q"), bot("A", weight=-1)], "label": True}, "weight must be 0 or 1"),
     ],
 )
 def test_a_broken_log_is_refused(row, message):

@@ -192,7 +192,6 @@ def nested(depth):
         (row() | {"Label": False}, "two columns"),
         (row(completion="half \ud83d"), "not valid Unicode"),
         (row([{"role": "narrator", "content": "Q"}]), "role"),
-        (row([{"role": "user", "content": [{"type": "image"}]}]), "'image'"),
         ({"messages": [Q], "label": True}, "no reply"),
         ({"chosen": [Q, GOOD], "rejected": [user("R"), BAD]}, "no common prompt"),
         (row(completion="a" * MAX_CHARACTERS), "4,000,000 characters"),

@@ -14,10 +14,17 @@ def replies(split):
 
 
 def test_zero_is_a_tie_even_if_minus_one_comes_last():
-    rows = [row(f"Q{at}", label=at % 2) for at in range(600)] + [row(label=-1)]
+    rows = [row(f"Q{at}", label=at % 2) for at in range(600)] + [row(label=-1)] * 31
     split = train(rows, chat_format="plain")
-    assert split.desirable.tolist() == [True] * 300 + [False]
+    assert split.desirable.tolist() == [True] * 300 + [False] * 31
     assert split.read_report["dropped"] == {"tie": {"unknown": 300}}
+
+
+def test_a_stray_minus_one_is_refused_with_advice_that_works():
+    rows = [row(f"Q{at}", label=at % 2) for at in range(20)] + [row(label=-1)]
+    with pytest.raises(UserError, match="0 in 10 rows and -1 in 1.*data.label_threshold: 1"):
+        train(rows)
+    assert train(rows, label_threshold=1).desirable.tolist() == [False, True] * 10 + [False]
 
 
 @pytest.mark.parametrize(("unrated", "trained"), [("skip", ["up"]), ("desirable", ["absent", "up", "null"])])
@@ -27,17 +34,28 @@ def test_sft_on_a_log_with_ratings_knows_its_unrated_rows(unrated, trained):
 
 
 @pytest.mark.parametrize(
-    "rating", [{"feedback": "down"}, {"mood": "👎"}, {"feedback": {"value": -1}}, {"liked": False}]
+    ("name", "values"),
+    [
+        *(("feedback", [value]) for value in ("down", {"value": -1}, [0])),
+        ("mood", ["👎"]),
+        ("liked", [False]),
+        ("thumbsUp", [1, 0]),
+        ("stars", [1]),
+        ("user_rating", [1, 5]),
+        ("is_disliked", [True]),
+    ],
 )
-def test_sft_refuses_to_train_a_thumbs_down_that_it_does_not_read(rating):
-    rows = [{"prompt": "Q", "completion": "A"} | rating]
-    with pytest.raises(UserError, match="data.columns: {label: (feedback|mood|liked)"):
+def test_sft_refuses_to_train_a_thumbs_down_that_it_does_not_read(name, values):
+    rows = [{"prompt": "Q", "completion": "A", name: value} for value in values]
+    with pytest.raises(UserError, match=f"The column '{name}.*data.columns"):
         train(rows, sft=True)
-    assert len(train(rows, sft=True, columns={"label": None})) == 1
+    assert len(train(rows, sft=True, columns={"label": None})) == len(rows)
 
 
 def test_sft_takes_other_columns_that_say_no():
-    assert len(train([{"prompt": "Which way?", "completion": "down", "synthetic": False}], sft=True)) == 1
+    others = {"synthetic": False, "has_feedback": False, "direction": "down", "verdict": "no", "likes": 0}
+    good = {"thumbs_up": 1, "stars": 5, "thumbs_down": 0}
+    assert len(train([{"prompt": "Which way?", "completion": "down"} | others | good], sft=True)) == 1
 
 
 def test_kto_gives_each_ranked_reply_one_label():

@@ -5,6 +5,7 @@ from typing import Any
 from lit_align._data.formats import turns as chat
 from lit_align._data.formats.cells import decoded
 from lit_align._data.formats.columns import Fields
+from lit_align._data.formats.dialects import read_text
 from lit_align._data.formats.example import BadRow, Example, Missing, Text, Turn
 from lit_align._data.formats.trees import Tree
 
@@ -44,7 +45,7 @@ def find_prompt(fields: Fields, replies: list[Any]) -> Text | None:
     if "messages" in fields and (fields.filled("messages") or not fields.in_table):
         return read_messages(fields)
     if "instruction" in fields:
-        return "\n".join(filter(None, (chat.read_text(fields.get(name, "")) for name in ("instruction", "input"))))
+        return "\n".join(filter(None, (read_text(fields.get(name, "")) for name in ("instruction", "input"))))
     if "input" in fields:
         return chat.turns_or_text(fields["input"], in_table=fields.in_table)
     if not fields.filled("question") or any(isinstance(reply, list) and len(reply) > 1 for reply in replies):
@@ -71,7 +72,7 @@ def read_tools(fields: Fields) -> list[Any] | None:
 
 
 def with_system(fields: Fields, prompt: Text) -> Text:
-    system = chat.read_text(fields.get("system", ""))
+    system = read_text(fields.get("system", ""))
     if not system or not prompt:
         return prompt
     if isinstance(prompt, str):

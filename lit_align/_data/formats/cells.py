@@ -32,6 +32,12 @@ def decoded(value: Any) -> Any:
     return value
 
 
+def as_list(value: Any) -> list[Any]:
+    """Return a list's items, or a single value as one item. Each may have been saved as a string."""
+    value = decoded(value)
+    return [decoded(item) for item in value] if isinstance(value, list) else [value]
+
+
 def _printed(text: str) -> Any:
     """Return what Python or numpy printed. numpy puts no commas between items, and Python reads ['a' 'b'] as ['ab']."""
     tokens: list[str] = []

@@ -6,6 +6,7 @@ from lit_align._core.images import with_parts
 
 Turn = dict[str, Any]
 Text = Any  # a string, or a list of turns; one example never mixes the two
+UNREAD = "unread"  # the key of a turn whose content we could not read in full. It holds the reason
 
 
 class BadRow(Exception):
@@ -53,6 +54,12 @@ class Example(NamedTuple):
     @property
     def is_pair(self) -> bool:
         return len(self.completions) == 2
+
+    @property
+    def unread(self) -> str | None:
+        """Return why some turn is not whole, or None if all are."""
+        parts = (self.prompt, *self.completions) if self.is_chat else ()
+        return next((turn[UNREAD] for turns in parts for turn in turns if UNREAD in turn), None)
 
     def as_chat(self) -> "Example":
         if self.is_chat:

@@ -10,6 +10,8 @@ from lit_align._data.formats.example import BadRow, quote
 _COLUMNS = ("snapshot", "meta", "data", "chat", "messagesTree")
 _ARGILLA_STATUS = ".responses.status"
 _SHOWN_REASONING = re.compile(r'<details type="reasoning".*?</summary>(.*?)</details>\s*', re.DOTALL)
+_SHOWN_STEP = re.compile(r'<details\s+type="(\w+)"')
+_ON_THE_PAGE = ("statusHistory", "lastSentence", "error", "output")  # shown to the user, or held in `content` too
 
 
 def is_export_column(name: str) -> bool:
@@ -47,10 +49,10 @@ def _open_webui_feedback(row: dict[str, Any], chat: Any) -> dict[str, Any]:
     """Return one rated reply behind its ancestors. Each other rating in the snapshot has a row of its own."""
     conversation = _open_webui_chat(chat)
     turns, rated = conversation["messages"], _at(row, "meta", "message_id")
-    if rated is None or all(turn["id"] != rated for turn in turns):
+    if rated is None or all(turn.get("id") != rated for turn in turns):
         raise BadRow(f"the rated message, {quote(rated)}, is not in the snapshot of its chat")
     rating = _at(row, "data", "rating")
-    turns = [turn | {"rating": rating if turn["id"] == rated else None} for turn in turns]
+    turns = [turn | {"rating": rating if turn.get("id") == rated else None} for turn in turns]
     return conversation | {"messages": turns, "label": None}
 
 
@@ -60,11 +62,18 @@ def _open_webui_chat(chat: Any) -> dict[str, Any]:
     messages = list(history.values()) if isinstance(history, Mapping) else _at(chat, "messages")
     turns = []
     for message in _mappings(messages):
-        turn = {key: message.get(key) for key in ("id", "parentId", "role", "content")}
+        turn = {key: value for key, value in message.items() if key not in _ON_THE_PAGE}
+        if isinstance(history, Mapping):
+            turn["parentId"] = turn.get("parentId") or "root"
+        if message.get("error") or message.get("done") is False:  # the model did not write it, or did not end it
+            turn["weight"] = 0
         turn["rating"] = _at(message, "annotation", "rating")
-        if turn["role"] == "assistant" and (shown := _SHOWN_REASONING.match(str(turn["content"]))):
+        is_reply = turn.get("role") == "assistant"
+        if is_reply and (shown := _SHOWN_REASONING.match(str(turn.get("content")))):
             turn["reasoning_content"] = re.sub(r"(?m)^> ?", "", shown[1]).strip()
             turn["content"] = shown.string[shown.end() :]
+        if is_reply and (shown := _SHOWN_STEP.search(str(turn.get("content")))):
+            turn["content"] = [{"type": f"<details> of {shown[1]}"}]  # a block that nothing reads
         turns.append(turn)
     system = _at(chat, "params")
     return {"messages": turns, "system": system.get("system") if isinstance(system, Mapping) else None}
@@ -103,7 +112,8 @@ def _librechat_turns(message: Mapping[str, Any]) -> list[dict[str, Any]]:
             text = value.get("value") if isinstance(value, Mapping) else value
             turns[-1][key] = turns[-1].get(key, "") + str(text or "")
         elif kind not in ("error", "agent_update"):
-            raise BadRow(f"a message has a part of type {quote(kind)}, which holds no plain text")
+            turns[-1]["unknown_parts"] = str(kind)
+    turns[0] |= {key: message.get(key) for key in ("files", "attachments")}
     turns[-1]["rating"] = _at(message, "feedback", "rating")
     if message.get("error") or message.get("unfinished"):  # the model did not write it, or did not end it
         turns[-1]["weight"] = 0

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from typing import Any
 
 from lit_align._core.errors import UserError
@@ -48,7 +49,7 @@ class Labels:
     def __init__(self, threshold: float | None, *, zero_is_tie: bool = False) -> None:
         self.threshold = threshold
         self.zero_is_tie = zero_is_tie
-        self.numbers: set[float] = set()  # those met without a threshold
+        self.numbers: Counter[float] = Counter()  # those met without a threshold
 
     def read(self, value: Any) -> bool | Dropped:
         """Whether the reply is desirable, or why nobody can say."""
@@ -65,7 +66,7 @@ class Labels:
                     f"The label {quote(value)} is a score, not a yes or a no. "
                     "Set data.label_threshold: scores at or above it are desirable."
                 )
-            self.numbers.add(number)
+            self.numbers[number] += 1
             return TIE if number == 0 and self.zero_is_tie else number == 1
         meaning = word_meaning(value) if isinstance(value, str) else None
         if meaning is None:

@@ -1,7 +1,9 @@
 """Recognises each row's format from its columns, and reads it into examples."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from numbers import Real
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,9 +14,10 @@ from lit_align._data.formats.cells import decoded, without_nulls
 from lit_align._data.formats.columns import MEDIA, Columns, Fields, Seen, listed, normalized
 from lit_align._data.formats.example import BadRow, Dropped, Example, Missing, Scored, Turn, quote
 from lit_align._data.formats.exports import rewritten
-from lit_align._data.formats.labels import TIE, UNRATED, Labels, as_score
+from lit_align._data.formats.labels import TIE, UNRATED, Labels, as_number, as_score
 from lit_align._data.formats.pictures import RowImages
 from lit_align._data.formats.trees import Tree
+from lit_align._data.formats.unread import snake_case
 from lit_align._data.formats.votes import a_wins
 from lit_align._data.formats.whole_source import Learned, refuse_unread_rating
 from lit_align._data.settings import DataSettings
@@ -73,7 +76,9 @@ class Parser:
     def take_seen(self) -> Seen:
         """What was met since the last call."""
         seen, self._seen = self._seen, Counter()
-        return seen + Counter(("number", number) for number in self.labels.numbers)
+        seen.update({("number", number): count for number, count in self.labels.numbers.items()})
+        self.labels.numbers.clear()
+        return +seen
 
     def _how_to_name(self, fields: Fields) -> str:
         advice = (
@@ -213,7 +218,8 @@ class Parser:
         if self.learned.has_ratings and not self.trains_unrated:
             return "with labels", UNRATED
         if "label" not in self.columns.mapping:
-            refuse_unread_rating(fields.row)
+            turns = {fields.name("messages"): decoded(fields["messages"])} if "messages" in fields else {}
+            refuse_unread_rating({**fields.row, **turns}, self._seen)
         return "with no labels", None
 
     def _label(self, fields: Fields, column: str) -> bool | Dropped | None:
@@ -228,9 +234,12 @@ class Parser:
             fields.put("completion", fields["messages"], like="messages")
             fields.hide("messages")
             return self._single(fields)
+        rated_by = _turns_label(fields)
+        is_one_chat = fields.filled("label") and not rated_by
         with fields.reading("messages") as value:
-            tree = Tree(value)
-        self._seen.update(("column", f"{fields.name('messages')}.{key}"[:80]) for key in tree.unused_keys())
+            tree = Tree(value, rated_by, only_replies_linked=is_one_chat or self.learned.only_replies_linked)
+        self._seen.update(("column", f"{fields.name('messages')}.{key}"[:80]) for key in tree.unused_keys)
+        self._seen.update({("question", kind): count for kind, count in tree.links.items()})
         if self.use != "prompts" and (rated := self._rated_turns(fields, tree)):
             self._seen["label", True] += 1
             return RATED_TURNS, rated
@@ -238,9 +247,13 @@ class Parser:
         name = f"{'ShareGPT rows' if tree.raw and 'from' in tree.raw[0] else 'messages'} {how}"
         if isinstance(verdict, Dropped):
             return name, [verdict]
-        if verdict is not None and len(tree.leaves()) > 1:
+        ends = tree.leaves() or [-1]
+        if verdict is not None and (named := _named_reply(fields, tree)) is not None:
+            ends = [named]
+        if verdict is not None and len(ends) > 1:
             raise BadRow("the conversation branches, so it is not clear which reply its label rates; rate the turns")
-        return name, [_judged(example, verdict) for example in self._branches(fields, tree, whole=verdict is None)]
+        examples = self._branches(fields, tree, ends, whole=verdict is None)
+        return name, [_judged(example, verdict) for example in examples]
 
     def _rated_turns(self, fields: Fields, tree: Tree) -> list[Example | Scored | Dropped]:
         """Return an example for each rated turn. Under a paired loss, replies to the same context make pairs."""
@@ -258,10 +271,10 @@ class Parser:
                 found.append(label)
         return found
 
-    def _branches(self, fields: Fields, tree: Tree, *, whole: bool) -> Iterator[Example]:
+    def _branches(self, fields: Fields, tree: Tree, ends: list[int], *, whole: bool) -> Iterator[Example]:
         """Yield each branch's last reply. For SFT on a `whole` chat, yield all replies that no earlier branch had."""
         earlier: list[Turn] = []
-        for leaf in tree.leaves() or [-1]:
+        for leaf in ends:
             turns, start = list(tree.path(leaf)), None
             if self.use == "prompts" and turns and turns[-1]["role"] != "assistant":
                 start, turns = len(turns), [*turns, {"role": "assistant", "content": ""}]
@@ -273,6 +286,33 @@ class Parser:
                 earlier = list(turns)
             prompt, replies = chat.split_turns([turns], start)
             yield Example(with_system(fields, prompt), replies, tools=read_tools(fields))
+
+
+def _turns_label(fields: Fields) -> str | None:
+    """Return the key that rates each turn, where the label is mapped to one, as in `messages.feedback`."""
+    label, column = fields.name("label") if "label" in fields else "", fields.name("messages") + "."
+    if not label.startswith(column) or re.match(r"-?\d+(\.|$)", key := label.removeprefix(column)):
+        return None
+    return key.removeprefix("*.")
+
+
+def _named_reply(fields: Fields, tree: Tree) -> int | None:
+    """Return the turn that a row's label is for, where another column names it by its id or its place."""
+    columns = {
+        snake_case(name): value for name, value in fields.row.items() if isinstance(value, str | Real) and value != ""
+    }
+    for name in ("rated_message_id", "message_id", "reply_id", "response_id", "turn_id"):
+        at = tree.named_by(columns[name]) if name in columns else None
+        if at is not None and tree.turns[at]["role"] == "assistant":
+            return at
+    # Gradio's log has `index` beside `flag`. In another table, `index` numbers the rows.
+    for name in ("message_index", "message_idx", *(["index"] if "flag" in map(normalized, fields.row) else [])):
+        if name in columns:
+            replies = [at for at, turn in enumerate(tree.turns) if turn["role"] == "assistant"]
+            if (place := as_number(columns[name])) not in replies:
+                raise BadRow(f"the column {name!r} holds {quote(columns[name])}, and that turn, from 0, is no reply")
+            return int(place)
+    return None
 
 
 def _why_not(media: str) -> str:

@@ -7,24 +7,16 @@ from contextlib import suppress
 from os.path import commonprefix
 from typing import Any
 
-from lit_align._data.formats.cells import decoded
+from lit_align._data.formats.cells import as_list, decoded
+from lit_align._data.formats.dialects import ROLES, Message, as_message, is_blocks, read_text, read_turn
 from lit_align._data.formats.example import BadRow, Turn, quote
 from lit_align._data.formats.limits import MAX_TURNS
 
-_ROLES = {
-    **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
-    **dict.fromkeys(("human", "prompter"), "user"),
-    **dict.fromkeys(("gpt", "chatgpt", "bot", "ai", "model", "function_call"), "assistant"),
-    **dict.fromkeys(("observation", "function", "ipython", "tool_response"), "tool"),
-}
-_FOR_TEMPLATES = ("name", "tool_call_id", "reasoning_content", "reasoning", "thinking")
-_MASKS = ("weight", "loss", "train")
-TURN_KEYS = ("role", "from", "content", "value", "text", "tool_calls", *_FOR_TEMPLATES, *_MASKS)
 _UNSPACED_PUNCTUATION = re.compile("[。？！：；，、」』）]")
 # Thai, Lao, Myanmar, Khmer, kana and Han.
 _UNSPACED_LETTER = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
 _OPENS_A_MAPPING = re.compile(r"""\s*+\[?\s*+["']?\{""")
-_SPEAKER = re.compile(rf"""\b(role|from)\\?["']\s*:\s*\\?["']\s*({"|".join(_ROLES)})\s*\\?["']""", re.IGNORECASE)
+_SPEAKER = re.compile(rf"""\b(role|from)\\?["']\s*:\s*\\?["']\s*({"|".join(ROLES)})\s*\\?["']""", re.IGNORECASE)
 
 
 def looks_like_turns(value: Any) -> bool:
@@ -40,7 +32,9 @@ def is_chat(value: Any) -> bool:
 
 
 def _is_turn(keys: Set[str]) -> bool:
-    return keys >= {"from", "value"} or ("role" in keys and not keys.isdisjoint({"content", "tool_calls"}))
+    return keys >= {"from", "value"} or (
+        "role" in keys and not keys.isdisjoint({"content", "tool_calls", "function_call"})
+    )
 
 
 def turns_or_text(value: Any, *, in_table: bool) -> Any:
@@ -48,90 +42,30 @@ def turns_or_text(value: Any, *, in_table: bool) -> Any:
     if in_table and looks_like_turns(value):
         with suppress(BadRow):
             return read_turns(value)
-    return read_turns(value) if isinstance(value, list | dict) and not _is_blocks(value) else read_text(value)
+    return read_turns(value) if isinstance(value, list | dict) and not is_blocks(value) else read_text(value)
 
 
-def read_text(value: Any) -> str:
-    if isinstance(value, str):
-        return value
-    if isinstance(value, int | float) and not isinstance(value, bool) and value == value:  # NaN is pandas' gap
-        return str(value)
-    if not _is_blocks(value):
-        raise BadRow(f"expected text, and found {quote(value)}")
-    texts = []
-    for block in value:
-        text = block.get("value") if block.get("text") is None else block["text"]
-        if block["type"] not in ("text", "input_text", "output_text") or not isinstance(text, str):
-            raise BadRow(f"a content block of type {quote(block['type'])} holds no plain text")
-        texts.append(text)
-    return "".join(texts)
-
-
-def _is_blocks(value: Any) -> bool:
-    if not value or not isinstance(value, list):
-        return False
-    return all(isinstance(item, dict) and "type" in item and not item.keys() & {"role", "from"} for item in value)
-
-
-def _as_list(value: Any) -> list[Any]:
-    value = decoded(value)
-    return [decoded(item) for item in value] if isinstance(value, list) else [value]
-
-
-def raw_turns(value: Any) -> list[dict[str, Any]]:
-    """The turns with all their keys, in lower case. Arrow gives each turn every key, so null ones are left out."""
-    turns = _as_list(value)
-    if len(turns) > MAX_TURNS:
+def raw_turns(value: Any) -> list[Message]:
+    """Return a conversation's messages with all their keys."""
+    logged = as_list(value)
+    if len(logged) > MAX_TURNS:
         raise BadRow(f"the conversation is longer than the limit of {MAX_TURNS:,} turns")
-    for turn in turns:
-        if not isinstance(turn, dict):
-            raise BadRow(f"expected a turn with a role and content, and found {quote(turn)}")
-    joined: list[dict[str, Any]] = []
-    for turn in ({key.strip().lower(): item for key, item in turn.items() if item is not None} for turn in turns):
-        if turn.get("role") == "tool_call":  # ms-swift gives each call a turn, after any text that goes with it
+    joined: list[Message] = []
+    for item in logged:
+        if not isinstance(item, dict):
+            raise BadRow(f"expected a turn with a role and content, and found {quote(item)}")
+        message = as_message(item)
+        if message.get("role") == "tool_call":  # ms-swift gives each call a turn, after any text that goes with it
             speaking = joined.pop() if joined and joined[-1].get("role") == "assistant" else {}
-            calls = [*_as_list(speaking.get("tool_calls", [])), turn.pop("content", None)]
-            turn = speaking | turn | {"role": "assistant", "tool_calls": calls}
-        joined.append(turn)
+            calls = [*as_list(speaking.get("tool_calls", [])), message.pop("content", None)]
+            message = speaking | message | {"role": "assistant", "tool_calls": calls}
+        joined.append(message)
     return joined
 
 
 def read_turns(value: Any) -> list[Turn]:
-    return [_turn(raw) for raw in raw_turns(value)]
-
-
-def _turn(raw: dict[str, Any]) -> Turn:
-    speaker = str(raw.get("role", raw.get("from"))).strip().lower()
-    if speaker not in _ROLES:
-        raise BadRow(f"a turn's role must be system, user, assistant or tool, in {quote(raw)}")
-    content, calls = raw.get("content", raw.get("value", raw.get("text"))), raw.get("tool_calls")
-    if speaker == "function_call":  # ShareGPT keeps the call where the text would be
-        content, calls = None, content
-    if content is None and not calls:
-        raise BadRow(f"a turn of the {_ROLES[speaker]} has no content")
-    turn: Turn = {"role": _ROLES[speaker], "content": "" if content in (None, []) else read_text(content)}
-    if calls:
-        turn["tool_calls"] = [_tool_call(call) for call in _as_list(calls)]
-    if turn["role"] == "assistant" and any(_masks(key, raw[key]) for key in _MASKS if key in raw):
-        turn["weight"] = 0
-    return turn | {key: raw[key] for key in _FOR_TEMPLATES if key in raw}
-
-
-def _masks(key: str, value: Any) -> bool:
-    """Return whether the value says that a turn is only context."""
-    spelling = str(value).strip().lower()
-    if spelling not in ("0", "0.0", "false", "1", "1.0", "true"):
-        raise BadRow(f"a turn's {key} must be 0 or 1, or false or true, and is {quote(value)}")
-    return spelling in ("0", "0.0", "false")
-
-
-def _tool_call(call: Any) -> dict[str, Any]:
-    """Templates expect the arguments as a mapping, and would quote OpenAI's string a second time."""
-    function = call.get("function", call) if isinstance(call, dict) else None
-    if not isinstance(function, dict) or "name" not in function:
-        raise BadRow(f"the tool call {quote(call)} names no function")
-    function = {"name": function["name"], "arguments": decoded(function.get("arguments", {}))}
-    return {"type": "function", "function": function} | ({"id": call["id"]} if call.get("id") else {})
+    """Return a conversation as our turns."""
+    return [read_turn(message)[0] for message in raw_turns(value)]
 
 
 def read_tools(value: Any) -> list[Any] | None:
@@ -145,7 +79,7 @@ def read_tools(value: Any) -> list[Any] | None:
 
 def is_padded(tools: Any) -> bool:
     """Whether the row has been through Arrow, which gives each tool every tool's parameters. No schema is null."""
-    for tool in _as_list(tools):
+    for tool in as_list(tools):
         for key in ("function", "parameters", "properties"):
             tool = tool.get(key, tool if key == "function" else None) if isinstance(tool, dict) else None
         if isinstance(tool, dict) and None in tool.values():

@@ -1,5 +1,6 @@
 """What only a source's other rows can tell: how to read a row, and whether reading it was a guess."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -8,9 +9,16 @@ from lit_align._core.errors import UserError
 from lit_align._data.formats.columns import Seen, normalized
 from lit_align._data.formats.example import quote
 from lit_align._data.formats.labels import as_number, word_meaning
+from lit_align._data.formats.unread import snake_case
 
-_RATING_NAME = re.compile(r"(.*[_.])?(feedback|vote|thumbs?(_up)?|liked?|reaction|rated|rating|helpful|verdict)(\..*)?")
-_THUMBS_DOWN = re.compile(r"(thumbs?_?)?down(vote)?|disliked?|👎.*")
+# A name that starts with "has", as `has_feedback` does, says only whether there is a rating.
+_RATING_NAME = re.compile(
+    r"(?!(.*\.)?(has|had|needs?|allows?|show|num|n)_)(.*[_.])?"
+    r"(feedback|vote|upvoted?|thumbs?(_up)?|liked?|reaction|rating|helpful|csat|satisfied|satisfaction|stars?)"
+    r"([_.](value|score|label|type|rating))?"
+)
+_THUMBS_DOWN = re.compile(r"thumbs?_?down|downvoted?|disliked?|👎.*")
+_TEXT_NAMES = ("completion", "response", "output", "prompt", "input", "content", "text", ".value")
 
 
 class Learned(NamedTuple):
@@ -18,6 +26,7 @@ class Learned(NamedTuple):
 
     zero_is_tie: bool = False  # the labels hold -1, so 0 lies between good and bad
     has_ratings: bool = False  # so a row without the rating's column is unrated
+    only_replies_linked: bool = False  # no question names a parent, so one with a null parent is no new start
 
     @staticmethod
     def from_rows(seen: Seen) -> "Learned":
@@ -25,6 +34,7 @@ class Learned(NamedTuple):
         return Learned(
             zero_is_tie=bool(seen["number", 0] and seen["number", -1]),
             has_ratings=bool(seen["label", True] and seen["label", False]),
+            only_replies_linked=seen["question", "loose"] > 1 and not seen["question", "linked"],
         )
 
 
@@ -37,6 +47,17 @@ class ReadAgain(Exception):
 
 def refuse_guesses(seen: Seen, source: str) -> None:
     """Refuse a source whose rows, taken together, can be read in two ways."""
+    zeros, negatives = seen["number", 0], seen["number", -1]
+    if negatives and zeros >= 10 * negatives:
+        raise UserError(
+            f"{source}: the label is 0 in {zeros:,} rows and -1 in {negatives:,}, so 0 may be a thumb down or no "
+            "rating. If it is a thumb down, set data.label_threshold: 1. If not, make it null with data.transform."
+        )
+    marks = [mark for kind, mark in seen if kind == "unread mark"]
+    for path, number in marks:
+        top = max(other for name, other in marks if name == path)
+        if number <= max(top, 5 if "star" in path.lower() else 0) / 2:
+            raise _unread_rating(path, number)
     if seen["winner", 0] and not (seen["winner", 1] and seen["winner", 2]):
         raise UserError(
             f"{source}: the winner is 0 in some rows, which may be a tie or the first reply. If the numbers count from "
@@ -50,29 +71,41 @@ def refuse_guesses(seen: Seen, source: str) -> None:
         )
 
 
-def refuse_unread_rating(row: Mapping[Any, Any]) -> None:
-    """Refuse to train a row as desirable if a column that we do not read gives it a thumbs-down."""
+def refuse_unread_rating(row: Mapping[Any, Any], seen: Seen) -> None:
+    """Refuse to train a row as desirable if a column that we do not read gives it a thumbs-down.
+
+    Whether a number is a low mark depends on its scale, so it is left in `seen` for `refuse_guesses`.
+    """
     for path, value in _leaves(row):
-        if _is_thumbs_down(path, value):
-            raise UserError(
-                f"The column {path!r} holds {quote(value)}, and SFT would train this row as desirable. If that column "
-                f"rates the reply, set data.columns: {{label: {path}}}. If not, set data.columns: {{label: null}}."
-            )
+        name = snake_case(path)
+        word = normalized(value) if isinstance(value, str) and len(value) < 20 else ""
+        number = value if isinstance(value, bool) else as_number(value)
+        if _THUMBS_DOWN.fullmatch(name.rpartition(".")[2].removeprefix("is_")):
+            if number == 1 or word_meaning(word) is True:
+                raise _unread_rating(path, value, remedy="make a label of it with data.transform")
+        elif _RATING_NAME.fullmatch(name):
+            if word_meaning(word) is False or (number is not None and number <= 0):
+                raise _unread_rating(path, value)
+            if number is not None and math.isfinite(number):
+                seen["unread mark", (path, round(number, 1))] += 1
+        elif _THUMBS_DOWN.fullmatch(word) and not name.endswith(_TEXT_NAMES):
+            raise _unread_rating(path, value)
 
 
-def _leaves(row: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
-    """Yield the row's values, and those one level further in, with their dotted paths."""
-    for name, value in row.items():
-        if isinstance(value, Mapping):
-            yield from ((f"{name}.{key}", item) for key, item in value.items())
-        else:
-            yield str(name), value
+def _unread_rating(path: str, value: Any, remedy: str | None = None) -> UserError:
+    return UserError(
+        f"The column {path!r} holds {quote(value)}, and SFT would train such a row as desirable. If that column rates "
+        f"the reply, {remedy or f'set data.columns: {{label: {path}}}'}. If not, set data.columns: {{label: null}}."
+    )
 
 
-def _is_thumbs_down(path: str, value: Any) -> bool:
-    is_word = isinstance(value, str) and len(value) < 20
-    if is_word and _THUMBS_DOWN.fullmatch(normalized(value)) and word_meaning(value) is False:
-        return not normalized(path).endswith(("completion", "response", "output", "prompt", "input"))
-    if not _RATING_NAME.fullmatch(normalized(path)):
-        return False
-    return value is False or as_number(value) == -1 or (is_word and word_meaning(value) is False)
+def _leaves(value: Any, path: str = "", depth: int = 5) -> Iterator[tuple[str, Any]]:
+    """Yield the values in a row with their dotted paths, through mappings, lists of them, and lists of one value."""
+    if isinstance(value, Mapping) and depth:
+        for key, item in value.items():
+            yield from _leaves(item, f"{path}.{key}" if path else str(key), depth - 1)
+    elif isinstance(value, list) and depth and value and (len(value) == 1 or isinstance(value[0], Mapping)):
+        for item in value:
+            yield from _leaves(item, path, depth - 1)
+    else:
+        yield path, value

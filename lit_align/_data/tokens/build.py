@@ -214,6 +214,8 @@ class Builder:
         return stretches(unmasked, self.encoder) if unmasked else [Dropped("masked", label_of(example))]
 
     def _why_dropped(self, example: Example) -> Dropped | None:
+        if reason := example.unread:
+            return Dropped(reason)
         if example.is_pair and example.completions[0] == example.completions[1]:
             return Dropped("tie")
         if self.use == "replies" and not example.desirable:
@@ -242,6 +244,8 @@ class Builder:
                 f" The columns are {columns}; data.columns names the one that rates: {{label: NAME}}, "
                 "or score, scores or winner. Replies with no labels suit --model.loss SFT."
             )
+        if any(reason.startswith("unread") for reason in tally.dropped):
+            message += " data.transform can put what is unread into the turn's text, or remove it if it is metadata."
         if "no other reply" in tally.dropped:
             message += " Scored rows make pairs only where they share a prompt. KTO takes them one by one."
         if "too long for the model" in tally.dropped:
