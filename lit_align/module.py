@@ -31,6 +31,7 @@ from lit_align._lightning.patches import mesh, old_package, shipped_callbacks
 from lit_align._lightning.run_state import RunState
 from lit_align._lightning.saved_state import SavedState
 from lit_align._lightning.scoring import Scoring
+from lit_align._lightning.served import ServedWeights
 from lit_align._lightning.trainable_state import TrainableState
 from lit_align._models.lora import as_settings
 from lit_align._models.placement import Placement, keeping_buffers
@@ -183,7 +184,9 @@ class AlignmentModule(L.LightningModule):
         if training:
             self._best = None
             rows = self._objective.baseline.with_partners(self.loss, rows, self._step)
-        scores = name_scores(rows, *scoring.score(rows), batch.extra_names)
+        evaluating = self._trainer is not None and self._trainer.state.stage not in (None, "train")
+        with self._models.as_served(self.policy, trained=self._objective.trained) if evaluating else nullcontext():
+            scores = name_scores(rows, *scoring.score(rows), batch.extra_names)
         if training:
             self._objective.note_training(self.loss, batch, rows.rows, scores)
         return scores
@@ -221,10 +224,10 @@ class AlignmentModule(L.LightningModule):
         if self.policy is None:
             self.configure_model()
         data = getattr(run.prepared_data(self._trainer), "settings", None)
-        with self._trainer.precision_plugin.forward_context() if self._trainer else nullcontext():
-            return chat.reply(
-                self.policy, self._models.placement, self.batch_spec, data, prompts, max_new_tokens, temperature
-            )
+        placement = self._models.placement
+        precision = self._trainer.precision_plugin.forward_context() if self._trainer else nullcontext()
+        with ServedWeights(self.policy, placement.compute_dtype).applied(), precision:
+            return chat.reply(self.policy, placement, self.batch_spec, data, prompts, max_new_tokens, temperature)
 
     # Before the first step
 

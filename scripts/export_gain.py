@@ -1,4 +1,4 @@
-"""Measure how much of a run's validated gain its exports keep, once they are loaded in bfloat16.
+"""Measure how much of the gain in a run's fp32 weights its exports keep, once they are loaded in bfloat16.
 
 Trains with the command line, and scores each folder with transformers' own forward pass.
 """
@@ -21,6 +21,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RUNS = {
     "full": ["--model.learning_rate=5e-6"],
     "lora": ["--model.learning_rate=5e-5", "--model.lora={r: 16}"],
+    "bf16": ["--model.learning_rate=5e-7", "--trainer.precision=bf16-mixed"],  # the rate of dpo_8b_full.yaml
 }
 
 
@@ -29,9 +30,9 @@ def lit_align(*arguments: str) -> None:
 
 
 @torch.no_grad()
-def margin(source: str | Path, split: Split) -> float:
-    """Return the mean of the chosen reply's log-probability less the rejected one's, with bfloat16 weights."""
-    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16).float()  # a CPU is slow in bfloat16
+def margin(source: str | Path, split: Split, dtype: torch.dtype = torch.bfloat16) -> float:
+    """Return the mean of the chosen reply's log-probability less the rejected one's, with weights in `dtype`."""
+    model = AutoModelForCausalLM.from_pretrained(source, dtype=dtype).float()  # a CPU is slow in bfloat16
     total = 0.0
     for row in (split[i] for i in range(len(split))):
         for sign, reply in ((1, row.side("reply")), (-1, row.side("rejected"))):
@@ -74,10 +75,11 @@ def main() -> None:
     for name in names:
         with tempfile.TemporaryDirectory() as root:
             validated, folders = train_and_export(name, Path(root))
-            print(f"{name}: validated gain {validated:.2f} nats on {len(split)} pairs", flush=True)
+            exact = margin(Path(root) / "exact", split, torch.float32) - start
+            print(f"{name}, on {len(split)} pairs: {exact:.2f} nats in fp32, {validated:.2f} validated", flush=True)
             for how, folder in folders.items():
                 gain = margin(folder, split) - start
-                print(f"  {how}: {gain:.2f} nats, {gain / validated:.0%}", flush=True)
+                print(f"  {how}: {gain:.2f} nats, {gain / exact:.0%}", flush=True)
 
 
 if __name__ == "__main__":

@@ -44,16 +44,20 @@ def export_checkpoint(
 def _origin_of_checkpoint(settings: ModelSettings, metadata: dict[str, Any]) -> export.Origin:
     ours, hparams = reading.our_part(metadata), metadata["hyper_parameters"]
     settings.commits.load_state_dict(ours["commits"])
-    # Frozen weights come from the starting model, and those of a model object cannot be compared.
-    if hparams["policy"] and (settings.adapted or settings.has_towers):
+    stored = ours["export"]
+    # The config and the frozen weights come from the starting model, and those of a model object cannot be compared.
+    same_config = stored.get("config") == run_record.config_hash(settings)
+    if hparams["policy"] and (settings.adapted or settings.has_towers or not same_config):
         start = fingerprint(settings.policy, settings.model_kwargs)
         model = {"lora": plain_value(settings.lora), "quantize": settings.quantize}
         reading.check_models(ours, {"fingerprints": {"policy": start}, "model": model})
-    stored = ours["export"]
     settings = dataclasses.replace(settings, processor_kwargs=hparams.get("processor_kwargs"))
     settings = run_record.as_trained(settings, hparams, stored)
+    now = run_record.record(settings, stored["precision"])
+    if stored.get("vocabulary") not in (None, now["vocabulary"]):
+        raise UserError("The checkpoint was trained with another vocabulary. Give the original as model.tokenizer.")
     if stored["chat_template"] is None:  # an earlier release kept only the template's name
-        stored = run_record.record(settings, stored["precision"])
+        stored = now
     return export.Origin(settings, hparams | ours["optimization"] | ours["extent"], stored)
 
 

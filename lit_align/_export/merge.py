@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lit_align._core.errors import UserError
-from lit_align._export.rounding import MAGNITUDES
+from lit_align._export.rounding import MAGNITUDES, rounded, trained_weights
 from lit_align._export.weight_files import Readers, readers_of
 from lit_align._models import lora, sharding, towers
 
@@ -26,13 +26,15 @@ def merged(model: Any, compute_dtype: torch.dtype) -> Merged:
     from peft.tuners.tuners_utils import BaseTunerLayer
     from peft.utils import AuxiliaryTrainingWrapper
 
-    base = _dequantized(model).get_base_model()
+    model = _dequantized(model)
+    base = model.get_base_model()
     layers: dict[str, Any] = {}
     for name, module in base.named_modules():
         if isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper) and not towers.inside(name, list(layers)):
             layers[name] = module
     readers = {name: read for name, read in readers_of(base).items() if not towers.inside(name, list(layers))}
-    merge = lru_cache(1)(partial(_merge, compute_dtype=compute_dtype))
+    trained = {weight: name for name, weight in trained_weights(model).items()}
+    merge = lru_cache(1)(partial(_merge, trained=trained, compute_dtype=compute_dtype))
     names = set()
     for name, layer in layers.items():
         plain = layer.get_base_layer() if isinstance(layer, BaseTunerLayer) else layer.original_module
@@ -74,10 +76,13 @@ def _copied(module: Any) -> Any:
 
 
 @torch.no_grad()
-def _merge(layer: Any, compute_dtype: torch.dtype) -> dict[str, Tensor]:
-    layer = _copied(layer)
-    for name, weight in layer.named_parameters():
-        if MAGNITUDES not in name:
+def _merge(source: Any, trained: dict[Tensor, str], compute_dtype: torch.dtype) -> dict[str, Tensor]:
+    """Return a layer's merged weights, from its own as validation rounded them. `trained` names those that train."""
+    layer = _copied(source)
+    for original, (name, weight) in zip(source.parameters(), layer.named_parameters(), strict=True):
+        if original in trained:
+            weight.data = rounded(trained[original], weight, compute_dtype)
+        elif MAGNITUDES not in name:
             weight.data = weight.data.to(compute_dtype)
     layer.float()
     if hasattr(layer, "unload_and_optionally_merge_module"):

@@ -8,6 +8,8 @@ from dataclasses import replace
 from typing import Any
 
 from lit_align._core.errors import UserError
+from lit_align._core.identity import hash_of
+from lit_align._models.load import find_file, is_name
 from lit_align._models.settings import ModelSettings
 
 # transformers passes these to every template, as null when the caller gives none.
@@ -15,12 +17,19 @@ _ALWAYS_PASSED = ("tools", "documents")
 
 
 def record(settings: ModelSettings, precision: str) -> dict[str, Any]:
-    """Return the precision that the model is judged in, and the chat template that its export must have."""
-    template = None
+    """Return the precision that the model is judged in, and the template and vocabulary that its export must have."""
+    template = vocabulary = None
     with suppress(UserError):  # a model that trains on a user's own token ids may have no tokenizer
         template = _with_defaults(settings.loaded_tokenizer.chat_template, settings.chat_template_kwargs or {})
+        vocabulary = hash_of(settings.loaded_tokenizer.get_vocab())
     is_file = settings.chat_template is not None and os.path.isfile(settings.chat_template)
-    return {"precision": precision, "chat_template": template, "template_is_file": is_file}
+    return {"precision": precision, "chat_template": template, "template_is_file": is_file, "vocabulary": vocabulary}
+
+
+def config_hash(settings: ModelSettings) -> str | None:
+    """Return a hash of the starting model's config.json, or None for a model object or an adapter."""
+    file = is_name(settings.policy) and find_file(settings.policy, "config.json", settings.model_kwargs)
+    return hash_of(json.loads(file.read_bytes())) if file else None
 
 
 def as_trained(settings: ModelSettings, hparams: Mapping[str, Any], stored: Mapping[str, Any]) -> ModelSettings:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from lit_align._core.patching import patched
 from lit_align._core.remote import shown
-from lit_align._export.rounding import MAGNITUDES, rounded
+from lit_align._export.rounding import kept_in_fp32, rounded, trained_weights
 from lit_align._models import lora, sharding, towers
 
 # Weights by name, each read when it is called. Tied weights share one reader.
@@ -54,13 +54,13 @@ def layers(readers: Readers, convert: Callable[[str, Tensor], Tensor]) -> Iterat
 def on_host(
     model: nn.Module, dtype: torch.dtype, compute_dtype: torch.dtype, merged: Container[str]
 ) -> Callable[[str, Tensor], Tensor]:
-    """Return a function that copies a weight to the host, in `dtype`, as the forward pass saw it.
+    """Return a function that copies a weight to the host, in `dtype`, as validation saw it.
 
-    A forward pass in half precision rounds each weight to nearest, so that is the model that was judged. It never saw
-    a tower or the `merged` weights. Buffers, and weights that the model keeps in fp32, are not cast.
+    Validation in half precision rounds a weight that trains stochastically, and a frozen one to nearest. It never saw a
+    tower or the `merged` weights. Buffers, and weights that the model keeps in fp32, are not cast.
     """
-    kept = [MAGNITUDES, *(name for name, _ in model.named_buffers())]
-    kept += getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    kept = [*kept_in_fp32(model), *(name for name, _ in model.named_buffers())]
+    trained = trained_weights(model)
     unused = towers.names(model)
 
     def convert(name: str, tensor: Tensor) -> Tensor:
@@ -68,8 +68,8 @@ def on_host(
             # A copy: ZeRO's parameters are views of one buffer, which safetensors takes for tied weights.
             return tensor.to("cpu", copy=True).contiguous()
         if name not in merged and not towers.inside(name, unused):
-            tensor = tensor.to(compute_dtype)
-        return rounded(name, tensor, dtype)
+            tensor = rounded(name, tensor, compute_dtype) if name in trained else tensor.to(compute_dtype)
+        return rounded(name, tensor, dtype).cpu()
 
     return convert
 

@@ -23,6 +23,7 @@ from lit_align._lightning.patches.mesh import give_each_rank_its_own_rows
 from lit_align._lightning.patches.saving import make_safe
 from lit_align._lightning.saved_state import SavedState
 from lit_align._lightning.scoring import Scoring
+from lit_align._lightning.served import ServedUnderDeepSpeed
 from lit_align._lightning.signals import StopOnSignal
 from lit_align._lightning.uploads import Uploads
 from lit_align._objective.objective import Objective
@@ -68,6 +69,11 @@ class _LifeCycle(L.Callback):
         self.parts.start_scoring()
 
     on_train_start = on_validation_start = on_test_start = on_predict_start = _start
+
+    def on_validation_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        self.parts.models.forget_served()
+
+    on_test_end = on_predict_end = on_validation_end
 
 
 class _Held(_LifeCycle):
@@ -141,9 +147,11 @@ def install(trainer: L.Trainer, parts: Parts) -> None:
     others = [
         callback
         for callback in callbacks_of(trainer)
-        if not isinstance(callback, StepMonitor | EvaluationLog | StopOnSignal | Uploads)
+        if not isinstance(callback, StepMonitor | EvaluationLog | StopOnSignal | Uploads | ServedUnderDeepSpeed)
         and not (isinstance(callback, _LifeCycle) and callback.module not in present)
     ]
+    if strategy:
+        others.append(ServedUnderDeepSpeed(module))
     parts.begin_run()  # Lightning's call of `setup` has gone by
     if trainer.lightning_module is not module:
         set_callbacks(trainer, [*others, _Held(parts)])

@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,7 +18,10 @@ from lit_align._core.errors import UserError
 from lit_align._core.plain_values import plain_value
 from lit_align._core.ranks import gather_ranks, patient_group
 from lit_align._export.config_files import ModelSource
+from lit_align._export.rounding import HALF, rounded, trained_weights
+from lit_align._export.run_record import config_hash
 from lit_align._lightning.scoring import Scoring
+from lit_align._lightning.served import ServedWeights
 from lit_align._models import lora_checks, precision, sharding
 from lit_align._models.build import build_policy, build_reference
 from lit_align._models.fingerprint import fingerprint, model_files
@@ -44,6 +48,8 @@ class Models:
         self._checkpoint: tuple[Path, bool | None] | None = None  # to take the weights from, and its `weights_only`
         self._untouched = False  # the policy was loaded for this run, and no weights were put into it
         self._from_checkpoint = False  # at some time, a checkpoint's weights were put into the policy
+        self._served: ServedWeights | None = None  # during an evaluation
+        self.config_hash: str | None = None  # of the starting policy's config.json
 
     def download(self, placement: Placement) -> None:
         """Fetch the files of both models, and those that an export will copy."""
@@ -68,6 +74,18 @@ class Models:
     def begin_run(self) -> None:
         """Note that a policy which is already loaded may have been changed since."""
         self._untouched = False
+        self._served = None
+
+    def as_served(self, policy: nn.Module, *, trained: bool) -> AbstractContextManager[None]:
+        """Give the policy its export's weights for one pass. An untrained one stays equal to its reference."""
+        if not (trained or self._from_checkpoint):
+            return nullcontext()
+        self._served = self._served or ServedWeights(policy, self.placement.compute_dtype)
+        return self._served.applied()
+
+    def forget_served(self) -> None:
+        """Free the rounded weights, which the next step would leave out of date."""
+        self._served = None
 
     def prepare(self, placement: Placement) -> None:
         """Take the placement of the next run, or refuse one that the loaded models cannot honour."""
@@ -83,6 +101,7 @@ class Models:
         if not self._loaded_as:
             start = _fingerprint(settings.policy, settings.model_kwargs, placement)
             self._fingerprints = {"policy": start, "reference": start}
+            self.config_hash = config_hash(settings)
             if settings.reference is not None and self.reference.needed:
                 self._fingerprints["reference"] = _fingerprint(settings.reference, settings.reference_kwargs, placement)
         self.reference.prepare(placement, self._fingerprints["reference"])
@@ -115,7 +134,11 @@ class Models:
         if self._checkpoint:
             self.note_loaded_weights()
             reading.check_models(reading.our_part(reading.read_metadata(*self._checkpoint)), self.identity())
-            sharding.load_weights(policy, reading.read_policy(*self._checkpoint))
+            readers = sharding.matched(policy, reading.read_policy(*self._checkpoint))
+            sharding.load_weights(policy, readers)
+            for name, weight in trained_weights(policy).items():
+                if weight.dtype in HALF and name in readers:
+                    sharding.copy_into(weight, rounded(name, readers[name](), weight.dtype))
         return policy
 
     def _place(self, model: nn.Module) -> None:

@@ -69,7 +69,7 @@ class SavedState:
         """Return the precision and the chat template that made today's weights."""
         if self._export and not self._objective.trained:
             return self._export
-        return record(self._models.settings, self._models.placement.precision)
+        return record(self._models.settings, self._models.placement.precision) | {"config": self._models.config_hash}
 
     def for_card(self, hparams: Mapping[str, Any]) -> dict[str, Any]:
         return self.settings(hparams) | (self._optimization.description or self._optimized_with) | self._extent

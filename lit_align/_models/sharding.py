@@ -1,5 +1,6 @@
 """Models spread over ranks by ZeRO-3 or FSDP2: loading one without a full copy per rank, and reading one whole."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -75,6 +76,15 @@ def whole(tensor: Any) -> Tensor:
         return tensor.detach()
     with gathered(tensor):
         return tensor.detach().clone()
+
+
+def fsdp_piece(weight: Any) -> tuple[Tensor, int]:
+    """Return what this rank stores of a weight, and where that starts in the whole. A plain weight is one piece."""
+    if not hasattr(weight, "to_local"):
+        return weight.detach(), 0
+    rows = math.ceil(len(weight) / weight.device_mesh.size())
+    with torch.inference_mode(False):
+        return weight.detach().to_local(), weight.device_mesh.get_local_rank() * rows * math.prod(weight.shape[1:])
 
 
 def size(parameter: Tensor) -> int:

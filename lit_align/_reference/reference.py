@@ -1,15 +1,18 @@
 """The reference's scores: from its table, its cache or its model, whichever has them first."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor, nn
 
 from lit_align._checkpoint.format import TableState
 from lit_align._core.batch import Batch, PreparedData, Request, Rows, Side
+from lit_align._core.errors import UserError
 from lit_align._core.secrets import without_secrets
-from lit_align._models import sharding
-from lit_align._models.load import is_name
+from lit_align._models import sharding, vocabulary
+from lit_align._models.load import is_name, load_config
 from lit_align._models.placement import Placement
 from lit_align._models.settings import ModelSettings
 from lit_align._reference.cache import ScoreCache
@@ -140,12 +143,25 @@ class Reference:
     def _cache(self, split: Rows) -> ScoreCache:
         return ScoreCache(self._table(split.fingerprint, len(split)), split, self._rests_on(), self._placement)
 
+    @cached_property
+    def _grown_to(self) -> int | None:
+        """The size that the tokenizer makes the reference's vocabulary grow to, if it does."""
+        settings = self._settings
+        with suppress(UserError):  # a user's own loader needs no tokenizer
+            config = load_config(settings.reference_source, **settings.reference_kwargs)
+            return vocabulary.rows_needed(settings.loaded_tokenizer, config)
+        return None
+
     def _rests_on(self) -> list[Any]:
         """Return all that decides a reply's score, beside its tokens."""
         settings, placement = self._settings, self._placement
         options = {key: value for key, value in without_secrets(settings.given_kwargs).items() if key != "cache_dir"}
         if settings.quantize == "8bit":  # earlier releases scored with another threshold
             options["llm_int8_threshold"] = 0.0
+        if self._grown_to:  # each new row takes a share of every token's probability
+            options["vocab_size"] = self._grown_to
+        if settings.processor_kwargs:
+            options["processor_kwargs"] = settings.processor_kwargs
         weights = placement.weight_dtype(frozen_base=self.inside_policy)
         return [self._fingerprint, placement.precision, weights, settings.quantize, options]
 

@@ -16,9 +16,9 @@ from lit_align._core.errors import UserError
 from lit_align._data.prepare import validation_splits
 from lit_align._data.tokens.split import Split
 from lit_align._export.export import source_dtype
-from lit_align._models import memory
+from lit_align._models import adapters, memory
 from lit_align._models.inference import copy_for_inference, load_for_inference
-from lit_align._models.load import for_base, reading_options
+from lit_align._models.load import for_base, read_adapter, reading_options
 from lit_align._objective.evaluation import summarize
 from lit_align._objective.scores import scores_of_rows
 from lit_align._report import evidence, proof
@@ -112,8 +112,12 @@ class RunEvidence:
         return copy_for_inference(self._start, device, dtype)
 
     def _load_export(self, device: torch.device, dtype: torch.dtype, model_kwargs: dict[str, Any]) -> torch.nn.Module:
-        quantize = self._module.run_state().settings.quantize
-        return load_for_inference(self._export, self._module.tokenizer, device, dtype, quantize, model_kwargs)
+        module, settings = self._module, self._module.run_state().settings
+        if settings.adapted and not getattr(module.policy, "name_or_path", None):  # no files hold the adapter's model
+            model: Any = copy_for_inference(module.policy, device, dtype)
+            adapters.fill(model, read_adapter(model.get_base_model(), self._export, {})[1], self._export)
+            return model
+        return load_for_inference(self._export, module.tokenizer, device, dtype, settings.quantize, model_kwargs)
 
     def _prove(self, found: Evidence, before: Contender, trained: LogpsBySide | None, device: torch.device) -> None:
         """Add what `model/` keeps of the gain when it is loaded in its own dtype, with none of the run's options."""

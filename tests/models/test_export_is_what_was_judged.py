@@ -12,6 +12,7 @@ from lit_align._core.errors import UserError
 from lit_align._export.output_folder import MANIFEST
 from lit_align._export.rounding import rounded
 from lit_align._models.load import load_model
+from lit_align.callbacks import Export, Report
 from lit_align.losses import DPO
 from tests import tiny
 from tests.models.helpers import assert_same_logps, edit, export, export_checkpoint, logps, read, trained, weights
@@ -72,16 +73,76 @@ def test_an_update_below_one_step_of_bfloat16_is_kept(half, tmp_path, lora, prec
     assert share_of_update(start, exact, {name: value.bfloat16() for name, value in exact.items()}) < 0.5
 
 
-@pytest.mark.parametrize("source", ["half", "llama"])
-def test_after_half_precision_the_weights_are_those_that_the_forward_pass_saw(request, tmp_path, source):
-    base = request.getfixturevalue(source)
-    module = fitted(base, tmp_path / "a.ckpt", "bf16-mixed")
+def test_the_shards_of_a_weight_round_as_the_whole_does():
+    weight = torch.randn(7, 5, generator=torch.Generator().manual_seed(0))
+    shards = [rounded("a", weight[:3], torch.bfloat16), rounded("a", weight[3:], torch.bfloat16, start=15)]
+    assert torch.equal(torch.cat(shards), rounded("a", weight, torch.bfloat16))
+
+
+def test_two_roundings_in_a_row_keep_the_mean():
+    twice = rounded("a", rounded("a", torch.full((400, 400), 1 + 2**-13), torch.float16), torch.bfloat16)
+    assert twice.double().mean() - 1 == pytest.approx(2**-13, rel=0.1)
+
+
+def validated(module):
+    (scores,) = module.run_state().validation.values()
+    return scores["reply"]["logp"]
+
+
+@pytest.mark.parametrize("lora", [None, {"r": 2, "modules_to_save": ["lm_head"]}], ids=str)
+def test_half_precision_validates_the_export_and_keeps_the_update(half, tmp_path, lora):
+    def data():
+        return PreferenceDataModule(tiny.pairs(4), val=tiny.pairs(3, seed=1), batch_size=2)
+
+    module = AlignmentModule(half, loss=DPO(), lr_scheduler="constant", learning_rate=3e-5, lora=lora)
+    run = trainer(max_steps=2, precision="bf16-mixed", val_check_interval=1, inference_mode=True)
+    run.fit(module, data())
+    run.save_checkpoint(tmp_path / "a.ckpt")
+    module.generate(["Hi"], max_new_tokens=1)
+    never_validated = fitted(half, tmp_path / "b.ckpt", "bf16-mixed", lora=lora)
+    torch.testing.assert_close(module.policy.state_dict(), never_validated.policy.state_dict(), rtol=0, atol=0)
+
     module.save_pretrained(tmp_path / "saved")
     AlignmentModule.load_from_checkpoint(tmp_path / "a.ckpt").save_pretrained(tmp_path / "loaded")
     export(tmp_path / "exported", "--ckpt_path", tmp_path / "a.ckpt")
-    seen = {name: module.policy.get_parameter(name).bfloat16().to(start.dtype) for name, start in weights(base).items()}
-    for name in ("saved", "loaded", "exported"):
-        torch.testing.assert_close(weights(tmp_path / name), seen, rtol=0, atol=0)
+    for name in ("loaded", "exported"):
+        torch.testing.assert_close(weights(tmp_path / name), weights(tmp_path / "saved"), rtol=0, atol=0)
+    served = AlignmentModule(tmp_path / "saved", loss=DPO())
+    trainer(precision="bf16-mixed").validate(served, data(), verbose=False)
+    assert torch.equal(validated(served), validated(module))
+
+    for name, dtype in (("exact", torch.float32), ("whole", None)):
+        module.save_pretrained(tmp_path / name, dtype=dtype, merge=bool(lora))
+    kept = share_of_update(weights(half), weights(tmp_path / "exact"), weights(tmp_path / "whole"))
+    assert kept == pytest.approx(1, abs=0.15)
+
+
+@pytest.mark.parametrize("changed", ["config", "vocabulary", "weights"])
+def test_a_checkpoint_is_exported_with_the_config_and_vocabulary_that_trained(tmp_path, changed):
+    base = tiny.save(tmp_path / "base")
+    module = fitted(base, tmp_path / "a.ckpt")
+    if changed == "weights":  # the checkpoint replaces them all
+        tiny.save(base, seed=1)
+        export_checkpoint(AlignmentModule(base), tmp_path / "a.ckpt", tmp_path / "out", merge=False)
+        assert_same_logps(load_model(tmp_path / "out"), module.policy)
+        return
+    if changed == "config":
+        edit(base, "config.json", rms_norm_eps=0.1)
+    else:
+        tokenizer = tiny.tokenizer()
+        tokenizer.add_tokens(["<new>"])
+        tokenizer.save_pretrained(base)
+    with pytest.raises(UserError, match=changed):
+        export_checkpoint(AlignmentModule(base), tmp_path / "a.ckpt", tmp_path / "out", merge=False)
+
+
+def test_the_report_judges_an_adapter_on_a_model_that_has_no_name(tmp_path):
+    module = AlignmentModule(tiny.model(), tokenizer=tiny.tokenizer(), loss=DPO(), lora={"r": 2}, learning_rate=1e-2)
+    report = Report(prompts=2, max_new_tokens=2)
+    run = trainer(max_steps=2, default_root_dir=tmp_path, callbacks=[Export(), report])
+    run.fit(module, PreferenceDataModule(tiny.pairs(4), val=tiny.pairs(3, seed=1), batch_size=2))
+    proof = report.result["export"]
+    assert proof["gain"]["value"] == pytest.approx(proof["validated_gain"]["value"], abs=1e-3) != 0
 
 
 def test_an_object_keeps_the_dtype_that_it_was_loaded_in(half, tmp_path):

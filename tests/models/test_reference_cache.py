@@ -31,7 +31,7 @@ def scored(tmp_path, monkeypatch, llama):
     def run(policy=llama, rows=ROWS, data=None, precision="32-true", **options):
         loaded.clear()
         counts.clear()
-        module = AlignmentModule(policy, tokenizer=llama, cache_reference=True, **options)
+        module = AlignmentModule(policy, cache_reference=True, **{"tokenizer": llama} | options)
         (step,) = fit(module, rows, data, max_steps=1, precision=precision)
         assert step["rewards/chosen"] == pytest.approx(0, abs=1e-5 if precision == "32-true" else 0.02)
         assert module.reference is None and (counts or not loaded)
@@ -56,6 +56,12 @@ def test_whatever_changes_a_score_recomputes_them(scored, llama, tmp_path):
     assert scored(chat_template="x" + tiny.CHATML) == ALL
     assert scored(data={"max_length": 42}) > 0
     assert scored(rows=[*ROWS[:-1], ROWS[-1] | {"completion": "other"}]) == 2  # as a reply, and as a partner
+
+
+def test_a_grown_vocabulary_recomputes_them(scored, tmp_path):
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens([f"<new{number}>" for number in range(8)])
+    assert [scored(tokenizer=tokenizer) for _ in range(2)] == [ALL, 0]
 
 
 def test_a_change_in_any_shard_recomputes_them(scored, tmp_path):
