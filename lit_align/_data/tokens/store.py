@@ -15,7 +15,7 @@ from lit_align._core import disk
 from lit_align._core.cache import mark_used
 from lit_align._core.disk import cache_folder, prepare_to_write
 
-VERSION = 8  # raise it with any change to the schema, or to what a row is read or tokenized as
+VERSION = 9  # raise it with any change to the schema, or to what a row is read or tokenized as
 
 SCHEMA = pa.schema(
     {
