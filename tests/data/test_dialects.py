@@ -123,7 +123,8 @@ CHAT = [user("Q"), bot("A"), user("R"), bot("B")]
 
 def test_a_rows_label_goes_to_the_reply_that_it_names(tmp_path):
     with open(tmp_path / "log.csv", "w", newline="") as file:
-        csv.writer(file).writerows([["conversation", "index", "flag"], [json.dumps(CHAT), 1, "Dislike"]])
+        header = ["conversation", "index", "value", "flag", "timestamp"]
+        csv.writer(file).writerows([header, [json.dumps(CHAT), 1, "Dislike", "2026-01-02 10:00:00"]])
     first = [row(CHAT[:1], CHAT[1:2], False)]
     assert trl(train(tmp_path / "log.csv", columns={"label": "flag"})) == first
     with_ids = [turn | {"id": f"m{at}"} for at, turn in enumerate(CHAT)]

@@ -10,6 +10,7 @@ from lit_align._data.formats.example import BadRow, quote
 _COLUMNS = ("snapshot", "meta", "data", "chat", "messagesTree")
 _ARGILLA_STATUS = ".responses.status"
 _SHOWN_REASONING = re.compile(r'<details type="reasoning".*?</summary>(.*?)</details>\s*', re.DOTALL)
+_DATE = re.compile(r"\d{4}-\d\d-\d\d")
 _SHOWN_STEP = re.compile(r'<details\s+type="(\w+)"')
 _ON_THE_PAGE = ("statusHistory", "lastSentence", "error", "output")  # shown to the user, or held in `content` too
 
@@ -32,6 +33,8 @@ def rewritten(row: Any) -> tuple[str | None, Any]:
         if messages and isinstance(messages, list) and _at(messages[0], "isCreatedByUser") is not None:
             turns = [turn for message in _flattened(messages) for turn in _librechat_turns(message)]
             return "LibreChat", _replaced(row, (name,), {"messages": turns})
+    if row.keys() >= {"conversation", "index", "value", "flag"} and _DATE.match(str(row["flag"])):
+        return None, _replaced(row, (), {"flag": row["value"]})  # Gradio writes four cells under its five names
     return None, _without_withdrawn_votes(row)
 
 
