@@ -10,7 +10,7 @@ PRIVATE = {
     "lightning.pytorch.loops.fit_loop._FitLoop": "_restarting _combined_loader _results _can_stop_early setup_data "
     "on_iteration_done on_run_start on_advance_start advance on_advance_end on_run_end epoch_progress max_batches",
     "lightning.pytorch.loops.training_epoch_loop._TrainingEpochLoop": "_batches_that_stepped _skip_next_val "
-    "_should_check_val_fx update_lr_schedulers batch_progress on_advance_end reset",
+    "_should_accumulate _should_check_val_fx update_lr_schedulers batch_progress on_advance_end reset",
     "lightning.pytorch.Trainer": "_logger_connector",
     "lightning.pytorch.trainer.connectors.logger_connector._LoggerConnector": "update_train_step_metrics",
     "lightning.pytorch.LightningModule": "_trainer _compiler_ctx _set_hparams _to_hparams_dict _log_hyperparams",

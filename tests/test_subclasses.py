@@ -170,6 +170,33 @@ def test_a_host_resumes_with_the_running_mean_and_checks_the_models(llama, tmp_p
         train(6, tiny.save(tmp_path / "other", seed=1), tmp_path / "3.ckpt")
 
 
+class Delegating(Host):
+    def __init__(self, policy, second=None):
+        super().__init__(policy)
+        self.second = second
+
+    def configure_model(self):
+        for module in self.children():
+            module.configure_model()
+
+    def validation_step(self, batch, batch_idx):
+        for module in self.children():
+            module.validation_step(batch, batch_idx)
+
+
+def test_a_host_that_delegates_validation_logs_what_the_module_alone_does(llama, tmp_path):
+    def validated(module):
+        data = PreferenceDataModule(val=tiny.thumbs(5, 4), batch_size=2)
+        return trainer().validate(module, data, verbose=False)[0]
+
+    other = tiny.save(tmp_path, seed=1)
+    first, second = (validated(AlignmentModule(policy, loss=BCO(0.5))) for policy in (llama, other))
+    assert "val/loss" in first and validated(Delegating(llama)) == first
+    both = validated(Delegating(llama, AlignmentModule(other, loss=BCO(0.5))))
+    for attribute, expected in (("align", first), ("second", second)):
+        assert {name: both[name.replace("val", f"val/{attribute}", 1)] for name in expected} == expected
+
+
 def test_overfit_batches_repeats_one_batch(llama):
     module = AlignmentModule(llama, loss=DPO(), **SGD | {"learning_rate": 0})
     steps = fit(module, PAIRS, {"batch_size": 2, "val": PAIRS}, max_epochs=3, overfit_batches=1)

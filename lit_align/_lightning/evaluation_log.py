@@ -7,7 +7,7 @@ import lightning as L
 from lightning.pytorch.utilities import rank_zero_warn
 from torch.utils.data import DistributedSampler
 
-from lit_align._lightning.order import Slot
+from lit_align._lightning.order import Slot, callbacks_of
 from lit_align._objective.evaluation import summarize
 from lit_align._objective.objective import Objective
 from lit_align._objective.scores import BatchScores, joined
@@ -19,8 +19,9 @@ class EvaluationLog(L.Callback):
 
     slot = Slot.LOG
 
-    def __init__(self, objective: Objective, loss: Loss) -> None:
-        self._objective, self._loss = objective, loss
+    def __init__(self, module: Any, objective: Objective) -> None:
+        self.module, self._objective = module, objective
+        self._loss: Loss = module.loss
 
     def on_validation_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self._objective.evaluations.begin()
@@ -34,6 +35,9 @@ class EvaluationLog(L.Callback):
         self._finish(trainer, pl_module, "test", trainer.test_dataloaders)
 
     def _finish(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str, loaders: Any) -> None:
+        logs = [callback for callback in callbacks_of(trainer) if isinstance(callback, EvaluationLog)]
+        if len(logs) > 1 and self.module is not pl_module:  # a host holds several modules
+            stage += "/" + next(name for name, held in pl_module.named_modules() if held is self.module)
         sets = []
         for number, (name, loader) in enumerate(_by_name(loaders).items()):
             evaluation = self._objective.evaluations[number]

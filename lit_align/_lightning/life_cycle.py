@@ -97,31 +97,20 @@ class _Trained(_LifeCycle):
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         _require_equal_batches(trainer, trainer.num_training_batches, "training")
-        if deepspeed.strategy_of(trainer) and trainer.num_training_batches % trainer.accumulate_grad_batches > 0:
-            _refuse_short_step(trainer)
         self.parts.optimization.apply_rate(trainer, self.module.learning_rate, self.parts.saved_state.take_rates())
         self._start(trainer, pl_module)
         data = run.prepared_data(trainer)
         if data and trainer.strategy.root_device.type in rehearsal.DEVICES and (rows := data.largest_pass()):
             rehearsal.rehearse(trainer, self.parts.start_scoring(), rows)
 
+    def on_train_batch_start(self, trainer: L.Trainer, *_: Any, **__: Any) -> None:
+        deepspeed.end_step_with_epoch(trainer)
+
     def on_validation_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         if trainer.state.fn == "fit" or self.parts.models.placement.sharded:
             batches = trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
             _require_equal_batches(trainer, sum(batches), "validation")
         self._start(trainer, pl_module)
-
-
-def _refuse_short_step(trainer: L.Trainer) -> None:
-    """Refuse a run that reaches the end of an epoch whose last step is short."""
-    whole_steps = trainer.num_training_batches // trainer.accumulate_grad_batches
-    if getattr(trainer, "fast_dev_run", False) or 0 <= trainer.max_steps <= whole_steps:
-        return
-    raise UserError(
-        f"An epoch has {trainer.num_training_batches} batches, so its last step is short. DeepSpeed would carry that "
-        "step into the next epoch, and can lose its gradients. Set trainer.limit_train_batches to a multiple of "
-        f"accumulate_grad_batches={trainer.accumulate_grad_batches}."
-    )
 
 
 def _require_equal_batches(trainer: L.Trainer, batches: float, what: str) -> None:
@@ -147,16 +136,16 @@ def install(trainer: L.Trainer, parts: Parts) -> None:
     others = [
         callback
         for callback in callbacks_of(trainer)
-        if not isinstance(callback, StepMonitor | EvaluationLog | StopOnSignal | Uploads | ServedUnderDeepSpeed)
-        and not (isinstance(callback, _LifeCycle) and callback.module not in present)
+        if not isinstance(callback, StepMonitor | StopOnSignal | Uploads | ServedUnderDeepSpeed)
+        and not (isinstance(callback, _LifeCycle | EvaluationLog) and callback.module not in present)
     ]
     if strategy:
         others.append(ServedUnderDeepSpeed(module))
     parts.begin_run()  # Lightning's call of `setup` has gone by
     if trainer.lightning_module is not module:
-        set_callbacks(trainer, [*others, _Held(parts)])
+        set_callbacks(trainer, [*others, _Held(parts), EvaluationLog(module, parts.objective)])
         return
-    logs = [StepMonitor(parts.objective, parts.module.loss), EvaluationLog(parts.objective, parts.module.loss)]
+    logs = [StepMonitor(parts.objective, parts.module.loss), EvaluationLog(module, parts.objective)]
     set_callbacks(trainer, [*others, _Trained(parts), *logs, StopOnSignal(), Uploads()])
     make_safe(trainer, parts.saved_state)
     give_each_rank_its_own_rows(trainer)

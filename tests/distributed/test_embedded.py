@@ -39,14 +39,17 @@ def test_a_module_that_was_loaded_before_fit_equals_one_process(two_ranks, llama
 
 
 class Own(L.LightningDataModule):
-    """Lightning spreads these rows over the ranks, and repeats one of the five validation rows."""
+    """Lightning spreads these rows over the ranks, and repeats one of the five validation rows.
+
+    An epoch's five batches do not fill its last step.
+    """
 
     def __init__(self, batch_size):
         super().__init__()
         self.batch_size = batch_size
 
     def train_dataloader(self):
-        rows, sampler = tiny.token_pairs(14), None
+        rows, sampler = tiny.token_pairs(18), None
         if self.trainer.world_size > 1:
             sampler = torch.utils.data.DistributedSampler(rows, shuffle=False)
         return DataLoader(rows, self.batch_size, sampler=sampler, collate_fn=collate)
@@ -58,10 +61,11 @@ class Own(L.LightningDataModule):
 def with_own_data(llama, folder, strategy):
     module, trainer = sgd_module(llama, loss=DPO()), stock_trainer(strategy, accumulate_grad_batches=2)
     trainer.fit(module, Own(4 // trainer.world_size))
+    assert trainer.global_step == 6
     return outcome(trainer, module, folder)
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "zero2", "zero3", "fsdp2"])
+@pytest.mark.parametrize("strategy", ["ddp", "zero1", "zero2", "zero3", "fsdp2"])
 def test_dpo_on_a_users_loader_equals_one_process(two_ranks, llama, tmp_path, strategy):
     expected = with_own_data(llama, tmp_path / "one", "auto")
     assert (expected[1]["val/a/count/chosen"], expected[1]["val/count/chosen"]) == (5, 6)

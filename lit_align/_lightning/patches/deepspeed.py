@@ -10,6 +10,7 @@ import torch
 from lightning.pytorch.strategies import DeepSpeedStrategy
 
 from lit_align._core.errors import UserError
+from lit_align._lightning.patches.fit_loop import closes_step
 
 _FROZEN_SHARDS = "frozen_param_fragments"
 
@@ -84,3 +85,14 @@ def after_engine(strategy: Any) -> None:
         engine.backward = partial(engine.backward, scale_wrt_gas=False)
     if engine.bfloat16_enabled() and hasattr(engine.optimizer, "check_grad_overflow"):
         engine.optimizer.check_grad_overflow = True  # or ZeRO 1 and 2 would apply a NaN gradient
+
+
+def end_step_with_epoch(trainer: L.Trainer) -> None:
+    """Have an epoch's last batch end its step, however short, as under other strategies. Call it before each batch.
+
+    DeepSpeed would carry that step into the next epoch, and can lose its gradients.
+    """
+    strategy = strategy_of(trainer)
+    if strategy and trainer.num_training_batches % trainer.accumulate_grad_batches != 0:  # also of an unknown length
+        strategy.deepspeed_engine.set_gradient_accumulation_boundary(closes_step(trainer))
+        vars(trainer.fit_loop.epoch_loop)["_should_accumulate"] = lambda: not closes_step(trainer)

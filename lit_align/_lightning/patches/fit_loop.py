@@ -22,7 +22,7 @@ def closes_step(trainer: L.Trainer) -> bool:
     """Whether the current micro-step ends an optimizer step."""
     done = trainer.fit_loop.batch_idx + 1
     last = trainer.is_last_batch or done == trainer.num_training_batches
-    return done % trainer.accumulate_grad_batches == 0 or (last and not trainer.strategy.handles_gradient_accumulation)
+    return done % trainer.accumulate_grad_batches == 0 or last
 
 
 def stopped_early(trainer: L.Trainer) -> bool:
