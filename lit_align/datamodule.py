@@ -68,6 +68,7 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
         group_by_conversation: Likewise for the rated turns of a conversation.
         rating_covers: What a turn's rating is for: that turn, or the whole exchange with its tool calls.
         chat_format: Whether plain prompts go through the chat template.
+        image_root: The folder inside which a row's image must lie. By default the data file's.
         num_workers: DataLoader workers.
         spec: A module's `batch_spec`. By default, that of the module being trained.
     """
@@ -104,6 +105,7 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
         extra_columns: list[str] | None = None,
         rating_covers: Literal["turn", "exchange"] = "turn",
         group_by_conversation: bool = False,
+        image_root: str | None = None,
     ) -> None:
         super().__init__()
         rows = BATCH_SIZE if batch_size is None else batch_size
@@ -135,6 +137,7 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
             min_gap=min_gap,
             duplicates=duplicates,
             encoding=encoding,
+            image_root=image_root,
             unrated=unrated,
             slice_by=slice_by,
             hold_out_by=hold_out_by,

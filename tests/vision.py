@@ -3,8 +3,7 @@
 import io
 from contextlib import contextmanager
 from importlib import import_module
-from importlib.util import find_spec
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import numpy as np
 import torch
@@ -51,10 +50,9 @@ def _tokenizer(name):
 
 
 def processor(name):
-    """Without torchvision it lacks the part for videos, and cannot be saved."""
+    """It lacks the part for videos."""
     tokenizer = _tokenizer(name)
     options = {"tokenizer": tokenizer, "chat_template": tokenizer.chat_template}
-    videos = find_spec("torchvision")
     if name == "smolvlm":
         sizes = {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 16}}
         images = _class("idefics3.image_processing_pil_idefics3", "Idefics3ImageProcessorPil")(**sizes)
@@ -71,11 +69,11 @@ def processor(name):
         if name == "gemma4":
             sizes = {"patch_size": 2, "max_soft_tokens": 70, "pooling_kernel_size": 3}
             images = _class("gemma4.image_processing_pil_gemma4", "Gemma4ImageProcessorPil")(**sizes)
-            options["video_processor"] = videos and transformers.Gemma4VideoProcessor()
+            options["video_processor"] = None
             return transformers.Gemma4Processor(transformers.Gemma4AudioFeatureExtractor(), images, **options)
         sizes = {"patch_size": 2, "size": {"shortest_edge": 16, "longest_edge": 400}}
         images = _class("qwen2_vl.image_processing_pil_qwen2_vl", "Qwen2VLImageProcessorPil")(**sizes)
-        options["video_processor"] = videos and transformers.Qwen2VLVideoProcessor()
+        options["video_processor"] = None
         whole = transformers.Qwen2_5_VLProcessor if name == "qwen2_5_vl" else transformers.Qwen3VLProcessor
         return whole(images, **options)
 
@@ -102,23 +100,24 @@ def model(name):
 def save(folder, name="smolvlm"):
     model(name).save_pretrained(folder)
     whole = processor(name)
-    (whole.tokenizer if _stands_in(name) else whole).save_pretrained(folder)
+    if name in NEED_TORCHVISION:  # a processor that lacks its part for videos cannot be saved whole
+        whole.tokenizer.save_pretrained(folder)
+        whole.image_processor.save_pretrained(folder)
+    else:
+        whole.save_pretrained(folder)
     return str(folder)
 
 
-def _stands_in(name):
-    return name in NEED_TORCHVISION and not find_spec("torchvision")
-
-
 @contextmanager
-def loadable(name, folder):
-    """Yield the processor that `AutoProcessor` gives for the folder, or gives while this is open."""
-    if not _stands_in(name):
-        yield transformers.AutoProcessor.from_pretrained(folder)
-        return
-    whole = processor(name)
-    with patch.object(transformers.AutoProcessor, "from_pretrained", return_value=whole):
-        yield whole
+def without_videos():
+    """Let `AutoProcessor` load the real processors without torchvision, which only their part for videos needs."""
+    videos = Mock(**{"from_pretrained.return_value": None})
+    with (
+        patch.object(transformers.ProcessorMixin, "check_argument_for_proper_class"),
+        patch("transformers.models.auto.video_processing_auto.AutoVideoProcessor", videos),
+        patch.object(transformers, "AutoVideoProcessor", videos),
+    ):
+        yield
 
 
 def pairs(folder, count, without=()):

@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
 from pathlib import Path
@@ -17,12 +18,27 @@ from lit_align._core.errors import UserError
 
 MARK = re.compile("\ufdd4([0-9a-f]{32})\ufdd5")  # Unicode reserves these characters for a program's own use
 INSTALL = "Run: pip install 'lit-align[images]'"
+# Text that spells a mark gets `control_tokens.GUARD` behind its first character, which the tokenizer takes out again.
+_SPELLED = "\ufdd4\ufdd0\ufdd1"
+# Qwen's older names for the keys of `size`. Where a processor's file has them, they win.
+PIXEL_LIMITS = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
 _THUMBNAIL = (192, 192)
+_LOSSLESS_PIXELS = 2_000_000  # a larger image is sent as a JPEG
+_SENT_BYTES = 10_000_000  # a larger file is too much for many servers
+
+
+class UnusableImage(Exception):
+    """Why a model's processor cannot take one image."""
 
 
 def mark_of(key: str) -> str:
     """Return the text that stands for an image."""
     return f"\ufdd4{key}\ufdd5"
+
+
+def as_text(text: str) -> str:
+    """Return a user's text so that nothing in it is taken for a mark."""
+    return MARK.sub(lambda found: _SPELLED + found[0][1:], text)
 
 
 def key_of(content: bytes) -> str:
@@ -45,46 +61,82 @@ def store(content: bytes) -> str:
     return key
 
 
-def opened(key: str) -> Any:
-    """Return an image upright and in RGB, as transformers loads one for a chat."""
-    from transformers.image_utils import load_image
+def _file(key: str) -> Any:
+    """Return an image's file as pillow opens it, with no pixel decoded yet."""
+    from PIL import Image
 
     if not path_of(key).is_file():
         raise UserError("An image is gone from the cache, which was pruned while this job ran. Start it again.")
-    return load_image(str(path_of(key)))
+    return Image.open(io.BytesIO(path_of(key).read_bytes()))
+
+
+def opened(key: str) -> Any:
+    """Return an image as a person sees it: upright, in 8-bit RGB, and on white where it is transparent."""
+    from PIL import Image, ImageOps
+
+    image = ImageOps.exif_transpose(_file(key))
+    if image.mode.startswith(("I", "F")):  # one channel of more than 8 bits, which pillow would clip at 255
+        levels = np.nan_to_num(np.asarray(image, np.float32))
+        white = max(levels.max(), 1 if image.mode == "F" else 65535)
+        image = Image.fromarray((levels.clip(0) * (255 / white)).round().astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    image = image.convert("RGB")
+    image.info.clear()  # or saving it would write the file's metadata again
+    return image
+
+
+def _encoded(image: Any, format: str) -> bytes:
+    buffer = io.BytesIO()
+    image.save(buffer, format, quality=95)
+    return buffer.getvalue()
+
+
+def as_seen(key: str) -> bytes:
+    """Return a PNG or JPEG file that shows any program what the model sees. That may be the image's own file."""
+    file = _file(key)
+    is_plain = file.format in ("PNG", "JPEG") and file.mode in ("RGB", "L") and not file.has_transparency_data
+    if is_plain and not file.getexif() and path_of(key).stat().st_size <= _SENT_BYTES:
+        return path_of(key).read_bytes()
+    return _encoded(opened(key), "PNG" if file.width * file.height <= _LOSSLESS_PIXELS else "JPEG")
 
 
 def data_url(key: str, *, thumbnail: bool = False) -> str:
-    """Return an image's own file, or a small JPEG of it, as a data URL."""
-    from PIL import Image
-
-    content = path_of(key).read_bytes()
+    """Return an image as the model sees it, or a small JPEG of that, as a data URL."""
     if thumbnail:
-        image, buffer = opened(key), io.BytesIO()
+        image = opened(key)
         image.thumbnail(_THUMBNAIL)
-        image.save(buffer, "JPEG")
-        content = buffer.getvalue()
-    return f"data:{Image.open(io.BytesIO(content)).get_format_mimetype()};base64,{base64.b64encode(content).decode()}"
+        content = _encoded(image, "JPEG")
+    else:
+        content = as_seen(key)
+    kind = "png" if content.startswith(b"\x89PNG") else "jpeg"
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
 
 
-def as_parts(text: str, part_of: Any) -> list[dict[str, Any]]:
+def as_parts(text: str, part_of: Callable[[str], dict[str, Any]]) -> list[dict[str, Any]]:
     """Return a text as a list of content parts. `part_of` makes an image's part from its key."""
     pieces = enumerate(MARK.split(text))
     return [part_of(piece) if at % 2 else {"type": "text", "text": piece} for at, piece in pieces if piece]
 
 
 def with_parts(prompt: Any, *, inline: bool) -> Any:
-    """Return a prompt whose images are parts of their turns: `inline` as data URLs, or else as paths in the cache."""
+    """Return a text or turns as they leave us. Images become parts: `inline` data URLs, or else paths in the cache."""
 
     def part_of(key: str) -> dict[str, Any]:
         if inline:
             return {"type": "image_url", "image_url": {"url": data_url(key)}}
-        return {"type": "image", "path": str(path_of(key))}
+        return {"type": "image", "path": str(path_of(store(as_seen(key))))}
 
-    if not keys_in(prompt):
-        return prompt
+    def content_of(text: str) -> Any:
+        if not keys_in(text):
+            return text.replace(_SPELLED, "\ufdd4")
+        parts = as_parts(text, part_of)
+        return [part | {"text": content_of(part["text"])} if "text" in part else part for part in parts]
+
+    if isinstance(prompt, str) and not keys_in(prompt):
+        return content_of(prompt)
     turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    return [turn | {"content": as_parts(turn["content"], part_of)} if keys_in([turn]) else turn for turn in turns]
+    return [turn | {"content": content_of(turn["content"])} for turn in turns]
 
 
 def keys_in(prompt: Any) -> list[str]:
@@ -122,7 +174,12 @@ class Vision:
     def inputs(self, keys: list[str]) -> dict[str, Any]:
         """Return what the processor makes of a text that holds only these images."""
         text, images = self.placeholder * len(keys), [opened(key) for key in keys]
-        return dict(_processor(self)(text=[text], images=[images], add_special_tokens=False, return_tensors="pt"))
+        processor = _processor(self)
+        try:
+            return dict(processor(text=[text], images=[images], add_special_tokens=False, return_tensors="pt"))
+        except ValueError as error:
+            width, height = images[0].size
+            raise UnusableImage(f"the processor refuses an image of {width} by {height} pixels ({error})") from None
 
     def spelling(self, key: str) -> Spelling:
         """Return the text that takes an image's place. It depends only on the image's size."""
@@ -171,8 +228,9 @@ def _processor(vision: Vision) -> Any:
         ) from None
     if not hasattr(processor, "image_processor"):
         raise UserError(f"'{vision.source}' has no processor for images.")
-    if unknown := [
-        name for name in options if not any(hasattr(part, name) for part in (processor, processor.image_processor))
-    ]:
-        raise UserError(f"model.processor_kwargs sets {unknown[0]}, which the processor does not have.")
+    known = {*dir(processor), *dir(processor.image_processor), *processor.image_processor.valid_kwargs.__annotations__}
+    if unknown := options.keys() - known:
+        raise UserError(f"model.processor_kwargs sets {min(unknown)}, which the processor does not have.")
+    for name in PIXEL_LIMITS:  # the tokenizer got the options too, and would pass these on in a deprecated way
+        processor.tokenizer.init_kwargs.pop(name, None)
     return processor

@@ -71,7 +71,7 @@ def dump(splits: dict[str, Split], path: Path) -> None:
 
 
 def _dumped(split: Split) -> Iterator[str]:
-    return (json.dumps(split.example(index).to_trl(), ensure_ascii=False) for index in range(len(split)))
+    return (json.dumps(split.example(index).to_trl(inline=True), ensure_ascii=False) for index in range(len(split)))
 
 
 def _is_earlier_dump(path: Path, receipt: Path, splits: dict[str, Split]) -> bool:

@@ -17,7 +17,7 @@ from lit_align._core.identity import hash_of
 from lit_align._data.files.sources import Source
 from lit_align._data.formats.limits import MAX_SLICES
 from lit_align._data.formats.parser import Parser, Use
-from lit_align._data.formats.pictures import read_file
+from lit_align._data.formats.pictures import path_inside, read_file
 from lit_align._data.formats.whole_source import Learned, ReadAgain
 from lit_align._data.settings import DataSettings
 from lit_align._data.snapshot import Snapshot, Snapshots, reader_of, take_snapshots
@@ -124,7 +124,7 @@ def _load(snapshot: Snapshot, settings: DataSettings, spec: BatchSpec, tokenizer
 
     def load(learned: Learned) -> tuple[TokenTable, dict[str, Any]]:
         try:
-            return load_or_build(key, source.name, partial(build, learned), partial(_has_its_images, source))
+            return load_or_build(key, source.name, partial(build, learned), partial(_has_its_images, source, settings))
         except ReadAgain as again:
             return load(again.learned)
 
@@ -174,10 +174,11 @@ def _load(snapshot: Snapshot, settings: DataSettings, spec: BatchSpec, tokenizer
     )
 
 
-def _has_its_images(source: Source, counts: dict[str, Any]) -> bool:
+def _has_its_images(source: Source, settings: DataSettings, counts: dict[str, Any]) -> bool:
     """Return whether the files that cached rows name are unchanged, and their images still stored."""
     for file, name, key in counts["image_files"]:
-        content = read_file(source.folder_of(file), name)
+        path = path_inside(settings.image_root, source.folder_of(file), name)
+        content = path and read_file(path)
         if (content and images.key_of(content)) != key:
             return False
     for key in counts["images"]:

@@ -44,6 +44,7 @@ class DataSettings:
     hold_out_by: str | None = None
     hold_out_latest: str | None = None
     extra_columns: Sequence[str] | None = None
+    image_root: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("hold_out_by", "hold_out_latest"):

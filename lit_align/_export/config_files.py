@@ -15,6 +15,7 @@ from lit_align._core.errors import UserError
 from lit_align._core.remote import StoreError
 from lit_align._models import hub, load
 from lit_align._models.tokenizer import end_tokens
+from lit_align._models.vision import over_pixel_limits
 
 _PROCESSOR = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
 # These say which tokens there are, beside tokenizer.json and its config. A change of tokens would leave them stale.
@@ -58,18 +59,25 @@ class ModelSource(NamedTuple):
         return [shutil.copyfile(path, folder / name) for name, path in found.items()]
 
 
-def write_processor(folder: Path, source: ModelSource, trained_with: dict[str, Any] | None) -> None:
-    """Copy the processor's files, with `model.processor_kwargs` written in, so that a server reads images alike."""
+def write_processor(folder: Path, source: ModelSource, trained_with: dict[str, Any] | None, tokenizer: Any) -> None:
+    """Copy the processor's files, with `model.processor_kwargs` written in, so that a server reads images alike.
+
+    The tokenizer's files must have been written.
+    """
+    options = trained_with or {}
     for path in source.copy(_PROCESSOR, folder):
-        if trained_with and path.name == "preprocessor_config.json":
-            _update(path, _read(path) | trained_with)
-        elif trained_with and path.name == "processor_config.json":
-            stored = _read(path)
-            own = {name: value for name, value in trained_with.items() if name in stored}
-            nested = (
-                {"image_processor": stored["image_processor"] | trained_with} if "image_processor" in stored else {}
-            )
-            _update(path, stored | own | nested)
+        stored = _read(path)
+        if path.name == "preprocessor_config.json":
+            stored |= over_pixel_limits(options, stored)
+        elif path.name == "processor_config.json":
+            own = options | {"chat_template": tokenizer.chat_template}
+            stored |= {name: value for name, value in own.items() if name in stored}
+            if "image_processor" in stored:
+                stored["image_processor"] |= over_pixel_limits(options, stored["image_processor"])
+        _update(path, stored)
+    # Gemma 3's processor overrides these settings of its image processor, unless the tokenizer has them.
+    if cropping := {name: value for name, value in options.items() if "pan_and_scan" in name}:
+        _update(folder / "tokenizer_config.json", _read(folder / "tokenizer_config.json") | cropping)
 
 
 def write_config(folder: Path, config: Any, source: ModelSource, dtype: str, stops: list[int] | None) -> None:

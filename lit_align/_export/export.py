@@ -99,8 +99,8 @@ def _write(folder: Path, model: Any, states: Iterator[State], origin: Origin, dt
             stops = config_files.write_generation_config(staged, model.generation_config, source, tokenizer)
         if not adapter and hasattr(model, "save_pretrained"):
             config_files.write_config(staged, model.config, source, str(dtype).removeprefix("torch."), stops)
-        config_files.write_processor(staged, source, settings.processor_kwargs)
         config_files.write_tokenizer(staged, tokenizer, _source(tokenizer, settings))
+        config_files.write_processor(staged, source, settings.processor_kwargs, tokenizer)
         text = card(settings, origin.trained_with, model.peft_config[model.active_adapter] if adapter else None)
         (staged / output_folder.CARD).write_text(text, encoding="utf-8")
 

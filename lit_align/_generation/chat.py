@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from lit_align._core import images
 from lit_align._core.batch import BatchSpec, Prompt
 from lit_align._core.errors import UserError
 from lit_align._core.patching import patched
@@ -38,7 +39,7 @@ def reply(
     if max_new_tokens < 1 or not temperature >= 0:
         raise UserError("generate needs a max_new_tokens of 1 or more, and a temperature of 0 or more.")
     try:
-        examples = [Example(_read(prompt, spec), ()) for prompt in prompts]
+        examples = [_read(prompt, spec) for prompt in prompts]
     except BadRow as error:
         raise UserError(f"generate cannot read a prompt: {error}.") from None
     settings = DataSettings(chat_format=data.chat_format, day=data.day) if data else DataSettings()
@@ -62,17 +63,17 @@ def reply(
     ]
 
 
-def _read(prompt: Any, spec: BatchSpec) -> Any:
+def _read(prompt: Any, spec: BatchSpec) -> Example:
     """Return a prompt as text or as turns, with its images stored."""
     if isinstance(prompt, str):
-        return prompt
+        return Example(images.as_text(prompt), ())
     fields = Columns(None).pick({"messages": prompt}, Counter())
-    if spec.vision:
-        RowImages(fields, Path(), file=0)
-    turns = read_turns(fields["messages"])
-    if reason := Example(turns, ()).unread:
-        raise BadRow(reason)
-    return turns
+    anywhere = DataSettings(image_root="/")  # the caller's own code names the images, and no log
+    pictures = RowImages(fields, Path(), 0, anywhere, takes_images=bool(spec.vision))
+    example = Example(read_turns(fields["messages"]), ())
+    if example.unread:
+        raise BadRow(example.unread)
+    return pictures.placed_in(example)
 
 
 def generate_in_place(

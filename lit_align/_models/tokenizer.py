@@ -88,9 +88,10 @@ def _load(source: Any, model_kwargs: dict[str, Any]) -> Any:
     name, options = locate(source, reading_options(model_kwargs))
     with explained("tokenizer of", source):
         tokenizer = AutoTokenizer.from_pretrained(name, **options)
-        # Some vision models keep their template with the processor alone.
-        if not tokenizer.chat_template and (file := find_file(source, "chat_template.json", model_kwargs)):
-            tokenizer.chat_template = json.loads(file.read_text(encoding="utf-8")).get("chat_template")
+        # Where a processor has a template of its own, servers use that one. It prefers the last of these files.
+        for file_name in ("chat_template.json", "processor_config.json"):
+            if file := find_file(source, file_name, model_kwargs):
+                tokenizer.chat_template = json.loads(file.read_bytes()).get("chat_template") or tokenizer.chat_template
     if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:  # transformers makes an empty one out of nothing
         raise UserError(f"'{source}' holds no tokenizer. Name one with model.tokenizer.")
     return tokenizer

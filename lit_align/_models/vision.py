@@ -8,7 +8,7 @@ from torch import nn
 
 from lit_align._core.errors import UserError
 from lit_align._core.identity import hash_of_files
-from lit_align._core.images import Vision
+from lit_align._core.images import PIXEL_LIMITS, Vision
 from lit_align._models import load, towers
 
 _FILES = ("preprocessor_config.json", "processor_config.json")
@@ -24,10 +24,19 @@ def vision_of(source: Any, model_kwargs: dict[str, Any], processor_kwargs: dict[
             raise UserError("model.processor_kwargs is for a model that takes images, given by its name or folder.")
         return None
     name, options = load.locate(*load.whole_model(name, load.reading_options(model_kwargs)))
-    files = hash_of_files(filter(None, (load.find_file(name, file, options) for file in _FILES)))
-    return Vision(
-        name, json.dumps(options, default=str), json.dumps(processor_kwargs or {}, sort_keys=True), token, files
-    )
+    files = list(filter(None, (load.find_file(name, file, options) for file in _FILES)))
+    settings = processor_kwargs or {}
+    for file in files:
+        stored = json.loads(file.read_bytes())
+        settings = over_pixel_limits(settings, stored.get("image_processor", stored))
+    loading = json.dumps(options, default=str)
+    return Vision(name, loading, json.dumps(settings, sort_keys=True), token, hash_of_files(files))
+
+
+def over_pixel_limits(settings: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
+    """Return `model.processor_kwargs` with its `size` under the older names too, where a `stored` file has those."""
+    size = settings["size"] if isinstance(settings.get("size"), dict) else {}
+    return {old: size[new] for old, new in PIXEL_LIMITS.items() if old in stored and new in size} | settings
 
 
 def whole_tower(source: Any, model_kwargs: dict[str, Any], device: torch.device, dtype: torch.dtype) -> nn.Module:

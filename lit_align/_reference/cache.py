@@ -21,7 +21,7 @@ from lit_align._core.ranks import from_first_rank, gather_ranks
 from lit_align._models.placement import Placement
 from lit_align._reference.table import ScoreRequests, ScoreTable, key_of
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 STORE_EVERY = 300  # seconds of scoring that a kill can cost
 
 

@@ -10,6 +10,7 @@ import transformers
 from PIL import Image
 
 from lit_align import AlignmentModule
+from lit_align._core.errors import UserError
 from lit_align._data.prepare import prepare
 from lit_align._data.settings import DataSettings
 from lit_align._scoring import Scorer
@@ -28,6 +29,12 @@ PROMPTS = [
     [TALL],
     [LOOK, "nothing"],
 ]
+
+
+@pytest.fixture(autouse=True)
+def without_videos():
+    with vision.without_videos():
+        yield
 
 
 def chat(pieces, wrap=lambda content: content):
@@ -62,24 +69,75 @@ def test_log_probs_gradients_and_replies_are_the_models_own(name, tmp_path):
     if name == "mistral3":
         pytest.importorskip("torchvision", reason="its processor does not import without it")
     folder = vision.save(tmp_path, name)
-    with vision.loadable(name, folder) as processor:
-        module = AlignmentModule(folder, loss=DPO())
-        module.configure_model()
-        model = module.policy
-        rows = [{"prompt": chat(pieces), "chosen": [bot("a cat")], "rejected": [bot("tea")]} for pieces in PROMPTS]
-        split = prepare(DataSettings(rows, val_fraction=0), module.batch_spec)["train"]
-        requests = [(split[at].prompt, reply) for at in range(5) for reply in (split[at].reply, split[at].rejected)]
-        scorer = Scorer.choose(model, torch.device("cpu"), 1)
-        scored = scorer.score(model, requests, [(prompt, split[0].rejected) for prompt, _ in requests[::2]])
-        expected = torch.stack([own_logp(model, processor, p, reply) for p in PROMPTS for reply in ("a cat", "tea")])
+    processor = transformers.AutoProcessor.from_pretrained(folder)
+    module = AlignmentModule(folder, loss=DPO())
+    module.configure_model()
+    model = module.policy
+    rows = [{"prompt": chat(pieces), "chosen": [bot("a cat")], "rejected": [bot("tea")]} for pieces in PROMPTS]
+    split = prepare(DataSettings(rows, val_fraction=0), module.batch_spec)["train"]
+    requests = [(split[at].prompt, reply) for at in range(5) for reply in (split[at].reply, split[at].rejected)]
+    scorer = Scorer.choose(model, torch.device("cpu"), 1)
+    scored = scorer.score(model, requests, [(prompt, split[0].rejected) for prompt, _ in requests[::2]])
+    expected = torch.stack([own_logp(model, processor, p, reply) for p in PROMPTS for reply in ("a cat", "tea")])
 
-        assert abs(expected[0] - expected[2]) > 2e-3, "the image makes no difference"
-        torch.testing.assert_close(scored.main, expected, rtol=0, atol=1e-4)
-        torch.testing.assert_close(scored.detached, expected[1::2], rtol=0, atol=1e-4)
-        torch.testing.assert_close(gradient(model, scored.main), gradient(model, expected), rtol=1e-4, atol=1e-4)
+    assert abs(expected[0] - expected[2]) > 2e-3, "the image makes no difference"
+    torch.testing.assert_close(scored.main, expected, rtol=0, atol=1e-4)
+    torch.testing.assert_close(scored.detached, expected[1::2], rtol=0, atol=1e-4)
+    torch.testing.assert_close(gradient(model, scored.main), gradient(model, expected), rtol=1e-4, atol=1e-4)
 
-        own = model.generate(**own_inputs(processor, PROMPTS[2]), do_sample=False, max_new_tokens=4)[0, -4:]
-        assert module.generate([chat(PROMPTS[2])], max_new_tokens=4) == [processor.tokenizer.decode(own)]
+    own = model.generate(**own_inputs(processor, PROMPTS[2]), do_sample=False, max_new_tokens=4)[0, -4:]
+    assert module.generate([chat(PROMPTS[2])], max_new_tokens=4) == [processor.tokenizer.decode(own)]
+
+
+def first_prompt(module, pieces):
+    rows = [{"prompt": chat(pieces), "chosen": [bot("a cat")], "rejected": [bot("tea")]}]
+    return prepare(DataSettings(rows, val_fraction=0), module.batch_spec)["train"][0].prompt.tokens.tolist()
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "image_tokens"),
+    [
+        ("qwen2_5_vl", {"max_pixels": 100}, 3),  # 24 by 60 pixels become 4 by 12, in tokens of 4 by 4
+        ("qwen2_5_vl", {"size": {"shortest_edge": 16, "longest_edge": 100}}, 3),
+        ("qwen3_vl", {"size": {"longest_edge": 100}}, 3),
+        ("gemma3", {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 8}, 16),  # the image and three crops
+    ],
+    ids=str,
+)
+def test_processor_settings_take_effect_and_the_export_keeps_them(name, settings, image_tokens, tmp_path):
+    folder = vision.save(tmp_path / "base", name)
+    if name.startswith("qwen"):  # as Qwen publishes it
+        file = tmp_path / "base" / "preprocessor_config.json"
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"min_pixels": 16, "max_pixels": 400}))
+    module = AlignmentModule(folder, loss=DPO(), processor_kwargs=settings)
+    trained = first_prompt(module, [TALL])
+    assert trained.count(module.batch_spec.vision.token) == image_tokens
+    single.fit(module, [{"prompt": chat([TALL]), "chosen": [bot("a")], "rejected": [bot("b")]}], max_steps=1)
+    module.save_pretrained(tmp_path / "export")
+    served = transformers.AutoProcessor.from_pretrained(tmp_path / "export")
+    assert own_inputs(served, [TALL])["input_ids"][0].tolist() == trained
+
+
+def test_an_image_that_the_processor_refuses_is_one_malformed_row(tmp_path):
+    spec = AlignmentModule(vision.save(tmp_path, "qwen2_5_vl"), loss=KTO()).batch_spec
+    rows = [{"prompt": "?", "image": i, "completion": "yes", "label": True} for i in (RED, vision.png(0, (900, 2)))]
+    with pytest.raises(UserError, match=r":2: the processor refuses an image of 900 by 2"):
+        prepare(DataSettings(rows, val_fraction=0), spec)
+    assert len(prepare(DataSettings(rows, val_fraction=0, skip_bad_rows=True), spec)["train"]) == 1
+
+
+@pytest.mark.parametrize("file", ["chat_template.json", "processor_config.json"])
+def test_the_processors_template_is_trained_and_exported(file, tmp_path):
+    folder, path = vision.save(tmp_path / "base"), tmp_path / "base" / file
+    template = "Be brief. " + (tmp_path / "base" / "chat_template.jinja").read_text()
+    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | {"chat_template": template}))
+    module = AlignmentModule(folder, loss=DPO())
+    module.configure_model()
+    module.save_pretrained(tmp_path / "export")
+    for model in (folder, tmp_path / "export"):
+        served = transformers.AutoProcessor.from_pretrained(model)
+        assert own_inputs(served, [RED])["input_ids"][0].tolist() == first_prompt(module, [RED])
+    assert served.tokenizer.chat_template == template  # which a server takes for a request with tools
 
 
 @pytest.fixture(scope="module")

@@ -13,6 +13,7 @@ from lit_align._data.formats.cells import ArrowRow
 from lit_align._data.formats.columns import Columns, ids_of, is_id
 from lit_align._data.formats.example import BadRow
 from lit_align._data.formats.exports import is_export_column
+from lit_align._data.formats.pictures import is_image_column
 from lit_align._data.formats.side_columns import SideColumns
 
 SOURCE_ROW = "source_row"  # a column that holds the row from which a prompt was taken
@@ -76,7 +77,8 @@ class Reader:
     def _needs(self, column: str) -> bool:
         if self.transform is not None or self.keeps_raw:
             return True
-        return self.columns.knows(column) or is_id(column) or self.side.reads(column) or is_export_column(column)
+        tests = (self.columns.knows, is_id, self.side.reads, is_export_column, is_image_column)
+        return any(test(column) for test in tests)
 
     def _record(self, origin: RecordOrigin, row: Any) -> Record:
         rows = row if isinstance(row, BadRow) else self._transformed(row)

@@ -112,7 +112,7 @@ def _cause(error: Exception) -> str:
 def _json_lines(file: TextIO) -> Lines:
     for number, line in enumerate(iter(lambda: file.readline(MAX_LINE), ""), 1):
         if len(line) == MAX_LINE:
-            yield number, BadRow(TOO_LARGE)
+            yield number, BadRow(f"{TOO_LARGE} of text, or {MAX_LINE:,} in all; give a large image by its path")
             while line and not line.endswith("\n"):
                 line = file.readline(MAX_LINE)
         elif text := line.lstrip("\ufeff").strip():  # joined files have a BOM each

@@ -84,12 +84,13 @@ class Example(NamedTuple):
         """A pair as its desirable and its undesirable reply."""
         return [self._replace(completions=(reply,), desirable=not at) for at, reply in enumerate(self.completions)]
 
-    def to_trl(self) -> dict[str, Any]:
-        prompt = with_parts(self.prompt, inline=False)
+    def to_trl(self, *, inline: bool = False) -> dict[str, Any]:
+        """Return the example as a row of TRL. Its images are `inline`, or else paths in the cache."""
+        prompt, *replies = (with_parts(text, inline=inline) for text in (self.prompt, *self.completions))
         if self.is_pair:
-            row = {"prompt": prompt, "chosen": self.completions[0], "rejected": self.completions[1]}
+            row = {"prompt": prompt, "chosen": replies[0], "rejected": replies[1]}
         else:
-            row = {"prompt": prompt, "completion": self.completions[0], "label": self.desirable}
+            row = {"prompt": prompt, "completion": replies[0], "label": self.desirable}
         extras = {"tools": self.tools, "chat_template_kwargs": self.template_kwargs}
         return row | {name: value for name, value in extras.items() if value}
 

@@ -40,6 +40,7 @@ class Parser:
         self.use = use
         self.learned = learned
         self.takes_images = takes_images
+        self._settings = settings
         self.trains_unrated = use == "replies" and settings.unrated == "desirable"
         self.covers_exchange = settings.rating_covers == "exchange"
         self.chat = chat  # whether plain text will go through the chat template
@@ -55,7 +56,7 @@ class Parser:
         if product and self.columns.mapping.keys() - {"system", "tools"}:  # the user's own reading goes first
             product, plain_row = None, row
         fields = self.columns.pick(plain_row, self._seen)
-        pictures = RowImages(fields, folder, file) if self.takes_images else None
+        pictures = RowImages(fields, folder, file, self._settings, takes_images=self.takes_images)
         for name in MEDIA:
             if fields.holds_something(name):
                 raise BadRow(
@@ -325,14 +326,13 @@ def _judged(example: Example, verdict: bool | float | None) -> Example | Scored:
     return Scored([example], [verdict], complete=False)
 
 
-def _finished(item: Any, fields: Fields, kwargs: dict[str, Any] | None, pictures: RowImages | None) -> Any:
+def _finished(item: Any, fields: Fields, kwargs: dict[str, Any] | None, pictures: RowImages) -> Any:
     """Return the item with the row's template arguments and images."""
     if isinstance(item, Scored):
         return item._replace(examples=[_finished(example, fields, kwargs, pictures) for example in item.examples])
     if isinstance(item, Dropped):
         return item
-    if pictures:
-        item = pictures.placed_in(item)
+    item = pictures.placed_in(item)
     turns = [turn for reply in item.completions if isinstance(reply, list) for turn in reply]
     arguments = [call["function"]["arguments"] for turn in turns for call in turn.get("tool_calls", ())]
     if any(isinstance(given, dict) and None in given.values() for given in arguments):

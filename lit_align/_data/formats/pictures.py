@@ -3,8 +3,8 @@
 import base64
 import binascii
 import io
-import os
 import re
+import uuid
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -13,14 +13,20 @@ from typing import Any
 from lit_align._core import images, storage
 from lit_align._core.errors import UserError
 from lit_align._data.formats.cells import decoded
-from lit_align._data.formats.columns import Fields
-from lit_align._data.formats.example import BadRow, Example, quote
+from lit_align._data.formats.columns import Columns, Fields, normalized
+from lit_align._data.formats.example import BadRow, Example, Text, quote
 from lit_align._data.formats.limits import MAX_DEPTH, MAX_IMAGE_BYTES, MAX_PIXELS
 from lit_align._data.formats.turns import looks_like_turns
+from lit_align._data.settings import DataSettings
 
 TAG = "<image>"
 _PART_TYPES = ("image", "image_url", "input_image")
-_PART_KEYS = ("image", "image_url", "path", "url", "base64")
+_PART_KEYS = ("image", "image_url", "path", "url", "base64", "data", "source")
+_IMAGE_COLUMN = re.compile(r"(input_)?(image|img|picture|photo|screenshot)s?_?(path|file|(file_?)?name|url|bytes)?s?")
+_IMAGE_VALUE = re.compile(r"(?i)data:image/|.*\.(png|jpe?g|webp|gif|bmp|tiff?|avif)(\?.*)?$")
+# Starts a mark while its row is read. No row can hold it, so a mark that the row's own text spells is told apart.
+_NEW_MARK = f"\ufdd4{uuid.uuid4()}"
+_is_known = Columns(None).knows
 _WITH_PROMPTS = (
     "prompt",
     "messages",
@@ -37,14 +43,19 @@ _WITH_PROMPTS = (
 
 
 class RowImages:
-    """The images of one row. Relative paths start at `folder`."""
+    """The images of one row. Relative paths start at `folder`. For a model that takes none, the row stays as it is."""
 
-    def __init__(self, fields: Fields, folder: Path, file: int) -> None:
+    def __init__(self, fields: Fields, folder: Path, file: int, settings: DataSettings, *, takes_images: bool) -> None:
         self._fields = fields
         self._folder = folder
+        self._root = settings.image_root
         self._file = file  # the number of the data file
         self._listed: list[str] = []  # the marks of the `images` column
         self._placed = False
+        self._takes_images = takes_images
+        self._mapping = settings.columns or {}
+        if not takes_images:
+            return
         if fields.holds_something("images"):
             given = decoded(fields.take_unchecked("images"))
             self._listed = [self._mark(each) for each in (given if isinstance(given, list | tuple) else [given])]
@@ -75,8 +86,9 @@ class RowImages:
             return value
         if isinstance(value.get("type"), str) and value["type"] in _PART_TYPES:
             key = next((key for key in _PART_KEYS if value.get(key) is not None), None)
-            given = key and (f"data:;base64,{value[key]}" if key == "base64" else value[key])
-            return {"type": "text", "text": self._mark(given) if key else self._next(waiting)}
+            if not key:
+                return {"type": "text", "text": self._next(waiting)}
+            return {"type": "text", "text": self._mark(value if key in ("base64", "data") else value[key])}
         return {key: self._marked(item, waiting, depth + 1) for key, item in value.items()}
 
     def _next(self, waiting: Iterator[str]) -> str:
@@ -86,9 +98,30 @@ class RowImages:
         raise BadRow(f"the text has a place for more images than the row's {len(self._listed)}")
 
     def placed_in(self, example: Example) -> Example:
-        """Return the example with images that its text has no place for at the start of its first question."""
-        if any(images.keys_in(reply) for reply in example.completions):
+        """Return the example with a mark for each of the row's images, and no other."""
+        example = self._with_listed(example)
+        replies = tuple(map(_finished, example.completions))
+        if any(map(images.keys_in, replies)):
             raise BadRow("a reply holds an image, and a model can only read those")
+        prompt = _finished(example.prompt)
+        if "images" not in self._mapping:
+            self._refuse_other_column(prompt)
+        return example._replace(prompt=prompt, completions=replies)
+
+    def _refuse_other_column(self, prompt: Text) -> None:
+        """Refuse a prompt that would be trained without its image, which lies in a column that we do not read."""
+        for column, value in self._fields.row.items():
+            if _is_known(column) or column in self._mapping.values() or not _is_image(value):
+                continue
+            is_wanted = TAG in str(prompt) or (self._takes_images and is_image_column(column))
+            if is_wanted and not images.keys_in(prompt):
+                raise UserError(
+                    f"The column {column!r} seems to hold this row's image, and is not read. Set data.columns: "
+                    f"{{images: {column}}}, or {{images: null}} if the text stands without it."
+                )
+
+    def _with_listed(self, example: Example) -> Example:
+        """Return the example with images that its text has no place for at the start of its first question."""
         marks = "" if self._placed else "".join(self._listed)
         if not marks or not example.is_chat:
             return example._replace(prompt=marks + example.prompt) if marks else example
@@ -105,11 +138,13 @@ class RowImages:
             _check(content)
         key = images.store(content)
         self._fields.note("image", key)
-        return images.mark_of(key)
+        return _NEW_MARK + images.mark_of(key)[1:]
 
     def _content(self, given: Any) -> bytes:
         """Return the bytes of an image file."""
-        if isinstance(given, Mapping):  # as `datasets` stores an image, or OpenAI names one
+        if isinstance(given, Mapping):  # as `datasets`, OpenAI, Anthropic or LangChain give an image
+            if isinstance(text := given.get("base64") or given.get("data"), str):
+                return self._content(text if text.startswith("data:") else f"data:;base64,{text}")
             given = given.get("bytes") or given.get("path") or given.get("url")
         if isinstance(given, bytes):
             return given
@@ -129,17 +164,56 @@ class RowImages:
             raise BadRow(
                 f"the image {quote(name)} is an address, which is never fetched; download it, and give its path"
             )
-        content = read_file(self._folder, name)
+        path = path_inside(self._root, self._folder, name)
+        content = path and read_file(path)
         self._fields.note("image file", (self._file, name, content and images.key_of(content)))
+        if path is None:
+            raise BadRow(
+                f"the image {quote(name)} lies outside data.image_root, which is the data's folder by default; "
+                "set it to a folder that holds the images"
+            )
         if content is None:
             raise BadRow(f"the image {quote(name)} is no file of at most {MAX_IMAGE_BYTES:,} bytes that can be read")
         return content
 
 
-def read_file(folder: Path, name: str) -> bytes | None:
+def _finished(text: Text) -> Text:
+    """Return a text or turns in which the new marks are the only ones."""
+    if isinstance(text, str):
+        return images.as_text(text).replace(_NEW_MARK, "\ufdd4")
+    return [turn | {"content": _finished(turn["content"])} if "\ufdd4" in turn["content"] else turn for turn in text]
+
+
+def is_image_column(name: Any) -> bool:
+    """Return whether a column's name says that it holds the row's image."""
+    return bool(_IMAGE_COLUMN.fullmatch(normalized(name)))
+
+
+def _is_image(value: Any) -> bool:
+    if isinstance(value, list) and value:
+        value = value[0]
+    if isinstance(value, Mapping):
+        value = value.get("bytes") or value.get("path") or value.get("url")
+    if isinstance(value, str):
+        return bool(_IMAGE_VALUE.match(value[:4096]))
+    return isinstance(value, bytes) or hasattr(value, "getexif")
+
+
+def path_inside(root: str | None, folder: Path, name: str) -> Path | None:
+    """Return where a name leads from the folder, with links followed, or None if that is outside `data.image_root`."""
+    try:
+        path = (folder / name).resolve()
+    except (OSError, RuntimeError, ValueError):  # a loop of links, or a name that no file can have
+        return None
+    is_chained = storage.is_remote(path) and "::" in name  # fsspec would read that as a second address
+    is_inside = path.is_relative_to((storage.located(root) if root else folder).resolve())
+    return path if is_inside and not is_chained else None
+
+
+def read_file(path: Path) -> bytes | None:
     """Return an image file's content, or None. Beside data in a bucket, it lies in that bucket."""
     try:
-        path = storage.fetched(Path(os.path.normpath(folder / name)) if storage.is_remote(folder) else folder / name)
+        storage.fetched(path, lambda file: file == path)  # a folder's files are not wanted
         return path.read_bytes() if path.is_file() and path.stat().st_size <= MAX_IMAGE_BYTES else None
     except (OSError, ValueError) as error:
         if isinstance(error, UserError):

@@ -250,7 +250,7 @@ class Builder:
             message += " Scored rows make pairs only where they share a prompt. KTO takes them one by one."
         if "too long for the model" in tally.dropped:
             message += f" The model takes {self.encoder.limit:,} tokens. Set data.max_length to cut longer rows."
-        if tally.dropped.keys() & {"prompt too long", "replies equal once cut"}:
+        if tally.dropped.keys() & {"prompt too long", "replies equal once cut", "image cut off"}:
             message += f" Raise data.max_length, if the model allows: the limit is {self.encoder.limit:,} tokens."
         return message
 

@@ -173,6 +173,8 @@ class Encoder:
             tokens, uncut, cut = self._newest_turns(example)
         if not self.cuts and (cut or tokens.needed > self.limit):
             return Dropped("too long for the model")
+        if cut and len(tokens.images) < len(images.keys_in(example.prompt)):
+            return Dropped("image cut off")
         if _UNKNOWN in tokens.flags:
             return Dropped(_UNKNOWN)
         room = self.limit - len(tokens.prompt)
@@ -239,9 +241,12 @@ class Encoder:
 
     def render(self, example: Example, flags: set[str]) -> list[Rendered]:
         """Return the text of each reply behind the prompt."""
-        if example.is_chat:
-            return render(self.template, guarded_chat(example, self.controls, self.template), flags)
-        return [self._plain(example.prompt, reply) for reply in example.completions]
+        try:
+            if example.is_chat:
+                return render(self.template, guarded_chat(example, self.controls, self.template), flags)
+            return [self._plain(example.prompt, reply) for reply in example.completions]
+        except images.UnusableImage as error:
+            raise BadRow(str(error)) from None
 
     def _plain(self, prompt: str, reply: str) -> Rendered:
         """Join a prompt and its reply with no template. A logged end token ends the reply."""
