@@ -55,7 +55,7 @@ def dump(splits: dict[str, Split], path: Path) -> None:
     """Write the training rows as TRL-format JSONL."""
     if "train" not in splits:
         raise UserError("--dump writes the training rows, and data.train is not set.")
-    files = [Path(file) for split in splits.values() for file in split.files]
+    files = [storage.located(file) for split in splits.values() for file in split.files]
     if path.exists() and any(file.exists() and file.samefile(path) for file in files):
         raise UserError(f"--dump would write over {path}, which is the data itself. Choose another file.")
     receipt = path.with_name(f".{path.name}.dump")  # holds the hash of the last dump

@@ -53,7 +53,8 @@ def reader_of(source: Source, settings: DataSettings, *, keeps_raw: bool = False
 def _origin(key: str, source: Source) -> str | None:
     if source.name.startswith("data.") and not isinstance(source, Files):
         return None
-    return hash_of([key, source.folder_of(0).resolve(), Path(source.name).name])
+    start = Path() if source.folder_of(0).is_absolute() else Path.cwd()
+    return hash_of([key, start / source.name])
 
 
 def _identity(source: Source, settings: DataSettings) -> str:
