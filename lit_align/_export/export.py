@@ -101,7 +101,7 @@ def _write(folder: Path, model: Any, states: Iterator[State], origin: Origin, dt
             config_files.write_config(staged, model.config, source, str(dtype).removeprefix("torch."), stops)
         config_files.write_tokenizer(staged, tokenizer, _source(tokenizer, settings))
         config_files.write_processor(staged, source, settings.processor_kwargs, tokenizer)
-        text = card(settings, origin.trained_with, model.peft_config[model.active_adapter] if adapter else None)
+        text = card(settings, origin.trained_with, model)
         (staged / output_folder.CARD).write_text(text, encoding="utf-8")
 
 

@@ -11,13 +11,22 @@ import yaml
 
 from lit_align._export import output_folder
 from lit_align._export.config_files import ModelSource
-from lit_align._models import load
+from lit_align._models import load, lora, towers
 from lit_align._models.settings import ModelSettings
 
 _NUMBERS = ("learning_rate", "warmup", "weight_decay", "lr_floor")
 _NAMES = ("optimizer", "lr_scheduler", "quantize")
 _HERE = "THIS_MODEL"
 _VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+_NOT_PLAIN = (
+    "target_parameters",
+    "modules_to_save",
+    "trainable_token_indices",
+    "use_dora",
+    "lora_bias",
+    "rank_pattern",
+    "alpha_pattern",
+)
 _FIGURES = {
     "replies": "a judge's win rate",
     "ranking": "the AUROC with length taken out",
@@ -25,9 +34,9 @@ _FIGURES = {
 }
 
 
-def card(settings: ModelSettings, trained_with: Mapping[str, Any] | None, adapter_config: Any) -> str:
+def card(settings: ModelSettings, trained_with: Mapping[str, Any] | None, model: Any) -> str:
     """Return the text of README.md. `trained_with` is None for a model that was only merged or converted."""
-    adapter = adapter_config is not None
+    adapter = hasattr(model, "get_base_model")
     header: dict[str, Any] = _licence(settings) | {
         "library_name": "peft" if adapter else "transformers",
         "tags": ["lit_align"],
@@ -44,7 +53,7 @@ def card(settings: ModelSettings, trained_with: Mapping[str, Any] | None, adapte
     header["tags"].append(method.lower())
     chats = bool(settings.loaded_tokenizer.chat_template)
     own_template = bool(settings.chat_template or settings.chat_template_kwargs)
-    serving = serving_advice(adapter_config, hub_name, own_template=own_template)
+    serving = _serving_advice(model if adapter else None, hub_name, own_template=own_template)
     what = "A LoRA adapter for" if adapter else "A model trained from"
     return (
         f"---\n{yaml.safe_dump(header)}---\n\n# Aligned with {method}\n\n"
@@ -87,17 +96,25 @@ def _usage(adapter: bool, chats: bool) -> str:
     )
 
 
-def serving_advice(config: Any, base: str | None, *, own_template: bool) -> str:
-    """Return how to serve an export with vLLM. `config` is its adapter's, or None for a whole model."""
-    if config is None:
+def _fits_a_server(adapted: Any) -> bool:
+    """Return whether an adapter is plain LoRA inside the model's blocks. vLLM drops or refuses any other part."""
+    config = adapted.peft_config[adapted.active_adapter]
+    if config.peft_type != "LORA" or config.r > max(_VLLM_RANKS) or any(getattr(config, name) for name in _NOT_PLAIN):
+        return False
+    ends = lora.ends(adapted)
+    return not lora.carried(adapted) and not any(towers.inside(name, ends) for name in lora.exported_names(adapted))
+
+
+def _serving_advice(adapted: Any, base: str | None, *, own_template: bool) -> str:
+    """Return how to serve an export with vLLM. `adapted` is the model with its adapter, or None for a whole model."""
+    if adapted is None:
         return f"To serve it:\n\n```bash\nvllm serve {_HERE}\n```\n"
-    beyond_layers = ("target_parameters", "modules_to_save", "trainable_token_indices", "use_dora", "rank_pattern")
-    is_lora = getattr(config.peft_type, "value", None) == "LORA"
-    rank = next((size for size in _VLLM_RANKS if is_lora and size >= config.r), None)
-    if rank is None or any(getattr(config, name, None) for name in beyond_layers):
+    if not _fits_a_server(adapted):
         merge = f"lit-align export --model.policy {_HERE} --merge --output merged"
         commands = f"```bash\n{merge}\nvllm serve merged\n```\n"
         return f"A server cannot load this kind of adapter, so merge it first:\n\n{commands}"
+    config = adapted.peft_config[adapted.active_adapter]
+    rank = min(size for size in _VLLM_RANKS if size >= config.r)
     command = f"vllm serve {base or 'BASE_MODEL'} --enable-lora --max-lora-rank {rank} --lora-modules aligned={_HERE}"
     if getattr(config, "revision", None):
         command += f" --revision {config.revision}"

@@ -24,7 +24,7 @@ class ServedWeights:
         for name, weight in trained_weights(policy).items():
             if dtype in HALF and weight.dtype == torch.float32:
                 shard, start = sharding.fsdp_piece(weight)
-                self._pairs.append((shard, rounded(name, shard, dtype, start).float()))
+                self._pairs.append((shard.data, rounded(name, shard, dtype, start).float()))
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -73,4 +73,5 @@ class ServedUnderDeepSpeed(L.Callback):
 
         for name, weight in trained_weights(self._module.policy).items():
             if weight.dtype in HALF and (exact := safe_get_full_fp32_param(weight)) is not None:
-                sharding.copy_into(weight, convert(name, exact, weight.dtype))
+                with sharding.gathered(weight, modifier_rank=0):
+                    weight.data.copy_(convert(name, exact, weight.dtype))

@@ -221,6 +221,22 @@ def test_the_trained_template_is_exported_with_its_variables_as_defaults(llama, 
         )
 
 
+@pytest.mark.parametrize(
+    ("lora", "as_adapter"),
+    [
+        ({}, True),
+        ({"target_modules": ["q_proj", "lm_head"]}, False),
+        ({"target_modules": ".*(q_proj|embed_tokens)"}, False),
+        ({"alpha_pattern": {"q_proj": 4}}, False),
+    ],
+    ids=str,
+)
+def test_the_card_says_to_merge_what_a_server_would_drop(llama, tmp_path, lora, as_adapter):
+    AlignmentModule(llama, lora=lora).save_pretrained(tmp_path / "out")
+    card = (tmp_path / "out" / "README.md").read_text()
+    assert ("--enable-lora" in card, "merge it first" in card) == (as_adapter, not as_adapter)
+
+
 def test_the_card_holds_nothing_private(tmp_path):
     base = tiny.save(tmp_path / "acme")
     private = {"chat_template": "{{ client }}{# acme #}" + tiny.CHATML, "chat_template_kwargs": {"client": "acme"}}
