@@ -36,6 +36,13 @@ def test_a_call_keeps_its_arguments(keys):
     assert read(row([user("Q")], [bot(None, **keys)])) == [row([user("Q")], [bot("", tool_calls=[CALL])])]
 
 
+def test_a_listed_reply_keeps_its_call_and_older_files_their_functions():
+    replies = [{"content": "", "function_call": AS_TEXT, "score": 1}, {"content": "A", "score": 0}]
+    [pair] = read(log(user("Q"), completions=replies, functions=[{"name": "tide"}]), paired=True)
+    assert pair["chosen"] == [bot("", tool_calls=[CALL])]
+    assert pair["tools"] == [{"type": "function", "function": {"name": "tide"}}]
+
+
 @pytest.mark.parametrize(
     "keys",
     [
@@ -43,6 +50,8 @@ def test_a_call_keeps_its_arguments(keys):
         {"attachments": ["times.pdf"]},
         {"file_ids": ["f1"]},
         {"sources": [{"document": ["Nine"]}]},
+        {"tool_results": [{"value": 6}]},
+        {"channel": "analysis"},
         {"userContext": "Ann"},
         {"scratch": {"a": ["The ferry leaves at nine."]}},
         {"extra": "渡轮九点出发"},
@@ -67,6 +76,7 @@ def test_metadata_stops_nothing():
     keys |= {"usage": {"output_tokens": 3}, "finish_reason": "stop", "context_length": 8, "refusal": None, "text": "A"}
     keys |= {"metadata": {"browser": "Firefox 140 on Linux"}, "comment": "It was too short.", "annotations": []}
     keys |= {"content_filter_results": {"hate": {"severity": "safe"}}, "childrenIds": ["b"], "weight": 0.5}
+    keys |= {"moderation_results": ["all is fine"], "parent_id": "chat7", "channel": "web", "cost": {"output": 0.1}}
     split = train([log(user("Q"), bot("A") | keys, label=True)])
     assert trl(split) == [row([user("Q")], [bot("A")])] and "messages.weight" in split.read_report["unused"]
 

@@ -3,6 +3,7 @@
 import json
 from itertools import combinations
 
+import pandas as pd
 import pytest
 
 from lit_align._core.errors import UserError
@@ -50,6 +51,12 @@ def test_sft_refuses_to_train_a_thumbs_down_that_it_does_not_read(name, values):
     with pytest.raises(UserError, match=f"The column '{name}.*data.columns"):
         train(rows, sft=True)
     assert len(train(rows, sft=True, columns={"label": None})) == len(rows)
+
+
+def test_sft_finds_an_unread_rating_in_parquet(tmp_path):
+    pd.DataFrame([{"prompt": "Q", "completion": "A", "thumbs_up": 0}]).to_parquet(tmp_path / "a.parquet")
+    with pytest.raises(UserError, match="label: thumbs_up"):
+        train(tmp_path / "a.parquet", sft=True)
 
 
 def test_sft_takes_other_columns_that_say_no():

@@ -15,6 +15,7 @@ from lit_align._data.formats.example import BadRow
 from lit_align._data.formats.exports import is_export_column
 from lit_align._data.formats.pictures import is_image_column
 from lit_align._data.formats.side_columns import SideColumns
+from lit_align._data.formats.whole_source import may_rate
 
 SOURCE_ROW = "source_row"  # a column that holds the row from which a prompt was taken
 
@@ -77,7 +78,7 @@ class Reader:
     def _needs(self, column: str) -> bool:
         if self.transform is not None or self.keeps_raw:
             return True
-        tests = (self.columns.knows, is_id, self.side.reads, is_export_column, is_image_column)
+        tests = (self.columns.knows, is_id, self.side.reads, is_export_column, is_image_column, may_rate)
         return any(test(column) for test in tests)
 
     def _record(self, origin: RecordOrigin, row: Any) -> Record:

@@ -82,6 +82,8 @@ def _list(fields: Fields, column: str) -> list[Any]:
 def _reply(fields: Fields, column: str, item: Any) -> Any:
     if not isinstance(item, dict) or item.keys() & {"role", "from"}:
         return item
+    if any(map(item.get, ("tool_calls", "function_call", "reasoning_content"))):
+        return {"role": "assistant"} | item
     for key in _TEXT_KEYS:
         if item.get(key) is not None:
             return item[key]

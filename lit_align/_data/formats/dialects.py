@@ -53,7 +53,8 @@ def read_turn(message: Message) -> tuple[Turn, Message]:
         _add_content(turn, content)
     for call in as_list(calls or []):
         _add_call(turn, call)
-    turn |= {key: rest.pop(key) for key in ("name", "tool_call_id", *_REASONING) if isinstance(rest.get(key), str)}
+    turn |= {key: rest.pop(key) for key in ("name", "tool_call_id") if key in rest}
+    turn |= {key: rest.pop(key) for key in _REASONING if isinstance(rest.get(key), str)}
     if turn["role"] == "assistant" and _is_masked(rest):
         turn["weight"] = 0
     _mark_unread(turn, {key: value for key, value in rest.items() if not _repeats(turn, key, value)})

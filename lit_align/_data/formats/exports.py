@@ -7,7 +7,7 @@ from typing import Any
 from lit_align._data.formats.cells import decoded
 from lit_align._data.formats.example import BadRow, quote
 
-_COLUMNS = ("snapshot", "meta", "data", "chat", "messagesTree")
+_COLUMNS = ("snapshot", "meta", "data", "chat", "messagesTree", "functions", "index", "value", "flag")
 _ARGILLA_STATUS = ".responses.status"
 _SHOWN_REASONING = re.compile(r'<details type="reasoning".*?</summary>(.*?)</details>\s*', re.DOTALL)
 _DATE = re.compile(r"\d{4}-\d\d-\d\d")
@@ -35,6 +35,9 @@ def rewritten(row: Any) -> tuple[str | None, Any]:
             return "LibreChat", _replaced(row, (name,), {"messages": turns})
     if row.keys() >= {"conversation", "index", "value", "flag"} and _DATE.match(str(row["flag"])):
         return None, _replaced(row, (), {"flag": row["value"]})  # Gradio writes four cells under its five names
+    if "messages" in row and not row.get("tools") and isinstance(functions := decoded(row.get("functions")), list):
+        tools = [{"type": "function", "function": function} for function in functions]  # OpenAI's older spelling
+        return None, _replaced(row, ("functions",), {"tools": tools})
     return None, _without_withdrawn_votes(row)
 
 

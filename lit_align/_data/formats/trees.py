@@ -40,6 +40,8 @@ class Tree:
     def _link(self, named: list[str | None], only_replies_linked: bool) -> None:
         """Set each turn's parent from the id that it names: None if it has no such key, and "" if that is null."""
         places = _places(self.raw, set(named))
+        if not places and len(set(filter(None, named))) == 1:  # the id of the chat, and of no turn
+            return
         spoken = [at for at, turn in enumerate(self.turns) if turn["role"] not in ("system", "developer")]
         questions = [at for at in spoken if self.turns[at]["role"] == "user"]
         self.links["linked"] = sum(named[at] in places for at in questions[1:])

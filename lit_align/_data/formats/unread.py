@@ -9,16 +9,17 @@ from typing import Any
 _METADATA = re.compile(
     r"(.*_)?(ids?|uuid|time|timestamp|date|at|created|updated|tokens|usage|logprobs|models?|name|author|sender|agent"
     r"|status|reason|signature|hash|version|type|tags|topic|category|intent|title|location|device|children|parent"
-    r"|feedback|rating|label|annotation|comments?|reactions?|scores?|evaluation|moderation|filter_results|safety.*"
-    r"|avatar|avatar_url|icon_url|follow_ups|suggestions|artifact|edited_content)"
+    r"|user|browser|platform|provider|rating|label|annotation|comments?|reactions?|scores?|avatar|avatar_url|icon_url"
+    r"|follow_ups|suggestions|artifact)"
 )
+# Names of what was said about a turn afterwards, even where they end as those of content do.
+_AFTERWARDS = re.compile(r"(.*_)?(feedback|filter|safety|moderation|evaluation)(_.*)?|edited_content")
 # Names of content, even where they hold one word or an id.
 _CONTENT = re.compile(
     r"(.*_)?((files?|attachments?|images?|audios?|videos?|documents?|docs)(_(ids?|urls?|paths?|names?))?"
     r"|sources|passages?|context|citations|references|memory|results?|outputs?|calls?|invocations|executions"
-    r"|tools|functions|parts|blocks|text|content|prompt|instructions|thoughts?|reasoning|thinking)"
+    r"|tools|functions|parts|blocks|text|content|system|history|prompt|instructions|thoughts?|reasoning|thinking)"
 )
-_NOT_CONTENT = ("content_filter_results", "prompt_filter_results", "edited_content", "feedback_text")
 # Three words, an address, encoded bytes, or a run of a script that has no spaces.
 _PROSE = re.compile(r"\S\s++\S++\s++\S|://|^data:|\S{100}|[\u0e00-\ud7ff]{5}")
 
@@ -38,13 +39,17 @@ def unread_key(rest: Mapping[str, Any]) -> str | None:
 
 
 def _carries_content(key: str, value: Any) -> bool:
-    if _CONTENT.fullmatch(key) and key not in _NOT_CONTENT:
-        return _holds_text(value)
+    if _AFTERWARDS.fullmatch(key):
+        return False
+    if _CONTENT.fullmatch(key):
+        return not isinstance(value, int | float) and _is_filled(value)
+    if key in ("channel", "recipient"):  # gpt-oss marks its reasoning and its calls so
+        return str(value).startswith(("analysis", "commentary", "functions."))
     if key.endswith(("metadata", "meta", "info")) and isinstance(value, Mapping):
-        return any(
-            _CONTENT.fullmatch(name := snake_case(inner)) and _carries_content(name, value[inner]) for inner in value
+        return (
+            unread_key({name: item for name, item in value.items() if _CONTENT.fullmatch(snake_case(name))}) is not None
         )
-    if _METADATA.fullmatch(key) or key in _NOT_CONTENT:
+    if _METADATA.fullmatch(key):
         return False
     if isinstance(value, Mapping):
         return unread_key(value) is not None
@@ -53,9 +58,9 @@ def _carries_content(key: str, value: Any) -> bool:
     return isinstance(value, str) and bool(_PROSE.search(value))
 
 
-def _holds_text(value: Any) -> bool:
+def _is_filled(value: Any) -> bool:
     if isinstance(value, Mapping):
-        return any(map(_holds_text, value.values()))
+        return any(map(_is_filled, value.values()))
     if isinstance(value, list):
-        return any(map(_holds_text, value))
-    return isinstance(value, str) and bool(value.strip())
+        return any(map(_is_filled, value))
+    return bool(value.strip() if isinstance(value, str) else value)

@@ -71,6 +71,12 @@ def refuse_guesses(seen: Seen, source: str) -> None:
         )
 
 
+def may_rate(column: str) -> bool:
+    """Return whether a column may hold a rating, or say which reply is rated."""
+    name = snake_case(column)
+    return bool(_RATING_NAME.fullmatch(name) or _THUMBS_DOWN.search(name)) or name.startswith(("meta", "message_i"))
+
+
 def refuse_unread_rating(row: Mapping[Any, Any], seen: Seen) -> None:
     """Refuse to train a row as desirable if a column that we do not read gives it a thumbs-down.
 
