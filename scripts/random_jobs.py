@@ -66,6 +66,7 @@ def draw(seed: int, policy: str, folder: Path) -> Job:
     elif rng.random() < 0.2:  # some rows have an image, behind the same words
         job["model.policy"] = str(folder / "smolvlm")
         job["model.processor_kwargs"] = {"do_image_splitting": False}
+        job["data.image_root"] = str(folder.parent) if seed % 2 else None
         rows = [row | {"prompt": "See.", "image": f"{at % 5}.png"} if at % 3 else row for at, row in enumerate(rows)]
     rows = [row | {"user": at // 2, "day": at, "topic": "ab"[at % 2], "weight": 1.5} for at, row in enumerate(rows)]
     job["data.train"] = str(ranks.write_rows(folder / f"{seed}.jsonl", rows))
