@@ -28,6 +28,11 @@ def test_unused_columns_are_listed_and_ids_are_carried():
     assert split.origin(0)["conversationId"] == "c7"
 
 
+def test_an_id_that_a_transform_removes_is_not_carried():
+    split = train([row() | {"id": 7, "user_id": "ann"}], transform=lambda raw: [row() | {"id": raw["id"]}] * 2)
+    assert split.origin(1)["id"] == 7 and "user_id" not in split.origin(1)
+
+
 def test_a_transform_gives_any_number_of_rows_and_its_error_names_the_row(tmp_path):
     def repeated(raw):
         return [row(completion=str(12 // raw["n"]))] * (raw["n"] - 1) or None

@@ -89,8 +89,9 @@ class Reader:
             side_values = [self.side.values(each, row) for each in rows]
         except BadRow as error:
             return Record(origin, error)
-        rewritten = rows if len(rows) == 1 and rows[0] is not row else []
-        return Record(origin._replace(own_ids=ids_of(row, *rewritten)), rows, side_values)
+        # The ids are written beside predictions, so they are those that a transform has left, in all of its rows.
+        ids = {ids_of(each) for each in rows}
+        return Record(origin._replace(own_ids=ids.pop() if len(ids) == 1 else None), rows, side_values)
 
     def _transformed(self, row: Any) -> list[Any] | BadRow:
         if self.transform is None:
