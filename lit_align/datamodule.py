@@ -1,9 +1,8 @@
 """PreferenceDataModule: feedback in, balanced batches out."""
 
-from collections.abc import Callable
-from dataclasses import fields, replace
+from dataclasses import replace
 from datetime import date
-from typing import Any, Literal
+from typing import Any
 
 import lightning as L
 import torch
@@ -15,12 +14,13 @@ from lit_align._core.batch import BatchSpec, NeedsBatches, PreparedData, Row
 from lit_align._core.errors import UserError
 from lit_align._core.ranks import gather_ranks
 from lit_align._core.secrets import without_secrets
-from lit_align._data.batches.batching import BATCH_SIZE, MAX_TOKENS, Batching, exceeds_default_budget
+from lit_align._data.batches import batching
+from lit_align._data.batches.batching import BATCH_SIZE, MAX_TOKENS
 from lit_align._data.batches.hparams import plain_settings
 from lit_align._data.batches.loader import FixedBatches, TrainLoader, loader_arguments
 from lit_align._data.batches.sampler import Shuffle, StepLayout, StepSampler
 from lit_align._data.prepare import names_as_text, prepare, validation_splits
-from lit_align._data.settings import DataSettings
+from lit_align._data.settings import DataSettings, takes_data_settings
 from lit_align._data.snapshot import Snapshots, of_files, take_snapshots
 from lit_align._data.tokens.render import writes_the_date
 from lit_align._data.tokens.split import Split
@@ -28,130 +28,26 @@ from lit_align._lightning.patches import accumulation
 from lit_align._lightning.position import Position
 
 
+@takes_data_settings
 class PreferenceDataModule(L.LightningDataModule, PreparedData):
     """A DataModule of thumbs-up/down rows or preference pairs, tokenized once and shared out to ranks.
 
     Args:
-        train: A file, glob, folder, Hub name, `datasets.Dataset`, list of dicts, or "demo". Or a mapping of names to
-            several of those.
-        mix: The share of the rows that each named training set gets. As in {chat: 0.7, code: 0.3}.
-        val: Validation data, or a mapping of names to several sets. By default, `val_fraction` of `train`.
-        test: Data for `test`, `predict` and `compare`.
-        val_fraction: The share of the rows that is held out when `val` is not given; 0 turns it off. By default as
-            many prompts as a verdict needs, and at most a quarter.
-        hold_out_by: A column, such as a user, whose equal values are all held out or all trained on.
-        hold_out_latest: A column of times. The latest rows are held out.
-        slice_by: A column, such as a topic. The report gives each of its values a verdict.
-        extra_columns: Numeric columns, such as a weight, which a loss gets as `Scores.extra`.
-        batch_size: Examples (or pairs) per device and micro-step, by default 8. With `global_batch_size` it is the
-            most, and with `max_tokens` too it is not used.
-        global_batch_size: Examples (or pairs) in an optimizer step, on any number of devices. The Trainer's
-            accumulation is then worked out, and its batch counts mean optimizer steps.
-        max_tokens: The most tokens in one forward pass. A longer row goes alone. By default 8,192, unless a batch
-            size or an accumulation is set.
-        balance: How unpaired batches are made half desirable: repeat the smaller class, rotate through the larger
-            one, or not at all. "auto" repeats the smaller class, unless the loss's class weights correct for it.
-        max_length: Cut rows to so many tokens. By default rows stay whole, and one that exceeds the model's
-            limit is dropped and counted.
-        encoding: The code page of text files that are not Unicode, such as cp1252.
-        unrated: What SFT does with an unrated row in a source that has ratings.
-        columns: Our column names mapped to yours, as in {prompt: question, completion: answer, label: vote}.
-            A dotted path reaches into nested values.
-        transform: A function that rewrites each raw row, or its import path. It gives a row, a list of rows or None.
-        pairing: How scored replies make pairs: the best with the worst, or all with each other.
-        min_gap: The least score difference that makes a pair.
-        duplicates: What becomes of repeated votes on a reply. "majority" keeps one row, and drops ties.
-        label_threshold: Scores at or above this are desirable.
-        skip_bad_rows: Skip and list malformed rows, rather than stop.
-        group_by_prompt: Keep a prompt's rows together, so that it is computed once. By default on for pairs,
-            unless one prompt has very many.
-        group_by_conversation: Likewise for the rated turns of a conversation.
-        rating_covers: What a turn's rating is for: that turn, or the whole exchange with its tool calls.
-        chat_format: Whether plain prompts go through the chat template.
-        image_root: The folder inside which a row's image must lie. By default the data file's.
-        num_workers: DataLoader workers.
         spec: A module's `batch_spec`. By default, that of the module being trained.
     """
 
-    def __init__(
-        self,
-        train: Any = None,
-        *,
-        val: Any = None,
-        test: Any = None,
-        val_fraction: float | None = None,
-        batch_size: int | None = None,
-        global_batch_size: int | None = None,
-        max_tokens: int | None = None,
-        balance: Literal["auto", "oversample", "undersample", "none"] = "auto",
-        max_length: int | None = None,
-        columns: dict[str, str | None] | None = None,
-        label_threshold: float | None = None,
-        skip_bad_rows: bool = False,
-        group_by_prompt: bool | None = None,
-        chat_format: Literal["auto", "chat", "plain"] = "auto",
-        num_workers: int = 0,
-        spec: BatchSpec | None = None,
-        mix: dict[str, float] | None = None,
-        transform: str | Callable[[Any], Any] | None = None,
-        pairing: Literal["best_worst", "all"] = "best_worst",
-        min_gap: float = 0.0,
-        duplicates: Literal["keep", "majority"] = "keep",
-        encoding: str | None = None,
-        unrated: Literal["skip", "desirable"] = "skip",
-        slice_by: str | None = None,
-        hold_out_by: str | None = None,
-        hold_out_latest: str | None = None,
-        extra_columns: list[str] | None = None,
-        rating_covers: Literal["turn", "exchange"] = "turn",
-        group_by_conversation: bool = False,
-        image_root: str | None = None,
-    ) -> None:
+    def __init__(self, train: Any = None, *, spec: BatchSpec | None = None, **settings: Any) -> None:
         super().__init__()
-        rows = BATCH_SIZE if batch_size is None else batch_size
-        batching = Batching(rows, global_batch_size, max_tokens, balance, group_by_prompt, group_by_conversation)
-        batching.check()
-        if num_workers < 0:
-            raise UserError(f"data.num_workers cannot be negative, and is {num_workers}.")
-        self.batch_size = rows
-        self.global_batch_size = global_batch_size and int(global_batch_size)
-        self.max_tokens = max_tokens and int(max_tokens)
-        self.balance = balance
-        self.group_by_prompt = group_by_prompt
-        self.group_by_conversation = group_by_conversation
-        self.num_workers = num_workers
-        self.settings = DataSettings(
-            train=train,
-            val=val,
-            test=test,
-            val_fraction=val_fraction,
-            max_length=max_length,
-            columns=columns,
-            label_threshold=label_threshold,
-            skip_bad_rows=skip_bad_rows,
-            chat_format=chat_format,
-            day=date.today().isoformat(),
-            mix=mix,
-            transform=transform,
-            pairing=pairing,
-            min_gap=min_gap,
-            duplicates=duplicates,
-            encoding=encoding,
-            image_root=image_root,
-            unrated=unrated,
-            slice_by=slice_by,
-            hold_out_by=hold_out_by,
-            hold_out_latest=hold_out_latest,
-            extra_columns=extra_columns,
-            rating_covers=rating_covers,
-        )
-        given = {name: value for name, value in vars(self.settings).items() if name != "day"}
-        given |= vars(batching) | {"num_workers": num_workers}
+        self.settings = DataSettings(train, day=date.today().isoformat(), **settings)
+        self.batch_size = int(self.settings.batch_size or BATCH_SIZE)  # a Tuner sets it between runs
+        self.global_batch_size = self.settings.global_batch_size and int(self.settings.global_batch_size)
+        self.max_tokens = self.settings.max_tokens and int(self.settings.max_tokens)
+        given = self.settings.values() | {"batch_size": self.batch_size}
         # Not `save_hyperparameters`, which copies and compares the arguments, and they may be a million rows.
         self.hparams.update(without_secrets(plain_settings(given)))
         self._log_hyperparams = True
         self.splits: dict[str, Split] = {}
-        self._sizes_are_open = batch_size is None and global_batch_size is None and max_tokens is None
+        self._sizes_are_open = not (self.settings.batch_size or self.global_batch_size or self.max_tokens)
         self._given_spec = spec
         self._spec: BatchSpec | None = None  # what `splits` were made for
         self._snapshots: Snapshots = {}  # and from
@@ -208,7 +104,7 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
             return False
         split, shuffle, layout = self._split("train"), self._shuffle(), self._layout()
         epochs = accumulation.epochs_to_check(trainer, len(split), StepSampler(split, layout, shuffle).steps)
-        return exceeds_default_budget(split, layout, shuffle, epochs)
+        return batching.exceeds_default_budget(split, layout, shuffle, epochs)
 
     def prepare_splits(self, stage: str | None, spec: BatchSpec | None = None) -> None:
         """Read and tokenize what is not yet there, and refuse data that the stage cannot use. It is not public."""
@@ -263,14 +159,10 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
             raise UserError(f"There is no {name} data. Give data.{name}{hint}.")
         return self.splits[name]
 
-    def _batching(self) -> Batching:
-        """Return the settings as they are now. A Tuner sets `batch_size` between runs."""
-        return Batching(**{field.name: getattr(self, field.name) for field in fields(Batching)})
-
     def _shuffle(self) -> Shuffle:
         split = self._split("train")
         assert self._spec is not None
-        return self._batching().shuffle(split, self._spec)
+        return batching.shuffle_of(split, self._spec, self.settings)
 
     def _layout(self) -> StepLayout:
         layout = StepLayout(self.batch_size, max_tokens=self.max_tokens)
@@ -287,16 +179,16 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
         layout = self._layout()._replace(accumulation=trainer.accumulate_grad_batches if trainer else 1)
         if not (self.global_batch_size or self.max_tokens):
             return StepSampler(split, layout, shuffle)
-        rows = self.global_batch_size or layout.step_rows
-        self._batching().warn_of_sizes(rows, shuffle)
-        sampler = StepSampler(split, layout._replace(global_batch_size=rows), shuffle)
+        layout = layout._replace(global_batch_size=self.global_batch_size or layout.step_rows)
+        batching.warn_of_sizes(layout, shuffle, self.settings)
+        sampler = StepSampler(split, layout, shuffle)
         sampler.work_out_accumulation(accumulation.epochs_to_check(trainer, len(split), sampler.steps))
         return sampler
 
     def train_dataloader(self) -> Any:
         trainer, sampler = self.trainer, self._train_sampler()
         layout = sampler.layout
-        loader = TrainLoader(**loader_arguments(sampler, self.num_workers))
+        loader = TrainLoader(**loader_arguments(sampler, self.settings.num_workers))
         if trainer is None:
             self._position.track(loader, None)
             return loader
@@ -328,11 +220,11 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
         return [sampler.split[index] for index in sampler.largest_pass(epochs, steps_left)]
 
     def _in_order(self, name: str) -> Any:
-        split = self._split(name)
-        together = self._batching().keeps_together(split, self._find_spec())
-        sampler = StepSampler(split, self._layout(), together=together, by_conversation=self.group_by_conversation)
+        split, settings = self._split(name), self.settings
+        together = batching.keeps_together(split, self._find_spec(), settings)
+        sampler = StepSampler(split, self._layout(), together=together, by_conversation=settings.group_by_conversation)
         overfits = self.trainer and self.trainer.overfit_batches  # type: ignore[attr-defined]
-        return FixedBatches(sampler) if overfits else DataLoader(**loader_arguments(sampler, self.num_workers))
+        return FixedBatches(sampler) if overfits else DataLoader(**loader_arguments(sampler, settings.num_workers))
 
     def val_dataloader(self) -> Any:
         """A loader, a mapping of names to loaders, or an empty list."""
@@ -361,6 +253,6 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
             self.hparams["val_fraction"] = fraction
             self._spec = None
         self.prepare_splits("fit")
-        if self.group_by_prompt is None and state["group_by_prompt"] != self._shuffle().group_by_prompt:
-            self.group_by_prompt = state["group_by_prompt"]  # and in its order
+        if self.settings.group_by_prompt is None and state["group_by_prompt"] != self._shuffle().group_by_prompt:
+            self.settings = replace(self.settings, group_by_prompt=state["group_by_prompt"])  # and in its order
         self._position.load_state_dict(state, self.trainer)

@@ -9,14 +9,13 @@ from typing import Any
 
 from lit_align._cli.commands import COMMANDS, WITHOUT_SETTINGS, module_of, own_parser, summary_of
 from lit_align._cli.commands._flags import add_run_settings
+from lit_align._data.settings import declared
 
 _PACKAGE = Path(__file__).parent.parent
 _CLASSES = {
     "model": ("module.py", "AlignmentModule"),
-    "data": ("datamodule.py", "PreferenceDataModule"),
     "report": ("callbacks/report.py", "Report"),
 }
-_PYTHON_ONLY = ("data.spec",)
 _TRAINER = {
     "max_epochs": "Passes over the data. By default 1, unless another limit is set.",
     "max_steps": "The most optimizer steps.",
@@ -65,7 +64,8 @@ def _of(command: str) -> str:
     if command in WITHOUT_SETTINGS:
         return own_parser(command).format_help().rstrip()
     own = {command: _flags(command)}
-    main = {"Model": _settings("model"), "Data": _settings("data")}
+    data = {f"data.{each.name}": _with_default(each.metadata["help"], each.default) for each in declared()}
+    main = {"Model": _settings("model"), "Data": data}
     rest = {"Trainer": {f"trainer.{name}": text for name, text in _TRAINER.items()}, "Report": _settings("report")}
     sections = (main | own if command == "fit" else own | main) | rest | {"General": _GENERAL}
     lines = [f"usage: lit-align {command} [--config FILE] [--KEY VALUE ...]", "", summary_of(command)]
@@ -104,11 +104,14 @@ def _settings(section: str) -> dict[str, str]:
     found = {}
     for argument, default in _arguments(cls):
         shown = default.value if isinstance(default, ast.Constant) else None
-        ending = "" if shown is None else f" (default: {str(shown).lower()})"
-        found[f"{section}.{argument}"] = " ".join(described.get(argument, "").split()) + ending
+        found[f"{section}.{argument}"] = _with_default(" ".join(described.get(argument, "").split()), shown)
     if section == "model":
         found["model.loss"] += f" One of {', '.join(_loss_names())}. Its arguments follow, as in --model.loss.beta 0.1."
-    return {key: text for key, text in found.items() if key not in _PYTHON_ONLY}
+    return found
+
+
+def _with_default(text: str, default: object) -> str:
+    return text if default is None else f"{text} (default: {str(default).lower()})"
 
 
 def _tree(file: str) -> list[ast.stmt]:

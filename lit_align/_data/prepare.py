@@ -14,6 +14,7 @@ from lit_align._core.batch import BatchSpec
 from lit_align._core.cache import mark_used, supersede
 from lit_align._core.errors import UserError, did_you_mean, visible
 from lit_align._core.identity import hash_of
+from lit_align._core.plain_values import plain_value
 from lit_align._data.files.sources import Source
 from lit_align._data.formats.limits import MAX_SLICES
 from lit_align._data.formats.parser import Parser, Use
@@ -128,11 +129,7 @@ def _load(snapshot: Snapshot, settings: DataSettings, spec: BatchSpec, tokenizer
         except ReadAgain as again:
             return load(again.learned)
 
-    options: list[Any] = [limit, chat, use, day, spec.chat_template_kwargs, dict(settings.columns or {})]
-    options += [settings.label_threshold, settings.skip_bad_rows, settings.pairing, settings.min_gap]
-    options += [settings.duplicates, settings.has_named_sets, source.slice]
-    options += [cuts, formatted, settings.encoding, settings.unrated, settings.rating_covers]
-    options += [settings.slice_by, settings.hold_out_by, settings.hold_out_latest, list(settings.extra_columns or ())]
+    options = [plain_value(settings.values("tokens")), limit, chat, day, settings.has_named_sets]
     inputs = hash_of([snapshot.identity, tokenizer, use, spec.chat_template_kwargs])
     key = hash_of([inputs, options, spec.vision and spec.vision.identity])
     table, counts = load(Learned())

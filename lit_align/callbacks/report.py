@@ -191,5 +191,5 @@ def _run_settings(trainer: L.Trainer) -> dict[str, Any]:
         "batch_size": data and data.batch_size,
         "global_batch_size": data and data.global_batch_size,
         "max_tokens": data and data.max_tokens,
-        "balance": data and data.balance,
+        "balance": data and data.settings.balance,
     }

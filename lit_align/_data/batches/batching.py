@@ -1,9 +1,6 @@
-"""The settings that make batches of rows, and what they mean where the user leaves them open."""
+"""What the settings of batches mean where the user leaves them open."""
 
 import os
-from dataclasses import dataclass
-from numbers import Integral
-from typing import Literal, get_args
 
 import numpy as np
 from lightning.pytorch.utilities import rank_zero_warn
@@ -12,6 +9,7 @@ from lit_align._core.batch import BatchSpec
 from lit_align._core.errors import UserError
 from lit_align._data.batches import mixture
 from lit_align._data.batches.sampler import Balance, Shuffle, StepLayout, StepSampler
+from lit_align._data.settings import DataSettings
 from lit_align._data.tokens.split import Split
 
 BATCH_SIZE = 8
@@ -22,68 +20,50 @@ LARGEST_GROUP = 32
 LARGEST_GROUP_SHARE = 0.01
 
 
-@dataclass(frozen=True)
-class Batching:
-    """The DataModule's arguments of the same names."""
+def shuffle_of(split: Split, spec: BatchSpec, settings: DataSettings) -> Shuffle:
+    """Return the order of the training rows, or refuse rows that cannot be balanced."""
+    labels = split.desirable
+    balance = _balance(split, spec, settings)
+    if balance != "none" and (labels.all() or not labels.any()):
+        raise UserError(
+            f"All {len(labels)} training rows are {'desirable' if labels.all() else 'undesirable'}, so batches "
+            "cannot be balanced. Add rows of the other label, or set `balance: none` (--data.balance none)."
+        )
+    seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
+    shuffle = Shuffle(seed, balance, keeps_together(split, spec, settings), settings.group_by_conversation)
+    if split.shares:
+        mixture.require_all_drawn(split, shuffle.length(split), balanced=balance != "none")
+    return shuffle
 
-    batch_size: int
-    global_batch_size: int | None
-    max_tokens: int | None
-    balance: Balance | Literal["auto"]
-    group_by_prompt: bool | None
-    group_by_conversation: bool
 
-    def check(self) -> None:
-        """Refuse a value that means nothing."""
-        for name in ("batch_size", "global_batch_size", "max_tokens"):
-            size = getattr(self, name)
-            if size is not None and (not isinstance(size, Integral) or size < 1):
-                raise UserError(f"data.{name} must be at least 1, and a whole number, not {size!r}.")
-        if self.balance not in ("auto", *get_args(Balance)):
-            raise UserError(f"data.balance must be one of auto, {', '.join(get_args(Balance))}, not {self.balance!r}.")
+def keeps_together(split: Split, spec: BatchSpec, settings: DataSettings) -> bool:
+    """Return whether a prompt's rows stand next to each other."""
+    if settings.group_by_conversation or split.together:
+        return True
+    if settings.group_by_prompt is not None:
+        return settings.group_by_prompt
+    largest = np.unique(split.group, return_counts=True)[1].max(initial=0)
+    return spec.paired and bool(1 < largest <= max(LARGEST_GROUP, LARGEST_GROUP_SHARE * len(split)))
 
-    def shuffle(self, split: Split, spec: BatchSpec) -> Shuffle:
-        """Return the order of the training rows, or refuse rows that cannot be balanced."""
-        labels = split.desirable
-        balance = self._balance(split, spec)
-        if balance != "none" and (labels.all() or not labels.any()):
-            raise UserError(
-                f"All {len(labels)} training rows are {'desirable' if labels.all() else 'undesirable'}, so batches "
-                "cannot be balanced. Add rows of the other label, or set `balance: none` (--data.balance none)."
-            )
-        seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
-        shuffle = Shuffle(seed, balance, self.keeps_together(split, spec), self.group_by_conversation)
-        if split.shares:
-            mixture.require_all_drawn(split, shuffle.length(split), balanced=balance != "none")
-        return shuffle
 
-    def keeps_together(self, split: Split, spec: BatchSpec) -> bool:
-        """Return whether a prompt's rows stand next to each other."""
-        if self.group_by_conversation or split.together:
-            return True
-        if self.group_by_prompt is not None:
-            return self.group_by_prompt
-        largest = np.unique(split.group, return_counts=True)[1].max(initial=0)
-        return spec.paired and bool(1 < largest <= max(LARGEST_GROUP, LARGEST_GROUP_SHARE * len(split)))
+def _balance(split: Split, spec: BatchSpec, settings: DataSettings) -> Balance:
+    if spec.paired or spec.supervised:
+        return "none"
+    if settings.balance != "auto":
+        return settings.balance
+    return "none" if _weights_correct(spec.label_weights, split.desirable.mean()) else "oversample"
 
-    def _balance(self, split: Split, spec: BatchSpec) -> Balance:
-        if spec.paired or spec.supervised:
-            return "none"
-        if self.balance != "auto":
-            return self.balance
-        return "none" if _weights_correct(spec.label_weights, split.desirable.mean()) else "oversample"
 
-    def warn_of_sizes(self, step_rows: int, shuffle: Shuffle) -> None:
-        """Say where a step of a fixed size is not quite what the settings suggest."""
-        if self.global_batch_size and self.max_tokens and self.batch_size != BATCH_SIZE:
-            rank_zero_warn(
-                f"data.batch_size={self.batch_size} is not used: a step has data.global_batch_size={step_rows} rows, "
-                f"and a pass at most data.max_tokens={self.max_tokens} tokens. Change those, or set them to null."
-            )
-        if step_rows % 2 and shuffle.balance != "none":
-            rank_zero_warn(
-                f"A step of {step_rows} rows cannot be half desirable, so each is off by one. Give an even number."
-            )
+def warn_of_sizes(layout: StepLayout, shuffle: Shuffle, settings: DataSettings) -> None:
+    """Say where a step of a fixed size is not quite what the settings suggest."""
+    rows = layout.step_rows
+    if settings.global_batch_size and layout.max_tokens and layout.batch_size != BATCH_SIZE:
+        rank_zero_warn(
+            f"data.batch_size={layout.batch_size} is not used: a step has data.global_batch_size={rows} rows, "
+            f"and a pass at most data.max_tokens={layout.max_tokens} tokens. Change those, or set them to null."
+        )
+    if rows % 2 and shuffle.balance != "none":
+        rank_zero_warn(f"A step of {rows} rows cannot be half desirable, so each is off by one. Give an even number.")
 
 
 def exceeds_default_budget(split: Split, layout: StepLayout, shuffle: Shuffle, epochs: int) -> bool:

@@ -7,29 +7,10 @@ from typing import Any
 from lit_align._checkpoint.format import DataOrigin
 from lit_align._checkpoint.upgrade import CHANGED_DEFAULTS
 from lit_align._core.errors import visible
+from lit_align._data.settings import declared
 from lit_align._data.tokens import store
 
-# What the hashes of the inputs leave out.
-_SETTINGS = [
-    "data.val_fraction",
-    "data.max_length",
-    "data.columns",
-    "data.label_threshold",
-    "data.skip_bad_rows",
-    "data.chat_format",
-    "data.pairing",
-    "data.min_gap",
-    "data.duplicates",
-    "data.encoding",
-    "data.unrated",
-    "data.balance",
-    "data.group_by_prompt",
-    "data.group_by_conversation",
-    "data.rating_covers",
-    "data.mix",
-    "data.hold_out_by",
-    "data.hold_out_latest",
-]
+_SETTINGS = [f"data.{each.name}" for each in declared("checkpoint")]  # what the hashes of the inputs leave out
 # Without hashes, the inputs must at least have the same names.
 _NAMES = ["data.train", "data.transform", "model.tokenizer", "model.chat_template", "model.chat_template_kwargs"]
 _COPYING = 1.0  # seconds, by which the dates of files that were copied together may differ

@@ -17,7 +17,8 @@ class SideColumns:
 
     def __init__(self, settings: DataSettings) -> None:
         self._settings = settings
-        self.names = list(settings.side_columns())
+        named = [settings.slice_by, settings.hold_out_by, settings.hold_out_latest, *(settings.extra_columns or ())]
+        self.names = list(filter(None, named))
         self._starts = {normalized(part) for name in self.names for part in (name, name.partition(".")[0])}
 
     def reads(self, column: str) -> bool:
