@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from lit_align._core.errors import UserError
-from lit_align._core.storage import new_output
+from lit_align._core.storage import fetched, located, new_output
 from lit_align._data.inspection import Inspection
 from lit_align._data.settings import DataSettings
+from lit_align._export.output_folder import hold_out_of
 from lit_align._models.placement import Placement, default_precision
 from lit_align._report import compare as comparing
 from lit_align._report.page import Result, publish
@@ -60,7 +61,7 @@ def compare(
     loading = loading or comparing.Loading(
         dtype=Placement(precision=default_precision(device.type)).compute_dtype, device=device
     )
-    return compare_with(_model_of(before), _model_of(after), settings, report or Report(), loading, output)
+    return compare_with(before, after, settings, report or Report(), loading, output)
 
 
 def compare_with(
@@ -68,7 +69,8 @@ def compare_with(
 ) -> Result:
     """Return the report on two models, and write it to `output` if there is one."""
     with new_output(output, folder=True) if output else nullcontext() as folder:
-        result = comparing.compare(before, after, settings, report.options, loading)
+        models = _model_of(before), _model_of(after)
+        result = comparing.compare(*models, settings, report.options, loading, _hold_out_of(after))
         if folder:
             publish(folder, result)
     return result
@@ -88,6 +90,13 @@ def loading_of(module: AlignmentModule, device: torch.device, precision: str) ->
         dtype=Placement(precision=precision).compute_dtype,
         device=device,
     )
+
+
+def _hold_out_of(given: Any) -> Any:
+    """Return the record of what a module's or an export's run held out, or None for any other model."""
+    if isinstance(given, AlignmentModule):
+        return given.run_state().hold_out
+    return None if isinstance(given, torch.nn.Module) else hold_out_of(fetched(located(given)))
 
 
 def _model_of(given: Any) -> Any:

@@ -22,6 +22,7 @@ from lit_align._data.batches.sampler import Shuffle, StepLayout, StepSampler
 from lit_align._data.prepare import names_as_text, prepare, validation_splits
 from lit_align._data.settings import DataSettings, takes_data_settings
 from lit_align._data.snapshot import Snapshots, of_files, take_snapshots
+from lit_align._data.tokens.hold_out import record_of
 from lit_align._data.tokens.render import writes_the_date
 from lit_align._data.tokens.split import Split
 from lit_align._lightning.patches import accumulation
@@ -38,7 +39,7 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
 
     def __init__(self, train: Any = None, *, spec: BatchSpec | None = None, **settings: Any) -> None:
         super().__init__()
-        self.settings = DataSettings(train, day=date.today().isoformat(), **settings)
+        self.settings = DataSettings(train, day=date.today().isoformat(), hold_out_rule="whole", **settings)
         self.batch_size = int(self.settings.batch_size or BATCH_SIZE)  # a Tuner sets it between runs
         self.global_batch_size = self.settings.global_batch_size and int(self.settings.global_batch_size)
         self.max_tokens = self.settings.max_tokens and int(self.settings.max_tokens)
@@ -78,7 +79,7 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
         """Take the first rank's snapshots and date. A log may have grown since, and the machines' clocks may differ."""
         theirs, day = trainer.strategy.broadcast((of_files(self._snapshots), self.settings.day))
         if writes_the_date(self._find_spec().tokenizer):
-            self._set_day(day)
+            self._go_on_with(day=day)
         if any(key not in self._snapshots or self._snapshots[key].identity != theirs[key].identity for key in theirs):
             self._snapshots |= theirs
             self._spec = None
@@ -113,6 +114,7 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
             with names_as_text():
                 self._snapshots = take_snapshots(self.settings, self._snapshots if self._spec is None else None)
             self.splits = prepare(self.settings, spec, self._snapshots)
+            self.hold_out = record_of(self.splits, self.settings, spec) if self.settings.val is None else None
             self._spec = spec
             for warning in dict.fromkeys(w for split in self.splits.values() for w in split.warnings):
                 rank_zero_warn(warning)
@@ -121,7 +123,7 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
                 self.splits["predict"] = self.splits["test"]
             else:  # wrong labels hide in the held-out rows too
                 self._split("train")
-                all_rows = replace(self.settings, val=None, val_fraction=0, hold_out_by=None, hold_out_latest=None)
+                all_rows = replace(self.settings, val=None, val_fraction=0)
                 self.splits["predict"] = prepare(all_rows, spec, self._snapshots)["train"]
         if stage == "validate" and not validation_splits(self.splits):
             self._split("val")
@@ -134,9 +136,11 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
         """Have the sources read again. It is not public."""
         self._snapshots, self._spec = {}, None
 
-    def _set_day(self, day: str | None) -> None:
-        if day != self.settings.day:
-            self.settings, self._spec = replace(self.settings, day=day), None
+    def _go_on_with(self, **chosen: Any) -> None:
+        """Take what the first rank or an earlier job chose. If that is news, the splits are made again."""
+        if any(value != getattr(self.settings, name) for name, value in chosen.items()):
+            self.settings = replace(self.settings, **chosen)
+            self._spec = None
 
     def _find_spec(self) -> BatchSpec:
         host: Any = self.trainer.lightning_module if self.trainer else None
@@ -240,18 +244,21 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
         return self._in_order("predict")
 
     def state_dict(self) -> dict[str, Any]:
-        return self._position.state_dict(self.trainer, self.settings.day)
+        state = self._position.state_dict(self.trainer, self.settings.day)
+        return state and state | {"hold_out_rule": self.settings.hold_out_rule}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if not (self.trainer and self.trainer.state.fn == "fit"):
+        if not self.trainer:
             return
         state = upgrade_data_state(state_dict)
-        if writes_the_date(self._find_spec().tokenizer):  # the run goes on with the date that it began with
-            self._set_day(state["day"])
-        if self.settings.val_fraction is None and (fraction := held_out_share(state["origin"])):  # and with its split
-            self.settings = replace(self.settings, val_fraction=fraction)
+        self._go_on_with(hold_out_rule=state["hold_out_rule"])  # a run keeps its split, also when it is validated
+        if self.settings.val_fraction is None and (fraction := held_out_share(state["origin"])):
+            self._go_on_with(val_fraction=fraction)
             self.hparams["val_fraction"] = fraction
-            self._spec = None
+        if self.trainer.state.fn != "fit":
+            return self.prepare_splits(self.trainer.state.fn)
+        if writes_the_date(self._find_spec().tokenizer):  # it goes on with the date that it began with
+            self._go_on_with(day=state["day"])
         self.prepare_splits("fit")
         if self.settings.group_by_prompt is None and state["group_by_prompt"] != self._shuffle().group_by_prompt:
             self.settings = replace(self.settings, group_by_prompt=state["group_by_prompt"])  # and in its order

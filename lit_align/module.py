@@ -341,6 +341,7 @@ class AlignmentModule(L.LightningModule):
             identity=self._models.identity(),
             trained=self._objective.trained,
             trained_with=self._saved_state.settings(self._present_settings()),
+            hold_out=self._saved_state.hold_out,
             validation=self._objective.evaluations.latest,
             reference_changed=self._models.reference.changed,
             scoring_path=str(self._scoring.scorer) if self._scoring else None,

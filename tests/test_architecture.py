@@ -20,14 +20,14 @@ MAY_IMPORT = {
     "_export": "_checkpoint _models",
     "_objective": "_checkpoint losses metrics",
     "_generation": "_chat _data _models _scoring",
-    "_report": "_chat _data _generation _models _scoring",
+    "_report": "_chat _checkpoint _data _generation _models _scoring",
     "_lightning": "_checkpoint _data _export _models _objective _reference _scoring losses",
     "_sweep": "_data _generation _lightning _models _report",
     "module": "_checkpoint _data _export _generation _lightning _models _objective losses",
     "datamodule": "_checkpoint _data _lightning",
     "strategies": "_lightning _models module",
     "callbacks": "_checkpoint _data _export _generation _lightning _models _objective _report datamodule losses module",
-    "_api": "_data _models _report callbacks datamodule losses module",
+    "_api": "_data _export _models _report callbacks datamodule losses module",
 }
 # Attributes of libraries' objects that we set, and that a class of ours happens to have too.
 LIBRARIES_OWN = {

@@ -44,7 +44,7 @@ class ModuleState(TypedDict):
     baseline: BaselineState
     scores: dict[str, TableState]
     validation: Validation  # of these very weights, for the report
-    extent: dict[str, Any]  # the `steps` so far, and the `rows` of each split
+    extent: dict[str, Any]  # the `steps` so far, the `rows` of each split, and the `hold_out`
     export: dict[str, Any]  # the precision and the chat template that the weights were trained with
 
 
@@ -55,3 +55,16 @@ class DataOrigin(TypedDict):
     settings: dict[str, Any]  # those that decide the rows and their order, by dotted name
     inputs: list[str] | None  # a hash for each training set. Format 1 had none
     read_at: float | None  # in place of the hashes: a time at which the run had read its files
+
+
+class HoldOutRecord(TypedDict):
+    """How a run divided `data.train`. Its checkpoints and exports carry this."""
+
+    settings: dict[str, Any]  # the data settings that decide it
+    paired: bool  # the kind of row that the loss took
+    supervised: bool
+    prompts: dict[str, int]  # how many different ones each split has
+    digest: str | None  # of all of them together. None where an earlier release's report gave only their number
+
+
+NO_HOLD_OUT = HoldOutRecord(settings={}, paired=False, supervised=False, prompts={}, digest=None)

@@ -127,6 +127,7 @@ class PreparedData:
     splits: Mapping[str, Rows]
     batch_size: int
     max_tokens: int | None = None  # in one forward pass
+    hold_out: Mapping[str, Any] | None = None  # how the training data was divided, for the run to store
 
     def largest_pass(self) -> Sequence[Row]:
         """Return the rows of the largest training pass that the Trainer will make. All ranks get the same."""

@@ -8,6 +8,7 @@ import numpy as np
 
 from lit_align._core.batch import BatchSpec
 from lit_align._data.prepare import validation_splits
+from lit_align._data.tokens.families import Keys, copies
 from lit_align._data.tokens.split import Split
 
 _STANDARD_ERRORS = 2.8  # a gain of so many is beyond chance, at 95%, in four runs of five
@@ -29,12 +30,12 @@ def judged_splits(splits: Mapping[str, Split], *, picks_best: bool = False) -> d
 
 def power_of(held_out: Mapping[str, Split], spec: BatchSpec) -> Power:
     """Return the number of unseen prompts, and the smallest gain that so many usually show."""
-    good: set[int] = set()
-    bad: set[int] = set()
-    for split in held_out.values():
-        unseen = np.ones(len(split), bool) if split.trained_on is None else ~split.trained_on
-        good.update(split.group[unseen & split.desirable].tolist())
-        bad.update(split.group[unseen & (~split.desirable | spec.paired)].tolist())
+    if not held_out:
+        return Power(held_out_prompts=0, smallest_gain=None)
+    keys = Keys([split.keys for split in held_out.values()])
+    prompts, desirable = copies(keys), keys["desirable"]
+    unseen = ~np.concatenate([split.trained_on for split in held_out.values()])
+    good, bad = set(prompts[unseen & desirable]), set(prompts[unseen & (~desirable | spec.paired)])
     gain = None
     if good and bad:
         gain = _STANDARD_ERRORS * math.sqrt((len(good) + len(bad) + 1) / (12 * len(good) * len(bad)))

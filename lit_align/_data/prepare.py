@@ -1,6 +1,6 @@
 """From the user's sources to prepared splits."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -9,6 +9,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from lit_align._checkpoint.format import HoldOutRecord
 from lit_align._core import images
 from lit_align._core.batch import BatchSpec
 from lit_align._core.cache import mark_used, supersede
@@ -24,7 +25,8 @@ from lit_align._data.settings import DataSettings
 from lit_align._data.snapshot import Snapshot, Snapshots, reader_of, take_snapshots
 from lit_align._data.tokens.build import Builder
 from lit_align._data.tokens.encoder import Encoder, tokenizer_digest
-from lit_align._data.tokens.hold_out import divide, trained_on
+from lit_align._data.tokens.families import Keys
+from lit_align._data.tokens.hold_out import divide, record_of, trained_on
 from lit_align._data.tokens.read_report import ReadReport, by_label, joined, warnings_of
 from lit_align._data.tokens.render import writes_the_date
 from lit_align._data.tokens.split import Split
@@ -41,13 +43,15 @@ def prepare(settings: DataSettings, spec: BatchSpec, snapshots: Snapshots | None
     train = {key: split for key, split in splits.items() if key.startswith("train")}
     if train:
         _require_mapped_columns(settings, [split.read_report for split in splits.values()])
-    _require_side_columns(settings, splits)
+    if splits:
+        columns = [name for split in splits.values() for name in split.read_report["columns"]]
+        require_side_columns(settings, Keys([split.keys for split in splits.values()]), columns)
     for key, split in splits.items():
         warnings = list(split.warnings)
-        seen = trained_on(split, list(train.values())) if train and key not in train else None
-        if seen is not None and seen.any():
-            warnings.append(f"{seen.sum():,} of {len(split):,} rows are training rows too. The verdict leaves them out")
-        splits[key] = replace(split, warnings=[f"data.{key}: {warning}" for warning in warnings], trained_on=seen)
+        seen = split.rows[trained_on(split, list(train.values()))] if train and key not in train else None
+        if seen is not None and len(seen):
+            warnings.append(f"{len(seen):,} of {len(split):,} rows are training rows too. The verdict leaves them out")
+        splits[key] = replace(split, warnings=[f"data.{key}: {warning}" for warning in warnings], seen=seen)
     train = {key: splits[key] for key in train}
     others = {key: split for key, split in splits.items() if key not in train}
     if not train:
@@ -70,18 +74,35 @@ def _require_mapped_columns(settings: DataSettings, reports: list[ReadReport]) -
             raise UserError(visible(f"data.columns names {name!r}, which no row has.{did_you_mean(name, columns)}"))
 
 
-def _require_side_columns(settings: DataSettings, splits: Mapping[str, Split]) -> None:
+def require_side_columns(settings: DataSettings, keys: Keys, columns: Sequence[str]) -> None:
     """Refuse a column that no row has, and one that would make a slice of nearly every row."""
-    columns = [name for split in splits.values() for name in split.read_report["columns"]]
     for setting in ("slice_by", "hold_out_by", "hold_out_latest"):
         name = getattr(settings, setting)
-        if not name or not splits or (setting != "slice_by" and settings.train is None):
+        if not name or (setting != "slice_by" and settings.train is None):
             continue
-        values = {value for split in splits.values() for value in split.side_values(setting)} - {None}
+        values = set(keys.side_values(setting)) - {None}
         if not values:
             raise UserError(visible(f"data.{setting} names {name!r}, which no row has.{did_you_mean(name, columns)}"))
         if setting == "slice_by" and len(values) > MAX_SLICES:
             raise UserError(f"data.slice_by has {len(values):,} values, and takes {MAX_SLICES}. Name a coarser column.")
+
+
+def held_out_as(record: HoldOutRecord, settings: DataSettings, spec: BatchSpec) -> np.ndarray:
+    """Return the prompts of `settings.train` that a model's run held out, or refuse where that is not known."""
+    found = record["prompts"].keys() - {"train"}
+    if found:
+        settings = replace(settings, **record["settings"])
+        spec = replace(spec, paired=record["paired"], supervised=record["supervised"])
+        splits = prepare(settings, spec)
+        again = record_of(splits, settings, spec)
+        if again["prompts"] == record["prompts"] and record["digest"] in (None, again["digest"]):
+            held = np.concatenate([split.group for split in validation_splits(splits).values()])
+            return np.setdiff1d(held, splits["train"].group)
+    cause = "was trained on other rows, or read them otherwise" if found else "has no record of rows that it held out"
+    raise UserError(
+        f"data.train cannot be divided as it was in training: the model {cause}. "
+        "Give data.test, with rows that it never trained on."
+    )
 
 
 def validation_splits(splits: Mapping[str, Split]) -> dict[str, Split]:

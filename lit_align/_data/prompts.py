@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 from lightning.pytorch.utilities import rank_zero_warn
 
 from lit_align._core.batch import BatchSpec, Prompt, prompt_of
@@ -21,6 +22,9 @@ from lit_align._data.prepare import names_as_text, uses_template
 from lit_align._data.settings import DataSettings
 from lit_align._data.snapshot import reader_of
 from lit_align._data.tokens.encoder import Encoder, refuse_formatted
+from lit_align._data.tokens.families import Keys
+from lit_align._data.tokens.likeness import TextKeys
+from lit_align._data.tokens.store import SCHEMA
 
 
 class SourcePrompt(NamedTuple):
@@ -28,6 +32,8 @@ class SourcePrompt(NamedTuple):
 
     example: Example
     row: dict[str, Any]
+    record: int = 0
+    side_values: str | None = None
 
     def own_columns(self) -> dict[str, Any]:
         """Return the row's columns that mean nothing to us, such as its id."""
@@ -70,7 +76,12 @@ def read_prompts(settings: DataSettings, *, chat: bool, takes_images: bool) -> l
                         if isinstance(found, Example) and found.unread:
                             unread[found.unread] += 1
                         elif isinstance(found, Example) and any(t["content"].strip() for t in found.as_chat().prompt):
-                            prompt = SourcePrompt(found._replace(completions=()), record.source_row(at))
+                            prompt = SourcePrompt(
+                                found._replace(completions=()),
+                                record.source_row(at),
+                                record.place.record,
+                                record.side_values[at],
+                            )
                             prompts.setdefault(prompt_key(found), prompt)
             if skipped:
                 first = f"{source.files[skipped[0]['file']]}:{skipped[0]['line']}: {skipped[0]['cause']}"
@@ -78,6 +89,13 @@ def read_prompts(settings: DataSettings, *, chat: bool, takes_images: bool) -> l
     for reason, count in unread.most_common(10):
         rank_zero_warn(f"{count:,} prompts are left out: {reason}")
     return list(prompts.values())
+
+
+def keys_of(prompts: Sequence[SourcePrompt]) -> pa.Table:
+    """Return the columns by which the hold-out tells which prompts belong together."""
+    hashes = TextKeys()
+    rows = [hashes.of(prompt.example) | prompt._asdict() | {"desirable": True} for prompt in prompts]
+    return pa.Table.from_pylist(rows, pa.schema(map(SCHEMA.field, Keys.COLUMNS)))
 
 
 def encode_prompts(

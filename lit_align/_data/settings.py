@@ -144,6 +144,9 @@ class DataSettings:
 
     # What follows is no setting. A run chooses it, and keeps it when it resumes.
     day: str | None = None  # the date for a chat template that writes one. By default whenever its tokens were cached
+    # What stays on one side of the hold-out: a set's conversations; near copies and a user's rows too; or those
+    # across all sets, and parted at a greeting. Only a stored run has any but the last.
+    hold_out_rule: Literal["conversations", "copies", "whole"] = "whole"
 
     def __post_init__(self) -> None:
         for each in declared():

@@ -10,6 +10,8 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
+from lit_align._checkpoint.format import HoldOutRecord
+from lit_align._checkpoint.upgrade import hold_out_beside
 from lit_align._core import disk, storage
 from lit_align._core.errors import UserError
 from lit_align._export.config_files import ModelSource
@@ -98,6 +100,13 @@ def how_judged(source: ModelSource) -> dict[str, Any]:
         if found := re.search(r"^quantize: (4bit|8bit)$", card.partition(_FORMAT_1_MARK)[2], re.MULTILINE):
             judged["quantize"] = found[1]
     return judged
+
+
+def hold_out_of(folder: Path) -> HoldOutRecord | None:
+    """Return how an export's run divided its data, or None for a model that lit_align did not write."""
+    if not folder.is_dir() or not _ours(folder):
+        return None
+    return how_judged(ModelSource(str(folder), {})).get("hold_out") or hold_out_beside(folder)
 
 
 def _move(staged: Path, folder: Path, judged: dict[str, Any]) -> None:

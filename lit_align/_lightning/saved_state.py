@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lit_align._checkpoint import reading as saved
-from lit_align._checkpoint.format import FORMAT_VERSION, ModuleState
+from lit_align._checkpoint.format import FORMAT_VERSION, NO_HOLD_OUT, ModuleState
 from lit_align._checkpoint.trust import without_trust
 from lit_align._checkpoint.upgrade import dotted, upgrade_module_state
 from lit_align._core.errors import UserError
@@ -74,9 +74,14 @@ class SavedState:
     def for_card(self, hparams: Mapping[str, Any]) -> dict[str, Any]:
         return self.settings(hparams) | (self._optimization.description or self._optimized_with) | self._extent
 
-    def note_extent(self, steps: int, rows: dict[str, int]) -> None:
-        """Note how long the run has trained, and on how many rows."""
-        self._extent = {"steps": steps, "rows": rows}
+    def note_extent(self, steps: int, rows: dict[str, int], hold_out: Mapping[str, Any] | None = None) -> None:
+        """Note how long the run has trained, on how many rows, and what it held out."""
+        self._extent = {"steps": steps, "rows": rows, "hold_out": hold_out}
+
+    @property
+    def hold_out(self) -> Mapping[str, Any] | None:
+        """What the run behind today's weights held out. None before any run."""
+        return (self._extent.get("hold_out") or NO_HOLD_OUT) if self._extent else None
 
     def before_saving(self) -> None:
         """Look for a change to the reference since the last batch, which the checkpoint must hold."""

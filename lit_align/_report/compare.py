@@ -2,19 +2,22 @@
 
 import copy
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
+from lit_align._checkpoint.format import HoldOutRecord
 from lit_align._core.batch import BatchSpec
 from lit_align._core.errors import UserError
 from lit_align._core.remote import shown
 from lit_align._data.formats.parser import RATED_TURNS
 from lit_align._data.plan import judged_splits
-from lit_align._data.prepare import prepare, uses_template
+from lit_align._data.prepare import held_out_as, prepare, uses_template
 from lit_align._data.prompts import encode_prompts, read_prompts
 from lit_align._data.settings import DataSettings
 from lit_align._data.tokens.split import Split
@@ -48,13 +51,19 @@ class Loading:
     device: torch.device = torch.device("cpu")
 
 
-def compare(before: Any, after: Any, settings: DataSettings, options: Options, loading: Loading) -> Result:
-    """Return the report on `settings.test`, or else `val`, or else the part of `train` that `fit` holds out."""
+def compare(
+    before: Any, after: Any, settings: DataSettings, options: Options, loading: Loading, run: HoldOutRecord | None
+) -> Result:
+    """Return the report on `settings.test`, or else `val`, or else the part of `train` that `after`'s `run` held out.
+
+    A model that lit_align did not train has no such record, and gets the part that `fit` would hold out.
+    """
     contenders, specs = [], []
     splits: dict[str, Split] = {}
-    for name, source in (("the model before", before), ("the model after", after)):
-        spec, load = _open(source, loading)
-        splits = _held_out(settings, spec)
+    opened = [_open(source, loading) for source in (before, after)]
+    own_prompts = run and cache(partial(held_out_as, run, settings, opened[1][0]))
+    for name, (spec, load) in zip(("the model before", "the model after"), opened, strict=True):
+        splits = _held_out(settings, spec, own_prompts)
         held_out = HeldOut(splits, settings.slice_by) if splits else None
         contenders.append(Contender(name, load, spec.tokenizer, held_out, None, retained_rows(options, settings, spec)))
         specs.append(spec)
@@ -105,10 +114,14 @@ def _judged_source(settings: DataSettings) -> Any:
     return next((source for source in (settings.test, settings.val, settings.train) if source is not None), None)
 
 
-def _held_out(settings: DataSettings, spec: BatchSpec) -> dict[str, Split]:
+def _held_out(
+    settings: DataSettings, spec: BatchSpec, own_prompts: Callable[[], np.ndarray] | None
+) -> dict[str, Split]:
     """Return the splits to compare on, or none if the data holds nothing but prompts."""
     if settings.test is not None or settings.val is not None:  # the training data then only shows what has leaked
         settings = replace(settings, val=_judged_source(settings), test=None, hold_out_by=None, hold_out_latest=None)
+    elif own_prompts:
+        settings = replace(settings, val_fraction=0)
     try:
         splits = prepare(settings, spec)
         if spec.paired and any(RATED_TURNS in split.read_report["format"] for split in splits.values()):
@@ -120,6 +133,10 @@ def _held_out(settings: DataSettings, spec: BatchSpec) -> dict[str, Split]:
             if _has_no_replies(settings, spec):
                 return {}
             raise
+    if own_prompts and "train" in splits and settings.val is None:
+        sets = {f"val/{name}": split for name, split in splits["train"].sets.items()} or {"val": splits["train"]}
+        rows = {name: split.rows[np.isin(split.group, own_prompts())] for name, split in sets.items()}
+        splits = {name: replace(split, rows=rows[name]) for name, split in sets.items() if len(rows[name])}
     if not judged_splits(splits):
         raise UserError("There is no held-out data to compare on. Give data.test.")
     return judged_splits(splits)

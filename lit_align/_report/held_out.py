@@ -9,6 +9,7 @@ import numpy as np
 from lit_align._core.batch import Row
 from lit_align._core.errors import UserError
 from lit_align._data.formats.example import Example
+from lit_align._data.tokens.families import Keys, copies
 from lit_align._data.tokens.split import Split
 
 NO_VALUE = "(none)"
@@ -21,15 +22,15 @@ class HeldOut:
     def __init__(self, splits: Mapping[str, Split], slice_by: str | None = None) -> None:
         parts = list(splits.values())
         self._rows = [(split, index) for split in parts for index in range(len(split))]
-        self.group = np.concatenate([split.group for split in parts])
-        self.desirable = np.concatenate([split.desirable for split in parts])
-        unseen = [np.zeros(len(split), bool) if split.trained_on is None else split.trained_on for split in parts]
-        self.trained_on = np.concatenate(unseen)
+        keys = Keys([split.keys for split in parts])
+        self.group = copies(keys)  # near copies of a prompt count, and are resampled, as one
+        self.desirable = keys["desirable"]
+        self.trained_on = np.concatenate([split.trained_on for split in parts])
         sets = np.repeat([name.partition("/")[2] for name in splits], [len(split) for split in parts])
         self.slices = {str(name): sets == name for name in dict.fromkeys(sets) if name}  # each is a mask of the rows
         self.stratum = np.unique(sets, return_inverse=True)[1]
         if slice_by:
-            values = np.array([value or NO_VALUE for split in parts for value in split.side_values("slice_by")])
+            values = np.array([value or NO_VALUE for value in keys.side_values("slice_by")])
             distinct, which = np.unique(values, return_inverse=True)
             for value in distinct.tolist():
                 self.slices[f"{slice_by}={value}" if value in self.slices else value] = values == value

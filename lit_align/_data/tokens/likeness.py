@@ -3,6 +3,7 @@
 import json
 import re
 from hashlib import blake2b
+from itertools import islice
 from typing import Any, NamedTuple
 
 import xxhash
@@ -11,6 +12,7 @@ from lit_align._core.identity import hash_of
 from lit_align._data.formats.example import Example, Turn
 from lit_align._data.tokens.sharing import common_length
 
+_MOST_GREETINGS = 3  # rated turns in a row, with which different conversations may start alike
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _MOMENT = re.compile(
     r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}|\d\d?:\d\d(:\d\d(\.\d+)?)?( ?[ap]m)?|\b(mon|tues|wednes|thurs|fri|satur|sun)day\b"
@@ -47,12 +49,13 @@ class TextKeys:
             self._add(turn)
         self._turns, state = chat.prompt, self._states[-1]
         group, question = int.from_bytes(state.exact.digest()), state.question.intdigest() >> 8
-        # Only the first of them that is some row's prompt matters, so the list may end at any that is.
-        end = next((at + 1 for at, key in enumerate(self._earlier) if key in self._groups), None)
+        # Only the first few of them that are some row's prompt matter, so the list ends there.
+        known = (at + 1 for at, key in enumerate(self._earlier) if key in self._groups)
+        end = next(islice(known, _MOST_GREETINGS, None), None)
         self._groups.add(group)
         return {
             "group": group,
-            "earlier": self._earlier[:end],
+            "earlier": self._earlier[:end] if end else [*self._earlier, group],
             "alike": _hash([str(question), *state.system]),
             "question": question,
             "answers": [_hash([_content(turn) for turn in reply]) for reply in chat.completions],

@@ -8,12 +8,13 @@ from hashlib import sha256
 from typing import Any
 
 import numpy as np
-import pyarrow.compute as pc
+import pyarrow as pa
 
 from lit_align._core.batch import Completion, Row, prompt_of
 from lit_align._core.errors import visible
 from lit_align._core.images import Vision
 from lit_align._data.formats.example import Example
+from lit_align._data.tokens.families import Keys, conversations
 from lit_align._data.tokens.read_report import ReadReport
 from lit_align._data.tokens.store import TokenTable
 
@@ -34,7 +35,7 @@ class Split:
     sets: dict[str, "Split"] = field(default_factory=dict)  # the named training sets whose rows these are
     shares: list[float] | None = None  # of each set in a step's rows. They sum to 1
     inputs: str = ""  # a hash of the source, the transform, the tokenizer and the kind of row
-    trained_on: np.ndarray | None = None  # of held-out rows: which of them the training data holds too
+    seen: np.ndarray | None = None  # the table's rows that are held out, though the training data holds them too
     vision: Vision | None = None
     source_rows: Callable[[Collection[int]], dict[int, Any]] | None = None  # reads whole records again, by number
     fingerprint: str = field(init=False)
@@ -76,19 +77,18 @@ class Split:
         origin |= json.loads(self._cell("own_ids", index) or "{}")
         return {name: value for name, value in origin.items() if value is not None}
 
-    def side_values(self, setting: str) -> list[Any]:
-        """Return each row's value in the column that a setting such as `slice_by` names, or None."""
-        cells = self.table.arrow["side_values"].take(self.rows).to_pylist()
-        return [cell and json.loads(cell)[setting] for cell in cells]
-
-    def list_column(self, name: str) -> tuple[np.ndarray, np.ndarray]:
-        """Return all items of a column of lists, and the index of the row that holds each."""
-        lists = self.table.arrow[name].take(self.rows)
-        owners = np.repeat(np.arange(len(self)), pc.list_value_length(lists).to_numpy())
-        return pc.list_flatten(lists).to_numpy(), owners
+    @property
+    def keys(self) -> pa.Table:
+        """The columns that tell which rows belong together."""
+        return self.table.arrow.select(Keys.COLUMNS).take(self.rows)
 
     def column(self, name: str) -> np.ndarray:
         return self.table.column(name)[self.rows]
+
+    @property
+    def trained_on(self) -> np.ndarray:
+        """For each held-out row, whether the training data holds it too."""
+        return np.isin(self.rows, () if self.seen is None else self.seen)
 
     @cached_property
     def desirable(self) -> np.ndarray:
@@ -112,12 +112,7 @@ class Split:
     @cached_property
     def conversation(self) -> np.ndarray:
         """For each row, the first prompt of its conversation that is some row's prompt too."""
-        keys, owners = self.list_column("earlier")
-        known = np.isin(keys, self.group)
-        rows, first = np.unique(owners[known], return_index=True)
-        roots = self.group.copy()
-        roots[rows] = keys[known][first]
-        return roots
+        return conversations(Keys([self.keys]))
 
     @cached_property
     def part(self) -> np.ndarray:

@@ -15,7 +15,7 @@ from lit_align._core import disk
 from lit_align._core.cache import mark_used
 from lit_align._core.disk import cache_folder, prepare_to_write
 
-VERSION = 9  # raise it with any change to the schema, or to what a row is read or tokenized as
+VERSION = 10  # raise it with any change to the schema, or to what a row is read or tokenized as
 
 SCHEMA = pa.schema(
     {
@@ -33,7 +33,7 @@ SCHEMA = pa.schema(
         "text": pa.int64(),  # a hash of the prompt and the replies, before the template and any cut
         "cut": pa.string(),  # how the row was shortened
         "group": pa.int64(),  # a hash of the prompt's text
-        "earlier": pa.list_(pa.int64()),  # the same for each earlier prompt of its conversation
+        "earlier": pa.list_(pa.int64()),  # the same for its conversation's first prompts, up to its own
         "alike": pa.int64(),  # of the prompt without its times
         "question": pa.int64(),  # of the prompt without its system turns
         "answers": pa.list_(pa.int64()),
