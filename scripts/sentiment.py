@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from lit_align._cli.parser import CLI
+from lit_align._cli import commands
 from lit_align._cli.terminal import quiet_libraries
 from lit_align._report import stats
 from lit_align._report.replies import repetition
@@ -45,7 +45,8 @@ Rows = list[dict[str, Any]]
 
 def command(name: str, options: dict[str, Any]) -> None:
     """`lit-align NAME --KEY=VALUE ...`, in this process."""
-    CLI([name, "--trainer.devices=1", "--report.require=none", *(f"--{key}={value}" for key, value in options.items())])
+    flags = [f"--{key}={value}" for key, value in options.items()]
+    commands.run([name, "--trainer.devices=1", "--report.require=none", *flags])
 
 
 def read(path: Path) -> Rows:

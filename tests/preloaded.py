@@ -10,7 +10,7 @@ import peft  # noqa: E402, F401
 import torch.distributed.fsdp  # noqa: E402, F401
 import transformers.models.llama.modeling_llama  # noqa: E402, F401
 
-import lit_align._cli.parser  # noqa: E402, F401
+import lit_align._cli.commands  # noqa: E402, F401
 
 with contextlib.suppress(ImportError):
     import deepspeed  # noqa: F401

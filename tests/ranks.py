@@ -282,13 +282,13 @@ def run(root, options, command="fit"):
 
 
 def run_arguments(root, args):
-    from lit_align._cli.parser import CLI
+    from lit_align._cli import commands
     from lit_align._cli.process import mistake_in
 
     printed = io.StringIO()
     try:
         with patch.dict(os.environ), contextlib.redirect_stdout(printed), contextlib.redirect_stderr(printed):
-            CLI([str(argument) for argument in args])
+            commands.run([str(argument) for argument in args])
     except SystemExit as stop:
         return Run(Path(root), printed.getvalue(), None, stop.code)
     except Exception as error:

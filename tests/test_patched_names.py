@@ -15,11 +15,8 @@ PRIVATE = {
     "lightning.pytorch.trainer.connectors.logger_connector._LoggerConnector": "update_train_step_metrics",
     "lightning.pytorch.LightningModule": "_trainer _compiler_ctx _set_hparams _to_hparams_dict _log_hyperparams",
     "lightning.pytorch.callbacks.EarlyStopping": "_should_skip_check",
-    "lightning.pytorch.loggers.CSVLogger": "_version _prefix",
     "lightning.pytorch.strategies.DeepSpeedStrategy": "_config_initialized _format_config _optimizers init_deepspeed",
     "lightning.pytorch.strategies.ModelParallelStrategy": "_device_mesh _tensor_parallel_size",
-    "lightning.pytorch.cli.LightningCLI": "_add_subcommands _add_arguments _subcommand_parsers _parse_ckpt_path "
-    "_run_subcommand _set_seed _parser",
     "lightning.fabric.utilities.cloud_io": "_load",
     "lightning.pytorch.trainer.call": "_call_configure_model",
     "pytorch_lightning.utilities.compile": "_check_mixed_imports",

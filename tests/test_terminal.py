@@ -11,9 +11,9 @@ from tqdm import tqdm
 
 from lit_align import AlignmentModule, PreferenceDataModule, losses
 from lit_align._cli import help, process, terminal, trl_names
-from lit_align._cli.commands import COMMANDS
+from lit_align._cli.flags import COMMANDS
 from lit_align._cli.mistakes import missing_package
-from lit_align._cli.parser import fit_options
+from lit_align._cli.parser import parse
 from tests import tiny
 from tests.ranks import Process, arguments, run_arguments, write_rows
 
@@ -78,14 +78,14 @@ def test_loss_names_take_any_case_wherever_they_stand(tmp_path):
     (config := tmp_path / "config.yaml").write_text(
         "model: {loss: {class_path: weighted_sum, init_args: {losses: [{class_path: simpo}, APO_ZERO]}}}"
     )
-    model = fit_options(["--config", str(config), "--model.policy", "sft", "--model.optimizer", "adamw"]).model
+    model = parse("fit", ["--config", str(config), "--model.policy", "sft", "--model.optimizer", "adamw"]).model
     paths = [loss.class_path for loss in (model.loss, *model.loss.init_args.losses)]
     assert paths == [f"lit_align.losses.{name}" for name in ("WeightedSum", "SimPO", "APOZero")]
     assert (model.policy, model.optimizer) == ("sft", "adamw")
 
 
 def test_help_is_short_and_whole_and_names_only_real_settings():
-    text, real = help.asked_for(["fit", "--help"]), fit_options(["--model.policy", "x"])
+    text, real = help.asked_for(["fit", "--help"]), parse("fit", ["--model.policy", "x"])
     keys = re.findall(r"^  --([\w.]+) +\S", text, re.MULTILINE)
     assert len(text.splitlines()) <= 200 and keys[0] == "model.policy"
     assert list(dict.fromkeys(key.partition(".")[0] for key in keys))[:2] == ["model", "data"]

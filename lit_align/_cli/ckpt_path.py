@@ -33,8 +33,8 @@ def resolve(
     return found
 
 
-def settings_of(arguments: list[str]) -> list[str]:
-    """Without a config, a checkpoint's settings go under the command line's."""
+def settings_of(command: str, arguments: list[str]) -> list[str]:
+    """Return a checkpoint's settings, which go under the command line's where that names no config."""
     scan = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     scan.add_argument("--ckpt_path")
     scan.add_argument("--config", "-c")
@@ -42,14 +42,14 @@ def settings_of(arguments: list[str]) -> list[str]:
     scan.add_argument("--trainer.default_root_dir", dest="root", default=".")
     scan.add_argument("--weights_only", type=lambda text: text.lower() != "false")
     found = scan.parse_known_args(arguments)[0]
-    if not found.ckpt_path or found.config or (found.policy and arguments[0] == "fit"):
+    if not found.ckpt_path or found.config or (found.policy and command == "fit"):
         return []
     root = storage.located(found.root) / LOGS
-    checkpoint = resolve(found.ckpt_path, root, found.weights_only, required=True, resuming=arguments[0] == "fit")
+    checkpoint = resolve(found.ckpt_path, root, found.weights_only, required=True, resuming=command == "fit")
     assert checkpoint is not None
     settings = read_metadata(checkpoint, found.weights_only)["hyper_parameters"]
     config = config_beside(checkpoint)
-    if config and not found.policy and arguments[0] != "export":
+    if config and not found.policy and command != "export":
         return ["--config", _run_config(config, named_by_user=False)]
     if not (settings["policy"] or found.policy):
         raise UserError("This checkpoint's policy was a model object. Name the model it started from: --model.policy.")

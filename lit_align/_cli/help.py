@@ -4,11 +4,8 @@ import ast
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any
 
-from lit_align._cli.commands import COMMANDS, WITHOUT_SETTINGS, module_of, own_parser, summary_of
-from lit_align._cli.commands._flags import add_run_settings
+from lit_align._cli.flags import COMMANDS, OF_MANY_RUNS
 from lit_align._data.settings import declared
 
 _PACKAGE = Path(__file__).parent.parent
@@ -51,7 +48,7 @@ def asked_for(arguments: list[str]) -> str | None:
 
 
 def _overview() -> str:
-    commands = "\n".join(f"  {name:<10}{summary_of(name)}" for name in COMMANDS)
+    commands = "\n".join(f"  {name:<10}{command.summary}" for name, command in COMMANDS.items())
     return (
         "usage: lit-align COMMAND [--config FILE] [--KEY VALUE ...]\n\n"
         f"Align a language model with preferences.\n\n{commands}\n\n"
@@ -61,32 +58,25 @@ def _overview() -> str:
 
 
 def _of(command: str) -> str:
-    if command in WITHOUT_SETTINGS:
-        return own_parser(command).format_help().rstrip()
-    own = {command: _flags(command)}
-    data = {f"data.{each.name}": _with_default(each.metadata["help"], each.default) for each in declared()}
-    main = {"Model": _settings("model"), "Data": data}
-    rest = {"Trainer": {f"trainer.{name}": text for name, text in _TRAINER.items()}, "Report": _settings("report")}
-    sections = (main | own if command == "fit" else own | main) | rest | {"General": _GENERAL}
-    lines = [f"usage: lit-align {command} [--config FILE] [--KEY VALUE ...]", "", summary_of(command)]
+    summary, flags = COMMANDS[command]
+    usage = "[--config FILE] [--KEY VALUE ...]"
+    sections = {command: {name: _with_default(flag.help, flag.default) for name, flag in flags.items()}}
+    if command == "cache":
+        usage, ending = "[--prune DAYS]", ""
+    elif command in OF_MANY_RUNS:
+        sections[command]["config"] = "The config that all runs share, as for fit. Short: -c."
+        ending = "Any other setting goes to every run, as in --trainer.devices 8."
+    else:
+        data = {f"data.{each.name}": _with_default(each.metadata["help"], each.default) for each in declared()}
+        main = {"Model": _settings("model"), "Data": data}
+        sections = main | sections if command == "fit" else sections | main
+        sections["Trainer"] = {f"trainer.{name}": text for name, text in _TRAINER.items()}
+        sections |= {"Report": _settings("report"), "General": _GENERAL}
+        ending = "Any argument of Lightning's Trainer is taken too. `--model.loss.help DPO` lists a loss's arguments."
+    lines = [f"usage: lit-align {command} {usage}", "", summary]
     for title, keys in sections.items():
         lines += ["", f"{title.capitalize()}:", *(line for key in keys for line in _entry(key, keys[key]))]
-    ending = "Every argument of Lightning's Trainer is taken too. `--model.loss.help DPO` lists a loss's arguments."
-    return "\n".join([*lines, "", ending])
-
-
-def _flags(command: str) -> dict[str, str]:
-    """A command's own flags, with their help."""
-    found: dict[str, str] = {}
-
-    def note(*names: str, help: str = "", **_: Any) -> None:
-        found[names[-1].lstrip("-")] = help
-
-    recorder = SimpleNamespace(add_argument=note)
-    if command == "fit":
-        add_run_settings(recorder)
-    module_of(command).add_arguments(recorder)
-    return found
+    return "\n".join([*lines, "", ending]).rstrip()
 
 
 def _entry(key: str, text: str) -> list[str]:

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from lit_align._cli import trl_names
-from lit_align._cli.commands import COMMANDS
+from lit_align._cli.flags import COMMANDS
 from lit_align._core.errors import UserError, did_you_mean, folded
 
 # What a setting can need that we do not install: the module, and its package.
@@ -63,9 +63,9 @@ def in_lightnings_words(error: BaseException) -> str | None:
 
 def require_command(arguments: list[str]) -> None:
     first, listed = arguments[0] if arguments else "-", f"{', '.join(COMMANDS)}. Each has --help."
-    if first.startswith("-") and not set(COMMANDS) & set(arguments):
-        raise UserError(f"Name a command: {listed}")
-    if not first.startswith("-") and first not in COMMANDS:
+    if first.startswith("-"):
+        raise UserError(f"Name a command first: {listed}")
+    if first not in COMMANDS:
         hint = f" Did you mean {ours}?" if (ours := trl_names.COMMANDS.get(first)) else did_you_mean(first, COMMANDS)
         raise UserError(f"There is no command {first}.{hint}\nThe commands are {listed}")
 
@@ -86,7 +86,7 @@ def explain(error: argparse.ArgumentError, command: str, keys: Mapping[str, Any]
         example = f", as in {found[1]} true" if isinstance(keys.get(found[1][2:]), bool) else ""
         return UserError(f"{found[1]} needs a value{example}.")
     if found := re.match(r"the following arguments are required: (.*)", text):
-        names = [name.removeprefix(f"{command}.").lstrip("-") for name in found[1].split(", ")]
+        names = [name.lstrip("-") for name in found[1].split(", ")]
         return UserError(
             f"{command} needs {' and '.join(f'--{name}' for name in names)}. See: lit-align {command} --help"
         )

@@ -12,8 +12,8 @@ from typing import NoReturn
 import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
+from lit_align._cli import commands
 from lit_align._cli.mistakes import in_lightnings_words, missing_package
-from lit_align._cli.parser import CLI
 from lit_align._cli.terminal import printable, quiet_libraries
 from lit_align._core.disk import is_disk_full
 from lit_align._core.errors import UserError
@@ -29,7 +29,7 @@ def run(arguments: list[str]) -> None:
     quiet_libraries()
     gc.freeze()  # what is imported by now lives to the end, and each full collection would walk it again
     try:
-        CLI(arguments)
+        commands.run(arguments)
     except SystemExit as stop:
         if not stop.code or not _distributed():
             raise

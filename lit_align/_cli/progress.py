@@ -26,14 +26,14 @@ class ProgressLines(ProgressBar):
         self._enabled = True
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        self._began, self._first, self._total = time.monotonic(), trainer.global_step, _last_step(trainer)
+        self._began, self._first = time.monotonic(), trainer.global_step
 
     def on_train_batch_end(self, trainer: L.Trainer, *_: Any, **__: Any) -> None:
-        step, total = trainer.global_step, self._total
+        step, total = trainer.global_step, trainer.estimated_stepping_batches
         if closes_step(trainer) and (step in (self._first + 1, total) or self._is_time()):
             spent = time.monotonic() - self._began
             place, clock = f"Epoch {trainer.current_epoch}, step {step:,}", f"{_clock(spent)} so far"
-            if math.isfinite(total):
+            if 0 < total < math.inf:
                 place += f" of {total:,.0f}"
                 clock += f", about {_clock(spent * (total - step) / max(1, step - self._first))} left"
             self._say(f"{place}: {_values(trainer, 'train/loss', 'train/rewards/margins')}; {clock}")
@@ -56,13 +56,6 @@ class ProgressLines(ProgressBar):
         self._printed_at = time.monotonic()
         if self._enabled:
             print(line, flush=True)
-
-
-def _last_step(trainer: L.Trainer) -> float:
-    limit = trainer.max_steps if trainer.max_steps >= 0 else math.inf
-    if not trainer.max_epochs or trainer.max_epochs < 0 or math.isinf(trainer.num_training_batches):
-        return limit
-    return min(limit, math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches) * trainer.max_epochs)
 
 
 def _values(trainer: L.Trainer, *names: str) -> str:

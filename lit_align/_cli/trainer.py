@@ -15,8 +15,7 @@ from lit_align._cli.progress import ProgressLines
 from lit_align._core.errors import UserError, did_you_mean
 from lit_align._core.ranks import is_first_rank, launcher_plugins
 from lit_align._core.storage import located, name_of
-from lit_align._lightning.run_folder import LOGS
-from lit_align._lightning.run_logger import ResumedLog, RunLogger
+from lit_align._lightning.run_logger import RunLogger
 from lit_align._models.placement import default_precision
 from lit_align.strategies import DeepSpeed, trainer_settings
 
@@ -90,22 +89,12 @@ def choose_precision(config: dict[str, Any]) -> None:
         print(f"trainer.precision is not set and {why}, so it is {config['precision']}.", flush=True)
 
 
-def _csv_logger(config: dict[str, Any]) -> CSVLogger | None:
-    return next((logger for logger in _as_list(config["logger"]) if isinstance(logger, CSVLogger)), None)
-
-
-def logs_root(config: dict[str, Any]) -> Path:
-    """The folder that holds the `version_N` folders."""
-    given = _csv_logger(config)
-    return located(given.root_dir) if given else located(config["default_root_dir"] or Path.cwd()) / LOGS
-
-
-def add_logger(config: dict[str, Any], folder: Path | None, earlier: ResumedLog | None) -> None:
-    """metrics.csv is written beside whatever else the user logs to. Its logger comes first, and so names the run."""
+def add_logger(config: dict[str, Any], ours: RunLogger) -> None:
+    """Put the logger of metrics.csv first, where it names the run. It replaces a CSVLogger of the same folder."""
     if config["logger"] is False:
         return
-    given = _csv_logger(config)
-    # A CSVLogger does not tell its prefix, nor a version that was given from one that it would pick.
-    version, prefix = (given._version, given._prefix) if given else (None, "")  # noqa: SLF001
-    logger = RunLogger(logs_root(config), folder.name if folder else version, prefix, earlier)
-    config["logger"] = [logger, *(other for other in _as_list(config["logger"]) if other is not given)]
+    others = _as_list(config["logger"])
+    config["logger"] = [ours]
+    for other in others:
+        if not (isinstance(other, CSVLogger) and located(other.root_dir).resolve() == Path(ours.root_dir).resolve()):
+            config["logger"].append(other)

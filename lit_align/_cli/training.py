@@ -23,7 +23,7 @@ from lit_align._lightning.patches.fit_loop import last_validation
 from lit_align._lightning.patches.saving import LatestCheckpoint
 from lit_align._lightning.patches.validation import ValidationSchedule
 from lit_align._lightning.run_folder import RunLock, abandoned_folder, continue_in, drop_copy, finished_report
-from lit_align._lightning.run_logger import ResumedLog
+from lit_align._lightning.run_logger import ResumedLog, RunLogger
 from lit_align._models.load import is_name
 from lit_align.callbacks import Export, KeepBest, Report, Summary
 from lit_align.callbacks.keep_best import require_rankable
@@ -34,8 +34,7 @@ SECONDS_TO_END_A_LINE = 2
 
 def fit(job: Job) -> None:
     """Train, from the start or from `--ckpt_path`."""
-    options, config = job.options, dict(job.trainer_arguments)
-    root = trainer_config.logs_root(config)
+    options, root, config = job.options, job.logs_root, job.trainer_arguments()
     checkpoint = ckpt_path.resolve(options.ckpt_path, root, options.weights_only, required=False, resuming=True)
     log, folder = None, None
     if checkpoint:
@@ -43,11 +42,11 @@ def fit(job: Job) -> None:
         log = _resumed_log(checkpoint, options.weights_only)
     if options.ckpt_path == "last":
         folder = checkpoint.parent.parent if checkpoint else abandoned_folder(root)
-    _prepare_data(job, "fit")
+    _prepare_data(job)
     trainer_config.complete(config)
     lock = RunLock(root.parent)
-    _add_callbacks(config, [SaveConfig(job.config_text), lock, *_callbacks_of_fit(job, config)])
-    trainer_config.add_logger(config, folder, log)
+    _add_callbacks(config, [SaveConfig(job.config_text()), lock, *_callbacks_of_fit(job, config)])
+    trainer_config.add_logger(config, RunLogger(root, folder.name if folder else None, log))
     trainer = trainer_config.build(config)
     if folder:
         continue_in(trainer, folder)
@@ -65,41 +64,40 @@ def fit(job: Job) -> None:
         exit_unless_met(result["verdict"] if result else None, report.options.require)
 
 
-def evaluate(job: Job, command: str, callbacks: list[L.Callback], **arguments: Any) -> None:
+def evaluate(job: Job, callbacks: list[L.Callback], **arguments: Any) -> None:
     """Run `validate`, `test` or `predict`. A checkpoint is read as plain weights, so any strategy can take any."""
-    options, config = job.options, dict(job.trainer_arguments)
-    root = trainer_config.logs_root(config)
+    options, root, config = job.options, job.logs_root, job.trainer_arguments()
     if checkpoint := ckpt_path.resolve(options.ckpt_path, root, options.weights_only, required=True):
         job.module.expect_checkpoint(checkpoint, options.weights_only, take_weights=True)
-    _prepare_data(job, command)
+    _prepare_data(job)
     trainer_config.complete(config)
-    _add_callbacks(config, [SaveConfig(job.config_text), *_freeing(job, config), *callbacks])
-    trainer_config.add_logger(config, None, None)
+    _add_callbacks(config, [SaveConfig(job.config_text()), *_freeing(job, config), *callbacks])
+    trainer_config.add_logger(config, RunLogger(root, None, None))
     with _interruptible():
-        getattr(trainer_config.build(config), command)(job.module, datamodule=job.data, **arguments)
+        getattr(trainer_config.build(config), job.command)(job.module, datamodule=job.data, **arguments)
 
 
-def _prepare_data(job: Job, stage: str) -> None:
+def _prepare_data(job: Job) -> None:
     """Read the data before other ranks start, so that a mistake in it is told once.
 
     A later rank may meet a line that is being written, and then takes the first rank's rows. A mistake that stays has
     ended the first rank too, so nobody may wait for it.
     """
-    mistake = _mistake_in_data(job, stage)
+    mistake = _mistake_in_data(job)
     if mistake is None:
         return
     if not is_first_rank():
         time.sleep(SECONDS_TO_END_A_LINE)
         job.data.forget_rows()
-        if str(_mistake_in_data(job, stage)) != str(mistake):
+        if str(_mistake_in_data(job)) != str(mistake):
             return
     raise mistake
 
 
-def _mistake_in_data(job: Job, stage: str) -> UserError | None:
+def _mistake_in_data(job: Job) -> UserError | None:
     try:
-        job.data.prepare_splits(stage, job.module.batch_spec)
-        if stage == "fit" and job.options.keep_best and not job.trainer_arguments["fast_dev_run"]:
+        job.data.prepare_splits(job.command, job.module.batch_spec)
+        if job.command == "fit" and job.options.keep_best and not job.options.trainer.fast_dev_run:
             require_rankable(job.options.keep_best, job.data.splits, job.module.batch_spec)
     except UserError as error:
         return error

@@ -1,8 +1,9 @@
 """Refuses YAML in which one key hides another. A loader keeps the last of them and says nothing."""
 
 import os
-from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -20,32 +21,26 @@ def refuse_repeated(arguments: list[str]) -> None:
 
 
 def _check(text: str | bytes, where: str) -> None:
-    try:
-        clashes = list(_clashes(yaml.compose(text, yaml.SafeLoader), set()))
-    except yaml.YAMLError:
-        return  # a chat template is no YAML, and the parser names any other mistake
-    for first, second in clashes:
-        if first == second:
-            raise UserError(f"The key {first} stands twice in one mapping of {where}. Keep one, or rename one.")
-        raise UserError(f'YAML reads the keys {first} and {second} in {where} as one. Quote them: "{second}".')
+    class Checking(yaml.SafeLoader):
+        """A loader that looks at each mapping's keys as it reads them."""
+
+        def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+            node = super().compose_mapping_node(anchor)
+            spellings: dict[object, str] = {}
+            for key, _ in node.value:
+                if not isinstance(key, yaml.ScalarNode) or key.value == "<<":
+                    continue
+                meaning = self.construct_object(key)
+                if meaning in spellings:
+                    raise UserError(_clash(spellings[meaning], key.value, where))
+                spellings[meaning] = key.value
+            return node
+
+    with suppress(yaml.YAMLError):  # a chat template is no YAML, and the parser names any other mistake
+        yaml.compose(text, Checking)
 
 
-def _clashes(node: yaml.Node | None, visited: set[int]) -> Iterator[tuple[str, str]]:
-    """Yield the spellings of each two keys that are equal, anywhere below the node."""
-    if id(node) in visited:  # an alias
-        return
-    visited.add(id(node))
-    if isinstance(node, yaml.SequenceNode):
-        for item in node.value:
-            yield from _clashes(item, visited)
-    if not isinstance(node, yaml.MappingNode):
-        return
-    spellings: dict[object, str] = {}
-    for key, value in node.value:
-        yield from _clashes(value, visited)
-        if not isinstance(key, yaml.ScalarNode) or key.value == "<<":
-            continue
-        meaning = yaml.constructor.SafeConstructor().construct_object(key)
-        if meaning in spellings:
-            yield spellings[meaning], key.value
-        spellings[meaning] = key.value
+def _clash(first: str, second: str, where: str) -> str:
+    if first == second:
+        return f"The key {first} stands twice in one mapping of {where}. Keep one, or rename one."
+    return f'YAML reads the keys {first} and {second} in {where} as one. Quote them: "{second}".'

@@ -3,17 +3,16 @@
 import json
 import os
 import re
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext, suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl
 
 from lit_align._core.errors import UserError, visible
 from lit_align._core.identity import hash_of
 from lit_align._core.secrets import without_secrets
+from lit_align._generation.journal import Journal
 
 AT_ONCE = 8  # requests
 RETRIES = 5  # by the client, which backs off and honours Retry-After
@@ -31,13 +30,13 @@ class Endpoint:
     """One model behind one address.
 
     Args:
-        store: The file of its answers.
+        journal: The store of its answers.
         key_name: The environment variable that holds its key.
         optional: Parameters that go with each request, unless the server refuses them.
     """
 
     def __init__(
-        self, url: str, model: str, store: Path, *, key_name: str, optional: dict[str, float], timeout: float
+        self, url: str, model: str, journal: Journal, *, key_name: str, optional: dict[str, float], timeout: float
     ) -> None:
         try:
             import openai
@@ -45,10 +44,9 @@ class Endpoint:
             raise UserError("A server needs the openai client. Run: pip install 'lit-align[openai]'") from None
         self._name = without_secrets(url)
         self._model = model
-        self._store = store
+        self._journal = journal
         self._key_name = key_name
         self._optional = optional
-        self._writing = threading.Lock()
         address, _, query = url.partition("?")
         # The client also reads an organization and headers from these variables, and they belong with that key.
         with nullcontext() if key_name == "OPENAI_API_KEY" else _without_variables("OPENAI_"):
@@ -60,18 +58,14 @@ class Endpoint:
                 max_retries=RETRIES,
                 http_client=openai.DefaultHttpxClient(follow_redirects=False),  # the prompts go to no other address
             )
-        self._known: dict[str, Any] = {}
-        for line in store.read_bytes().splitlines() if store.is_file() else ():
-            with suppress(ValueError):  # a kill may have cut a line short
-                self._known.update(json.loads(line))
 
     def ask(self, requests: Sequence[dict[str, Any]], read: Callable[[dict[str, Any]], Any]) -> list[Any]:
         """Return what `read` makes of each request's first choice, or `NoAnswer`.
 
         A choice may be empty. Where `read` gives None, nothing is stored.
         """
-        keys = [hash_of(request) for request in requests]
-        new = {key: request for key, request in zip(keys, requests, strict=True) if key not in self._known}
+        keys, known = [hash_of(request) for request in requests], self._journal.known
+        new = {key: request for key, request in zip(keys, requests, strict=True) if key not in known}
         threads = ThreadPoolExecutor(AT_ONCE)
         try:
             answers = dict(zip(new, threads.map(lambda key: self._answer(key, new[key], read), new), strict=True))
@@ -81,9 +75,9 @@ class Endpoint:
         if len(failed) == len(set(keys)):
             for failure in failed:
                 # A refusal is the request's own fault if it says so, or if the server has answered others.
-                if not (failure.is_refusal and (self._known or _TOO_LONG.search(failure.cause))):
+                if not (failure.is_refusal and (known or _TOO_LONG.search(failure.cause))):
                     raise UserError(f"{self._name} answered no request: {failure.cause}")
-        return [answers[key] if key in answers else self._known[key] for key in keys]
+        return [answers[key] if key in answers else known[key] for key in keys]
 
     def _answer(self, key: str, request: dict[str, Any], read: Callable[[dict[str, Any]], Any]) -> Any:
         body = self._call(request, self._optional)
@@ -94,9 +88,7 @@ class Endpoint:
             choice = json.loads(body)["choices"][0]
         answer = read(choice if isinstance(choice, dict) else {})
         if answer is not None:
-            self._known[key] = answer
-            with self._writing, self._store.open("a", encoding="ascii") as file:
-                file.write("\n" + json.dumps({key: answer}))
+            self._journal.add(key, answer)
         return answer
 
     def _call(self, request: dict[str, Any], optional: dict[str, float]) -> str | NoAnswer:

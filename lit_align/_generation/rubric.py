@@ -10,6 +10,7 @@ from lit_align._core.cache import mark_used
 from lit_align._core.disk import cache_folder, prepare_to_write
 from lit_align._core.identity import hash_of
 from lit_align._generation.endpoint import Endpoint, NoAnswer, as_messages
+from lit_align._generation.journal import Journal
 
 TIMEOUT = 300  # seconds. No request limits the tokens, since a judge may think at length
 _INSTRUCTIONS = """You grade one reply of an assistant by this rubric:
@@ -33,7 +34,9 @@ class RubricJudge:
         store = cache_folder("judge") / f"v2-{hash_of([url, model, self._instructions])}.jsonl"
         mark_used(store)
         greedy = {"temperature": 0.0}  # reasoning models refuse it
-        self._endpoint = Endpoint(url, model, store, key_name="OPENAI_API_KEY", optional=greedy, timeout=TIMEOUT)
+        self._endpoint = Endpoint(
+            url, model, Journal(store), key_name="OPENAI_API_KEY", optional=greedy, timeout=TIMEOUT
+        )
 
     def __call__(self, prompts: Sequence[Any], replies: Sequence[str]) -> list[int | None]:
         requests = [self._request(prompt, reply) for prompt, reply in zip(prompts, replies, strict=True)]

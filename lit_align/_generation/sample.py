@@ -1,11 +1,13 @@
 """The `sample` command: a model's own replies, judged, as rows to train on."""
 
+import glob
 import json
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import asdict
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import lightning as L
@@ -20,7 +22,7 @@ from lit_align._core.plain_values import plain_value
 from lit_align._core.ranks import gather_ranks, is_first_rank, launcher_plugins, patient_group
 from lit_align._core.remote import shown
 from lit_align._core.secrets import without_secrets
-from lit_align._core.storage import located, new_output
+from lit_align._core.storage import located, new_output, replacing
 from lit_align._data.prepare import uses_template
 from lit_align._data.prompts import encode_prompts, read_prompts
 from lit_align._data.settings import DataSettings
@@ -57,61 +59,64 @@ def sample(
         judge = Judge(judging, fabric.device) if judging else None
         output = located(given.output)
         if given.server:
-            journal = Journal(output, _key([without_secrets(given.server), given.server_model], prompts, options))
-            calls = Journal(output, hash_of([journal.path.name])).path
-            answering = partial(server.answer, server.connect(given.server, given.server_model, calls))
+            journal = _journal(output, [without_secrets(given.server), given.server_model], prompts, options)
+            answering = partial(server.answer, server.connect(given.server, given.server_model, journal))
         else:
             assert settings is not None and spec is not None
-            journal = Journal(
-                output, _key(_model_identity(settings, dtype), prompts, options) if is_first_rank() else ""
-            )
-            model = load_for_inference(
-                settings.policy,
-                spec.tokenizer,
-                fabric.device,
-                dtype,
-                settings.quantize,
-                settings.model_kwargs,
-                may_spread=fabric.world_size == 1,
-            )
+            journal = _journal(output, _model_identity(settings, dtype) if is_first_rank() else [], prompts, options)
+            loading = (fabric.device, dtype, settings.quantize, settings.model_kwargs)
+            model = load_for_inference(settings.policy, spec.tokenizer, *loading, may_spread=fabric.world_size == 1)
             answering = partial(answer, model, spec.tokenizer, given.batch_tokens)
-        _fill(journal, fabric, group, answering, judge, prompts, options)
+        gather = partial(gather_ranks, world_size=fabric.world_size, group=group)
+        columns = _answers(journal, fabric, gather, answering, judge, prompts, options)
+        if fabric.is_global_zero:
+            summary = _summary(columns, options, judge)
+            count = _write(output, prompts, columns)
+            print(f"Wrote {count:,} rows of {options.n} replies to {shown(output)}", *summary, sep="\n")
+        gather(None)
 
 
-def _fill(
+def _answers(
     journal: Journal,
     fabric: L.Fabric,
-    group: Any,
+    gather: Callable[[Any], list[Any]],
     answering: Callable[[list[Asked], Options], list[Answered]],
     judge: Judge | None,
     prompts: list[Asked],
     options: Options,
-) -> None:
-    """Answer the chunks that the journal lacks, and write the output."""
-    chunks = [prompts[at : at + options.chunk_size] for at in range(0, len(prompts), options.chunk_size)]
-    gather: Callable[[Any], list[Any]] = partial(gather_ranks, world_size=fabric.world_size, group=group)
-    done: int = gather(journal.open() if fabric.is_global_zero else 0)[0]
-    for start in range(done, len(chunks), fabric.world_size):
-        fabric.print(f"Sampling: {start * options.chunk_size:,} of {len(prompts):,} prompts are done", flush=True)
-        mine = chunks[start + fabric.global_rank] if start + fabric.global_rank < len(chunks) else []
-        for chunk in gather(mine and scored_by(judge, mine, answering(mine, options))):
-            if chunk and fabric.is_global_zero:
-                journal.add(chunk)
-    if fabric.is_global_zero:
-        columns: list[dict[str, Any]] = []
-        for number, (asked, answers) in enumerate(zip(chunks, journal.chunks(), strict=True)):
-            if number < done:  # what failed in an earlier job is asked for again
-                if any(len(each.columns["completions"]) < options.n for each in answers):
-                    answers = answering(asked, options)
-                elif any(None in each.columns.get("scores", ()) for each in answers):
-                    answers = [each._replace(judge="") for each in answers]
-            columns += [answered.columns for answered in scored_by(judge, asked, answers)]
-        summary = _summary(columns, options, judge)
-        sources = [asked.source for asked in prompts]
-        rows = [source.own_columns() | source.columns() | own for source, own in zip(sources, columns, strict=True)]
-        journal.finish(rows := [row for row in rows if row["completions"]])
-        print(f"Wrote {len(rows):,} rows of {options.n} replies to {shown(journal.output)}", *summary, sep="\n")
-    gather(None)
+) -> list[dict[str, Any]]:
+    """Return each prompt's replies and scores, on the first rank. The journal gets each chunk as it is finished."""
+    size = options.chunk_size
+    chunks = {str(at): prompts[at : at + size] for at in range(0, len(prompts), size)}
+    done = {key: [Answered(*each) for each in journal.known[key]] for key in chunks if key in journal.known}
+    for key, answers in list(done.items()):  # what failed in an earlier job is asked for again
+        if any(len(each.columns["completions"]) < options.n for each in answers):
+            del done[key]
+        elif any(None in each.columns.get("scores", ()) for each in answers):
+            done[key] = [each._replace(judge="") for each in answers]
+    todo = gather([key for key in chunks if key not in done])[0]
+    for start in range(0, len(todo), fabric.world_size):
+        keys = todo[start : start + fabric.world_size]
+        fabric.print(f"Sampling: {len(done) * size:,} of {len(prompts):,} prompts are done", flush=True)
+        mine = chunks[keys[fabric.global_rank]] if fabric.global_rank < len(keys) else []
+        for key, answers in zip(keys, gather(mine and scored_by(judge, mine, answering(mine, options))), strict=False):
+            if fabric.is_global_zero:
+                journal.add(key, answers)
+                done[key] = answers
+    if not fabric.is_global_zero:
+        return []
+    return [answered.columns for key in chunks for answered in scored_by(judge, chunks[key], done[key])]
+
+
+def _write(output: Path, prompts: list[Asked], columns: list[dict[str, Any]]) -> int:
+    """Write the rows that have a reply, and return their count. The journals of all attempts at them are removed."""
+    answered = [(asked.source, own) for asked, own in zip(prompts, columns, strict=True) if own["completions"]]
+    with replacing(output) as staged, staged.open("w", encoding="utf-8") as file:
+        for source, own in answered:
+            print(json.dumps(source.own_columns() | source.columns() | own, ensure_ascii=False, default=str), file=file)
+    for path in output.parent.glob(f".{glob.escape(output.name)}.{'?' * 32}.journal"):
+        path.unlink()
+    return len(answered)
 
 
 def _prompts_as_text(spec: BatchSpec | None, settings: DataSettings) -> list[Asked]:
@@ -146,13 +151,13 @@ def _model_identity(settings: ModelSettings, dtype: torch.dtype) -> list[Any]:
     return [fingerprint(settings.policy, settings.model_kwargs), *loading]
 
 
-def _key(model: list[Any], prompts: list[Asked], options: Options) -> str:
-    """Return a hash of all that decides the replies, or that a judge may read."""
-    digest = xxhash.xxh3_128(hash_of([model, asdict(options), list(Answered._fields)]).encode())
+def _journal(output: Path, model: list[Any], prompts: list[Asked], options: Options) -> Journal:
+    """Return the output's hidden journal. Its name is a hash of all that decides the replies, or that a judge reads."""
+    digest = xxhash.xxh3_128(hash_of([model, asdict(options)]).encode())
     for asked in prompts:
         digest.update(json.dumps([asked.source, asked.number, asked.plain], default=str).encode())
         digest.update(b"" if asked.prompt is None else asked.prompt.key)
-    return digest.hexdigest()
+    return Journal(output.with_name(f".{output.name}.{digest.hexdigest()}.journal"))
 
 
 def _summary(columns: list[dict[str, Any]], options: Options, judge: Judge | None) -> list[str]:

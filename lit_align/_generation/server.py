@@ -1,7 +1,6 @@
 """Samples replies from a running OpenAI-compatible server, such as vLLM, SGLang or llama.cpp."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from lit_align._core.errors import UserError
@@ -9,6 +8,7 @@ from lit_align._core.images import with_parts
 from lit_align._data.formats.example import UNREAD, BadRow
 from lit_align._data.formats.turns import read_turns
 from lit_align._generation.endpoint import Endpoint, NoAnswer, as_messages
+from lit_align._generation.journal import Journal
 from lit_align._generation.scored_rows import Answered, Asked, Options
 
 TIMEOUT = 600  # seconds
@@ -23,9 +23,9 @@ _TURNED_OFF: dict[str, float] = {
 }
 
 
-def connect(url: str, model: str, store: Path) -> Endpoint:
+def connect(url: str, model: str, journal: Journal) -> Endpoint:
     """Return the endpoint of `--server`, which never gets a judge's key."""
-    return Endpoint(url, model, store, key_name="LIT_ALIGN_SERVER_KEY", optional=_TURNED_OFF, timeout=TIMEOUT)
+    return Endpoint(url, model, journal, key_name="LIT_ALIGN_SERVER_KEY", optional=_TURNED_OFF, timeout=TIMEOUT)
 
 
 def answer(endpoint: Endpoint, prompts: Sequence[Asked], options: Options) -> list[Answered]:

@@ -38,9 +38,9 @@ class RunLogger(CSVLogger):
     It writes nothing before its first row, so a resume that is refused, or has no step left, changes nothing.
     """
 
-    def __init__(self, root: Path, version: int | str | None, prefix: str, earlier: ResumedLog | None) -> None:
+    def __init__(self, root: Path, version: int | str | None, earlier: ResumedLog | None) -> None:
         super().__init__(root.parent, root.name)
-        self._number, self._row_prefix, self._earlier = version, prefix and f"{prefix}-", earlier
+        self._number, self._earlier = version, earlier
         self._hparams: dict[str, Any] = {}
         self._names: list[str] = []  # of the file's columns, once it is ours
         self._appended = False
@@ -64,10 +64,7 @@ class RunLogger(CSVLogger):
 
     @rank_zero_only
     def log_metrics(self, metrics: Any, step: int | None = None) -> None:
-        row = {
-            self._row_prefix + name: float(value) if hasattr(value, "item") else value
-            for name, value in metrics.items()
-        }
+        row = {name: float(value) if hasattr(value, "item") else value for name, value in metrics.items()}
         path, row["step"] = Path(self.metrics_file_path), step
         if self._hparams and ("train/loss" in metrics or not (path.parent / "hparams.yaml").exists()):
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,17 +1,22 @@
 """What `sweep` and `rounds` share: they run other commands, each in a process of its own, and go on after a stop."""
 
-import functools
 import json
 import os
 import re
 import signal
 import subprocess
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from lit_align._core import storage
+from jsonargparse import Namespace
+
+from lit_align._core import disk, storage
 from lit_align._core.errors import UserError
+from lit_align._core.identity import hash_of
+from lit_align._core.secrets import without_secrets
 from lit_align._data.settings import DataSettings
 from lit_align._data.snapshot import take_snapshots
 from lit_align._data.tokens.encoder import tokenizer_digest
@@ -24,8 +29,9 @@ _STOPS = (signal.SIGINT, signal.SIGTERM)
 _OURS = ("trainer.default_root_dir", "ckpt_path")
 
 
-def open_output(command: str, output: str, keys: list[str]) -> Path:
-    """Return the command's folder, or refuse a job that it cannot run. `keys` are the settings that the user gave."""
+@contextmanager
+def open_output(command: str, output: str, keys: list[str]) -> Iterator[Path]:
+    """Yield the command's folder, locked, or refuse a job that it cannot run. `keys` are the user's settings."""
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 or int(os.environ.get("SLURM_NTASKS", 1)) > 1:
         raise UserError(
             f"Start {command} as one process, with no launcher. Each run starts its ranks: --trainer.devices."
@@ -36,9 +42,8 @@ def open_output(command: str, output: str, keys: list[str]) -> Path:
     if not (folder / f"{command}.json").is_file() and (folder.is_file() or any(folder.glob("[!.]*"))):
         raise UserError(f"{folder} already exists, and holds no {command}. Remove it, or give another --output.")
     storage.require_writable(folder, f"the {command}", "Give another --output.")
-    _data_identity.cache_clear()
-    _model_identity.cache_clear()
-    return folder
+    with disk.job_lock(folder / ".lock", f"Another job is running in {folder}. Wait for it, or give another --output."):
+        yield folder
 
 
 def newest_run(root: Path) -> Path:
@@ -46,50 +51,50 @@ def newest_run(root: Path) -> Path:
     return max((root / LOGS).glob("version_*"), key=lambda path: (len(path.name), path.name), default=root)
 
 
-def without_csv_logger(parsed: Any) -> list[str]:
-    """Return the flag that drops a user's CSVLogger, whose own folder would put all runs in one place."""
-    loggers = parsed.trainer.logger if isinstance(parsed.trainer.logger, list) else [parsed.trainer.logger]
-    others = [logger for logger in loggers if not getattr(logger, "class_path", "").endswith("CSVLogger")]
-    if len(others) == len(loggers):
-        return []
-    return [argument("trainer.logger", [logger.as_dict() for logger in others] or True)]
-
-
 def with_reports(folder: Path) -> Path:
     """Return a folder of runs, ready to be read. From a bucket, no weights are fetched."""
     return storage.fetched(folder, lambda file: not {"checkpoints", "model"} & {*file.relative_to(folder).parts})
 
 
-def inputs(parsed: Any) -> list[Any]:
-    """Return the identity of each input of a run, so that a new one under an old name is noticed."""
-    data, model, report = parsed.data, parsed.model, parsed.report
-    sources = {name: data[name] for name in ("train", "val", "test", "transform", "encoding", "skip_bad_rows")}
-    models = {name: model[name] for name in ("policy", "reference", "tokenizer", "chat_template")}
-    judge = JudgeSettings.of(report)
-    return [
-        _data_identity(json.dumps(sources, default=str)),
-        _model_identity(json.dumps(models | {"given_kwargs": model.model_kwargs or {}}, default=str)),
-        judge and judge.identity(),
-    ]
+def key_of(parsed: Namespace, known: dict[str, list[str]]) -> str:
+    """Return a hash of a run's settings and inputs, so that a new input under an old name is noticed.
+
+    `known` keeps the inputs' identities for the next run of the same job.
+    """
+    data = {name: parsed.data[name] for name in ("train", "val", "test", "transform", "encoding", "skip_bad_rows")}
+    model = {name: parsed.model[name] for name in ("policy", "reference", "tokenizer", "chat_template")}
+    model["given_kwargs"] = parsed.model.model_kwargs or {}
+    names = json.dumps([data, model], default=str)
+    if names not in known:
+        known[names] = _identities(DataSettings(**data), ModelSettings(**model))
+    settings, judge = parsed.clone(), JudgeSettings.of(parsed.report)
+    settings.pop("config")
+    settings.pop("report.require")
+    return hash_of([without_secrets(settings.as_dict()), known[names], judge and judge.identity()])
 
 
-@functools.cache
-def _data_identity(settings: str) -> list[str]:
-    return [snapshot.identity for snapshot in take_snapshots(DataSettings(**json.loads(settings))).values()]
-
-
-@functools.cache
-def _model_identity(given: str) -> list[str]:
-    settings = ModelSettings(**json.loads(given))
-    parts = [fingerprint(settings.policy, settings.model_kwargs), tokenizer_digest(settings.loaded_tokenizer)]
-    if settings.reference is not None:
-        parts.append(fingerprint(settings.reference, settings.reference_kwargs))
+def _identities(data: DataSettings, model: ModelSettings) -> list[str]:
+    parts = [snapshot.identity for snapshot in take_snapshots(data).values()]
+    parts += [fingerprint(model.policy, model.model_kwargs), tokenizer_digest(model.loaded_tokenizer)]
+    if model.reference is not None:
+        parts.append(fingerprint(model.reference, model.reference_kwargs))
     return parts
 
 
-def argument(key: str, value: Any) -> str:
-    """Return a setting as a flag."""
-    return f"--{key}={value if isinstance(value, str) else json.dumps(value)}"
+def report_in(folder: Path) -> Any:
+    """Return the content of a folder's report.json, or None if the job that writes it has not finished."""
+    file = folder / "report.json"
+    return json.loads(file.read_bytes()) if file.is_file() else None
+
+
+def as_flags(settings: dict[str, Any]) -> list[str]:
+    """Return settings as a command's arguments."""
+    flags = []
+    for key, value in settings.items():
+        if isinstance(value, Path):
+            value = storage.name_of(value)
+        flags.append(f"--{key}={value if isinstance(value, str) else json.dumps(value)}")
+    return flags
 
 
 def launch(arguments: list[str]) -> str | None:

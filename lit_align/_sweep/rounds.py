@@ -2,12 +2,11 @@
 
 import argparse
 import json
-from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from lit_align._core import disk, storage
+from lit_align._core import storage
 from lit_align._core.errors import UserError
 from lit_align._core.identity import hash_of
 from lit_align._core.remote import shown
@@ -29,10 +28,8 @@ MOST_HELD_OUT = 200  # prompts, and at most a quarter of them
 _OF_THE_SOURCE = ("val", "test", "mix", "columns", "transform", "hold_out_by", "hold_out_latest", "slice_by")
 
 
-def rounds(
-    options: argparse.Namespace, sampling: dict[str, Any], fit_options: Callable[[list[str]], Any]
-) -> tuple[str | None, str]:
-    """Run the rounds, and return the verdict on the best model and `report.require`."""
+def rounds(options: argparse.Namespace, sampling: dict[str, Any], parsed: Any) -> tuple[str | None, str]:
+    """Run the rounds, and return the verdict on the best model and `report.require`. `parsed` is as for `fit`."""
     if not (options.judge and options.output):
         raise UserError("rounds needs --judge, which scores the replies, and --output DIR.")
     if options.rounds < 1 or options.n < 2:
@@ -40,21 +37,11 @@ def rounds(
     if options.server and options.rounds > 1:
         raise UserError("A server cannot be given each round's weights. Leave --server out, or set --rounds 1.")
     Options(options.n, options.max_new_tokens, options.temperature, options.top_p, seed=0)
-    folder = jobs.open_output("rounds", options.output, options.overrides)
-    shared = [*(f"--config={path}" for path in options.config), *options.overrides]
-    parsed = fit_options(shared)
-    with disk.job_lock(folder / ".lock", f"Other rounds are running in {folder}. Wait, or give another --output."):
-        work = _Rounds(folder, shared, parsed, sampling)
-        return work.run(options.rounds, _key(parsed, sampling)), parsed.report.require
-
-
-def _key(parsed: Any, sampling: dict[str, Any]) -> str:
-    """Return a hash of every setting and input. How many rounds there are may change."""
-    settings = parsed.clone()
-    for name in ("config", "report.require"):
-        settings.pop(name)
-    judge = JudgeSettings.of(argparse.Namespace(**sampling))
-    return hash_of([without_secrets([settings.as_dict(), sampling]), jobs.inputs(parsed), judge and judge.identity()])
+    judge = JudgeSettings.of(options)
+    with jobs.open_output("rounds", options.output, options.settings) as folder:
+        # How many rounds there are is no part of it, and may change.
+        key = hash_of([jobs.key_of(parsed, {}), without_secrets(sampling), judge and judge.identity()])
+        return _Rounds(folder, options.settings, parsed, sampling).run(options.rounds, key), parsed.report.require
 
 
 class _Rounds:
@@ -133,7 +120,7 @@ class _Rounds:
 
     def _train_and_judge(self, number: int, policy: str, held_out: int) -> dict[str, Any]:
         root = self._folder / f"round_{number}"
-        if not (jobs.newest_run(root) / "report.json").is_file():
+        if not jobs.report_in(jobs.newest_run(root)):
             settings: dict[str, Any] = {
                 "data.train": root / "scored.jsonl",
                 "trainer.default_root_dir": root,
@@ -141,9 +128,9 @@ class _Rounds:
             }
             if not self._parsed.keep_best:  # the held-out prompts judge the round, so all replies can train
                 settings["data.val_fraction"] = 0
-            self._launch("fit", {"model.policy": policy} | settings, jobs.without_csv_logger(self._parsed))
+            self._launch("fit", {"model.policy": policy} | settings)
         run = jobs.newest_run(root)
-        reports = {"training": json.loads((run / "report.json").read_bytes())}
+        reports = {"training": jobs.report_in(run)}
         reports["first"] = self._compare(self._first, run, "against_first", held_out)
         if number > 1:
             reports["previous"] = self._compare(policy, run, "against_previous", held_out)
@@ -152,7 +139,7 @@ class _Rounds:
     def _compare(self, before: str, run: Path, name: str, held_out: int) -> dict[str, Any]:
         """Return the report on a round's model against an earlier one. A judge under `report.` goes first."""
         output, given = run / name, self._parsed.report
-        if not (output / "report.json").is_file():
+        if not jobs.report_in(output):
             storage.remove(output)
             settings = {"model.reference": before, "model.policy": run / "model", "output": output}
             settings |= {"data.train": None, "data.test": self._folder / "held_out.jsonl", "report.prompts": held_out}
@@ -160,12 +147,10 @@ class _Rounds:
             if not given.judge:
                 settings |= {f"report.{key}": value for key, value in self._sampling.items() if key.startswith("judge")}
             self._launch("compare", settings)
-        return json.loads((output / "report.json").read_bytes())
+        return jobs.report_in(output)
 
-    def _launch(self, command: str, settings: dict[str, Any], more: list[str] | None = None) -> None:
-        names = {key: storage.name_of(value) if isinstance(value, Path) else value for key, value in settings.items()}
-        flags = [jobs.argument(key, value) for key, value in names.items()]
-        if error := jobs.launch([command, *self._shared, *(more or ()), *flags]):
+    def _launch(self, command: str, settings: dict[str, Any]) -> None:
+        if error := jobs.launch([command, *self._shared, *jobs.as_flags(settings)]):
             raise UserError(f"{command} failed: {error}\nThe same command continues the rounds.")
         jobs.with_reports(self._folder)
 

@@ -1,11 +1,10 @@
 """Paths, transforms, slices and named sets: the ways to say which rows a source holds."""
 
 import sys
-from argparse import Namespace
 
 import pytest
 
-from lit_align._cli.commands import cache
+from lit_align._cli import commands
 from lit_align._core.errors import UserError
 from lit_align._data.tokens import workers
 from tests.data.helpers import jsonl, plain, row, splits, train, trl, write
@@ -85,7 +84,7 @@ def test_workers_give_the_rows_and_the_errors_of_one_process(tmp_path, monkeypat
 
 def test_the_cache_is_listed_and_pruned(tmp_path, monkeypatch, capsys):
     def listed(prune=None):
-        cache.run(Namespace(prune=prune))
+        commands.run(["cache"] if prune is None else ["cache", f"--prune={prune}"])
         return capsys.readouterr().out
 
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")

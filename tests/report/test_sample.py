@@ -122,9 +122,9 @@ def test_a_stopped_job_goes_on_where_it_was_unless_its_settings_changed(options,
     monkeypatch.setattr(scored_rows, "CHUNK_REPLIES", 9)
     unbroken, add = sample(options, output=tmp_path / "unbroken.jsonl"), Journal.add
 
-    def cut_short(journal, chunk):
-        add(journal, chunk)
-        if len(list(journal.chunks())) == 3:
+    def cut_short(journal, key, chunk):
+        add(journal, key, chunk)
+        if len(journal.known) == 3:
             journal.path.write_bytes(journal.path.read_bytes()[:-9])
             raise SystemExit(137)
 

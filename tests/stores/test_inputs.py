@@ -11,7 +11,6 @@ from safetensors.torch import load_file, save_file
 
 from lit_align._data.tokens.build import Builder
 from lit_align._generation import sampling
-from lit_align._generation.journal import Journal
 from lit_align._reference.frozen_model import FrozenModel
 from lit_align._sweep import jobs
 from tests import tiny
@@ -80,7 +79,7 @@ def checkpoint(changed, again):
 def sampled_replies(changed, again):
     options = OPTIONS | changed | {"output": "out.jsonl", "n": 1, "max_new_tokens": 2, "judge": "own_judge.score"}
     if not again:
-        with patch.object(Journal, "finish", side_effect=SystemExit(1)):
+        with patch("lit_align._generation.sample._write", side_effect=SystemExit(1)):
             return run("run", options, "sample").code == 1
     generated = calls_of(sampling, "generate", lambda: run("run", options, "sample"))
     (score,) = {score for line in Path("out.jsonl").read_text().splitlines() for score in json.loads(line)["scores"]}

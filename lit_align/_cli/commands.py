@@ -1,0 +1,136 @@
+"""What each command does."""
+
+import json
+import time
+from argparse import Namespace
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+
+import torch
+
+from lit_align import _api
+from lit_align._cli import ckpt_path, help, mistakes, training
+from lit_align._cli.flags import SAMPLING
+from lit_align._cli.gate import exit_unless_met
+from lit_align._cli.job import Job
+from lit_align._cli.outputs import WritePredictions
+from lit_align._cli.parser import ON_THE_SERVER, parse, parse_flags
+from lit_align._core import cache
+from lit_align._core.disk import cache_folder
+from lit_align._core.errors import UserError, visible
+from lit_align._core.ranks import is_first_rank
+from lit_align._core.storage import located, new_output
+from lit_align._data.inspection import dump
+from lit_align._export.from_files import export_checkpoint
+from lit_align._generation.sample import sample
+from lit_align._lightning.run_folder import new_folder
+from lit_align._sweep.rounds import rounds
+from lit_align._sweep.sweep import sweep
+
+_DAY = 86_400
+
+
+def run(arguments: list[str]) -> None:
+    """Run the command that the arguments name."""
+    if text := help.asked_for(arguments):
+        print(text)
+        return
+    mistakes.require_command(arguments)
+    command, *rest = arguments
+    if command in _ON_FLAGS:
+        _ON_FLAGS[command](parse_flags(command, rest))
+    else:
+        _ON_A_JOB[command](Job(command, rest))
+
+
+def _inspect(job: Job) -> None:
+    options = job.options
+    accumulation = options.trainer.accumulate_grad_batches
+    inspection = _api.inspect(job.module, job.data, devices=job.world_size(), accumulation=accumulation)
+    if options.dump is not None:
+        dump(job.data.splits, located(options.dump).expanduser())
+    print(json.dumps(inspection, indent=2) if options.json else inspection)
+    if options.dump is not None and not options.json:
+        print(f"Wrote the {len(job.data.splits['train']):,} training rows to {visible(options.dump)}")
+
+
+def _evaluate(job: Job) -> None:
+    training.evaluate(job, [], verbose=job.options.verbose)
+
+
+def _predict(job: Job) -> None:
+    output = job.options.output
+    with new_output(output, folder=False) if output and is_first_rank() else nullcontext():
+        training.evaluate(job, [WritePredictions(output)], return_predictions=False)
+
+
+def _export(job: Job) -> None:
+    options = job.options
+    if not (options.ckpt_path or options.merge or options.dtype):
+        raise UserError("Name what to export: --ckpt_path PATH, `last` or `best`, or --model.policy ADAPTER --merge.")
+    checkpoint = ckpt_path.resolve(options.ckpt_path, job.logs_root, options.weights_only, required=True)
+    settings = job.module.run_state().settings
+    with new_output(options.output, folder=True) as folder:
+        export_checkpoint(
+            settings, checkpoint, folder, merge=options.merge, dtype=options.dtype, weights_only=options.weights_only
+        )
+
+
+def _compare(job: Job) -> None:
+    model, devices = job.options.model, job.devices()
+    if model.reference is None:
+        raise UserError("compare needs two models: --model.reference BEFORE --model.policy AFTER.")
+    on_gpu = devices["accelerator"] != "cpu" and torch.cuda.is_available()
+    loading = _api.loading_of(job.module, torch.device("cuda" if on_gpu else "cpu"), devices["precision"])
+    output = job.options.output or new_folder(job.logs_root)
+    result = _api.compare_with(str(model.reference), str(model.policy), job.data.settings, job.report, loading, output)
+    exit_unless_met(result["verdict"], job.report.options.require)
+
+
+def _sample(job: Job) -> None:
+    knows_model = job.options.model.policy != ON_THE_SERVER
+    settings, spec = (job.module.run_state().settings, job.module.batch_spec) if knows_model else (None, None)
+    sample(job.options, settings, spec, job.data.settings, job.devices())
+
+
+def _rounds(flags: Namespace) -> None:
+    sampling = {name: getattr(flags, name) for name in SAMPLING}
+    exit_unless_met(*rounds(flags, sampling, parse("fit", flags.settings)))
+
+
+def _sweep(flags: Namespace) -> None:
+    exit_unless_met(*sweep(flags, partial(parse, "fit")))
+
+
+def _cache(flags: Namespace) -> None:
+    if flags.prune is not None and not flags.prune >= 0:
+        raise UserError(f"--prune takes a number of days, 0 or more, not {flags.prune:g}.")
+    cache.remove_leftovers()
+    for kind, title in cache.KINDS.items():
+        found = cache.entries(kind)
+        print(f"{title}: {_total(found)} in {visible(cache_folder(kind))}")
+        if flags.prune is None:
+            for entry in found:
+                used = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.used))
+                print(f"  {entry.size / 1e6:>10,.1f} MB  last used {used}  {visible(entry.source or entry.name)}")
+        else:
+            old = [entry for entry in found if entry.used <= time.time() - flags.prune * _DAY]
+            print(f"  removed {_total([entry for entry in old if entry.remove()])}")
+
+
+def _total(found: list[cache.Entry]) -> str:
+    return f"{len(found):,} {'entry' if len(found) == 1 else 'entries'}, {sum(e.size for e in found) / 1e6:,.1f} MB"
+
+
+_ON_A_JOB: dict[str, Callable[[Job], None]] = {
+    "fit": training.fit,
+    "inspect": _inspect,
+    "validate": _evaluate,
+    "test": _evaluate,
+    "predict": _predict,
+    "export": _export,
+    "compare": _compare,
+    "sample": _sample,
+}
+_ON_FLAGS: dict[str, Callable[[Namespace], None]] = {"rounds": _rounds, "sweep": _sweep, "cache": _cache}
