@@ -1,12 +1,20 @@
 """The examples in the docs run, and their links lead somewhere."""
 
 import re
+import runpy
+import shlex
+from unittest.mock import patch
 
-from tests.ranks import ROOT, Process
+import pytest
+from lightning.pytorch.cli import LightningCLI
+
+from tests import tiny
+from tests.ranks import ROOT, Process, write_rows
 
 
 def test_the_embedding_examples_run(llama, tmp_path):
     start, *examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/embedding.md").read_text(), re.DOTALL)
+    examples = [code for code in examples if "LightningCLI" not in code]
     start = f"import os\nos.chdir({str(tmp_path)!r})\n" + start.replace("HuggingFaceTB/SmolLM2-135M-Instruct", llama)
     # Lightning starts the second rank by running the script again, so that example gets a script of its own.
     for two_ranks in (False, True):
@@ -16,6 +24,23 @@ def test_the_embedding_examples_run(llama, tmp_path):
         assert process.wait() == 0, process.output
     for path in ("aligned/model.safetensors", "hosted/model.safetensors", "lightning_logs/version_0/report.html"):
         assert (tmp_path / path).exists()
+
+
+def test_a_users_own_lightning_cli_runs_our_config_with_a_subclass(llama, tmp_path, monkeypatch):
+    page = (ROOT / "docs/embedding.md").read_text().partition("## Your own LightningCLI")[2]
+    script, command = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)[:2]
+    (tmp_path / "train.py").write_text(script.replace("Report()", "Report(prompts=2, max_new_tokens=2)"))
+    (tmp_path / "configs").symlink_to(ROOT / "configs")
+    rows = write_rows(tmp_path / "rows.jsonl", tiny.thumbs(12, 12))
+    small = [f"--model.policy={llama}", f"--data.train={rows}", "--trainer.max_steps=1"]
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.argv", [*shlex.split(command)[1:], *small])
+    made = []
+    monkeypatch.setattr(LightningCLI, "after_instantiate_classes", lambda cli: made.append(cli))
+    with patch.dict("os.environ"):
+        runpy.run_path("train.py", run_name="__main__")
+    assert made[0].trainer.callback_metrics["train/loss"] == pytest.approx(2 * 0.5)  # KTO starts at one half
+    assert (tmp_path / "lightning_logs/version_0/report.json").is_file()
 
 
 def test_links_lead_to_files_and_headings():
