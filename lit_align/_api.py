@@ -3,18 +3,20 @@
 import os
 import warnings
 from contextlib import nullcontext, suppress
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from lit_align._core.errors import UserError
-from lit_align._core.storage import fetched, located, new_output
+from lit_align._core.output import new_output
 from lit_align._data.inspection import Inspection
 from lit_align._data.settings import DataSettings
 from lit_align._export.output_folder import hold_out_of
+from lit_align._models import load
 from lit_align._models.placement import Placement, default_precision
 from lit_align._report import compare as comparing
-from lit_align._report.page import Result, publish
+from lit_align._report.page import Result, announce, write
 from lit_align.callbacks import Report
 from lit_align.datamodule import PreferenceDataModule
 from lit_align.losses._base import is_supervised
@@ -68,11 +70,14 @@ def compare_with(
     before: Any, after: Any, settings: DataSettings, report: Report, loading: comparing.Loading, output: Any
 ) -> Result:
     """Return the report on two models, and write it to `output` if there is one."""
-    with new_output(output, folder=True) if output else nullcontext() as folder:
+    # An attempt that was cut short may have left the page.
+    with new_output(output, folder=True, may_hold={"report.html"}.issuperset) if output else nullcontext() as folder:
         models = _model_of(before), _model_of(after)
         result = comparing.compare(*models, settings, report.options, loading, _hold_out_of(after))
         if folder:
-            publish(folder, result)
+            write(folder, result)
+    if folder:
+        announce(folder, result)
     return result
 
 
@@ -96,7 +101,10 @@ def _hold_out_of(given: Any) -> Any:
     """Return the record of what a module's or an export's run held out, or None for any other model."""
     if isinstance(given, AlignmentModule):
         return given.run_state().hold_out
-    return None if isinstance(given, torch.nn.Module) else hold_out_of(fetched(located(given)))
+    if not (load.is_name(given) and load.is_own(given)):
+        return None
+    load.refresh(given)
+    return hold_out_of(Path(load.locate(given, {})[0]))
 
 
 def _model_of(given: Any) -> Any:

@@ -32,7 +32,7 @@ import benchmark_run
 import torch
 from benchmark_work import SHAPES, build_steps, local_model, useful_flops
 
-from lit_align._core import storage
+from lit_align._core import disk
 from lit_align._core.errors import UserError
 
 # On a CPU each run is forked from a process that has imported these, which takes longer than a step.
@@ -232,7 +232,7 @@ def compare(args: argparse.Namespace) -> dict[str, Any]:
         with tempfile.TemporaryDirectory(prefix="lit_align_benchmark_") as folder, redirect_stdout(sys.stderr):
             for report in measure(args, Path(folder)):
                 if args.json not in (None, "-"):
-                    storage.write_text(Path(args.json), json.dumps(report, indent=2))
+                    disk.write_text(Path(args.json), json.dumps(report, indent=2))
     except UserError as error:
         sys.exit(f"error: {error}")
     return report

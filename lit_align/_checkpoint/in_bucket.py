@@ -9,34 +9,32 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from lit_align._core import disk, remote
+from lit_align._core import remote
 from lit_align._core.errors import UserError
 
 MARKER = "whole.json"
-CLAIM = ".claim"  # in a run folder that was begun in the bucket
+OWNER = ".owner"  # names the last job that has opened a run folder in the bucket
 _PLACES = (".", "again")
 
 
-def free_place(checkpoint: Path) -> Path:
-    """Return the folder to which a sharded checkpoint's files can go, while an earlier one of that name stays whole."""
+def free_place(checkpoint: Path) -> str:
+    """Return the subfolder to which a sharded checkpoint can go, while an earlier one of that name stays whole."""
     marker = _marker(checkpoint)
-    return checkpoint / _PLACES[bool(marker) and marker["place"] == _PLACES[0]]
+    return _PLACES[bool(marker) and marker["place"] == _PLACES[0]]
 
 
 def mark_whole(checkpoint: Path, place: Path, files: Collection[str]) -> None:
     """Write the marker, and then remove all files that it does not list."""
     marker = {"place": place.relative_to(checkpoint).as_posix(), "files": sorted(files)}
-    remote.write_bytes(checkpoint / MARKER, json.dumps(marker, indent=2).encode())
+    remote.upload(json.dumps(marker, indent=2).encode(), checkpoint / MARKER)
     for file in remote.listing(checkpoint).keys() - {checkpoint / MARKER, *(place / name for name in files)}:
         remote.delete(file)
 
 
 def remove(checkpoint: Path) -> None:
-    """Remove a checkpoint, wherever it lies. In a bucket, the marker goes first."""
-    files = remote.listing(checkpoint) if remote.url_of(checkpoint) else {}
-    for file in sorted(files, key=lambda file: file.name != MARKER):
+    """Remove a checkpoint from the bucket, its marker first."""
+    for file in sorted(remote.listing(checkpoint), key=lambda file: file.name != MARKER):
         remote.delete(file)
-    disk.remove(checkpoint)
 
 
 def furthest(folder: Path) -> list[Path]:
@@ -55,7 +53,9 @@ def furthest(folder: Path) -> list[Path]:
 
 
 def fetch(checkpoint: Path) -> None:
-    """Make a checkpoint's copy ready to be read, with the config.yaml of its run."""
+    """Make a checkpoint's copy ready to be read, with the config.yaml of its run. Any other path is ready."""
+    if not remote.is_copy(checkpoint):
+        return
     files, marker = remote.listing(checkpoint), _marker(checkpoint)
     sources = {}
     if marker:
@@ -69,7 +69,7 @@ def fetch(checkpoint: Path) -> None:
         raise UserError(f"There is no checkpoint at {checkpoint}.")
     remote.update(files, remote.local_files(checkpoint), sources)
     if checkpoint.parent.name == "checkpoints":
-        remote.fetch(checkpoint.parent.parent / "config.yaml")
+        remote.fetched(checkpoint.parent.parent / "config.yaml")
 
 
 def _marker(checkpoint: Path) -> dict:
@@ -77,5 +77,5 @@ def _marker(checkpoint: Path) -> dict:
 
 
 def _was_begun_here(checkpoint: Path) -> bool:
-    claim = checkpoint.parent.parent / CLAIM
-    return remote.url_of(claim) is not None and remote.read_bytes(claim) is not None
+    owner = checkpoint.parent.parent / OWNER
+    return remote.is_copy(owner) and remote.read_bytes(owner) is not None

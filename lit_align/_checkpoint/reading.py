@@ -15,7 +15,6 @@ from lit_align._checkpoint import in_bucket
 from lit_align._checkpoint.format import KEY, ModuleState
 from lit_align._checkpoint.trust import known_classes_only, without_trust
 from lit_align._checkpoint.upgrade import upgrade
-from lit_align._core import storage
 from lit_align._core.errors import UserError
 
 
@@ -65,8 +64,7 @@ def read_metadata(path: Path, weights_only: bool | None = None) -> dict[str, Any
 
     `weights_only=False` lets the checkpoint hold any object.
     """
-    if storage.is_remote(path):
-        in_bucket.fetch(path)
+    in_bucket.fetch(path)
     layout = kind(path)
     file = {"file": path, "fsdp": path / "meta.pt"}.get(layout) or min(path.glob("checkpoint/*model_states.pt"))
     devices: set[str] = set()

@@ -6,11 +6,9 @@ import lightning as L
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lit_align._checkpoint.reading import read_metadata
-from lit_align._core import storage
-from lit_align._core.errors import UserError
-from lit_align._core.remote import shown
+from lit_align._core.errors import UserError, visible
 from lit_align._lightning.patches.fit_loop import stopped_early
-from lit_align._lightning.run_folder import run_folder
+from lit_align._lightning.run_folder import find_checkpoint, run_folder
 from lit_align.callbacks._common import alignment_module
 from lit_align.callbacks.keep_best import nearest_metric
 
@@ -48,8 +46,8 @@ class PointToBest(L.Callback):
             )
 
     def _compare(self, trainer: L.Trainer, ranker: ModelCheckpoint, *, trained: bool) -> None:
-        path, best = storage.located(ranker.best_model_path), ranker.best_model_score
-        if best is None or not storage.exists(path):
+        path, best = find_checkpoint(ranker.best_model_path), ranker.best_model_score
+        if best is None or path is None:
             return
         last = trainer.callback_metrics.get(str(ranker.monitor)) if trained else None
         if last is not None and (last.item() <= best.item() if ranker.mode == "min" else last.item() >= best.item()):
@@ -59,5 +57,5 @@ class PointToBest(L.Callback):
             print(
                 f"\nThe checkpoint of step {step} has a better {ranker.monitor} than the last weights in model/: "
                 f"{best:.4g}{against}. To export it:\n"
-                f"  lit-align export --ckpt_path {shlex.quote(shown(path))} --output {shlex.quote(shown(output))}"
+                f"  lit-align export --ckpt_path {shlex.quote(visible(path))} --output {shlex.quote(visible(output))}"
             )

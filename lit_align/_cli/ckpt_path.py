@@ -10,10 +10,10 @@ import yaml
 from lit_align._checkpoint.reading import read_metadata
 from lit_align._checkpoint.trust import without_trust
 from lit_align._checkpoint.upgrade import config_beside, read_config, upgrade_config
-from lit_align._core import storage
 from lit_align._core.errors import UserError
+from lit_align._core.secrets import without_secrets
 from lit_align._lightning.best import best_checkpoint
-from lit_align._lightning.run_folder import LOGS, last_checkpoint
+from lit_align._lightning.run_folder import find_checkpoint, last_checkpoint, logs_under
 from lit_align.module import AlignmentModule
 
 _OURS = inspect.signature(AlignmentModule).parameters  # a subclass's checkpoint has settings of its own too
@@ -26,7 +26,10 @@ def resolve(
     if asked == "best":
         return best_checkpoint(root, weights_only)
     if asked != "last":
-        return storage.located(asked) if asked else None
+        found = find_checkpoint(asked or "")
+        if asked and not found:
+            raise UserError(f"There is no checkpoint at {without_secrets(str(asked))}.")
+        return found
     found = last_checkpoint(root, weights_only, resuming=resuming)
     if found is None and required:
         raise UserError(f"There is no checkpoint in the newest run under {root}.")
@@ -44,7 +47,7 @@ def settings_of(command: str, arguments: list[str]) -> list[str]:
     found = scan.parse_known_args(arguments)[0]
     if not found.ckpt_path or found.config or (found.policy and command == "fit"):
         return []
-    root = storage.located(found.root) / LOGS
+    root = logs_under(found.root)
     checkpoint = resolve(found.ckpt_path, root, found.weights_only, required=True, resuming=command == "fit")
     assert checkpoint is not None
     settings = read_metadata(checkpoint, found.weights_only)["hyper_parameters"]

@@ -19,9 +19,10 @@ from lit_align._cli.parser import ON_THE_SERVER, parse, parse_flags
 from lit_align._core import cache
 from lit_align._core.disk import cache_folder
 from lit_align._core.errors import UserError, visible
+from lit_align._core.output import new_output
 from lit_align._core.ranks import is_first_rank
-from lit_align._core.storage import located, new_output
 from lit_align._data.inspection import dump
+from lit_align._export import output_folder
 from lit_align._export.from_files import export_checkpoint
 from lit_align._generation.sample import sample
 from lit_align._lightning.run_folder import new_folder
@@ -49,7 +50,7 @@ def _inspect(job: Job) -> None:
     accumulation = options.trainer.accumulate_grad_batches
     inspection = _api.inspect(job.module, job.data, devices=job.world_size(), accumulation=accumulation)
     if options.dump is not None:
-        dump(job.data.splits, located(options.dump).expanduser())
+        dump(job.data.splits, options.dump)
     print(json.dumps(inspection, indent=2) if options.json else inspection)
     if options.dump is not None and not options.json:
         print(f"Wrote the {len(job.data.splits['train']):,} training rows to {visible(options.dump)}")
@@ -61,8 +62,8 @@ def _evaluate(job: Job) -> None:
 
 def _predict(job: Job) -> None:
     output = job.options.output
-    with new_output(output, folder=False) if output and is_first_rank() else nullcontext():
-        training.evaluate(job, [WritePredictions(output)], return_predictions=False)
+    with new_output(output, folder=False) if output and is_first_rank() else nullcontext(output) as path:
+        training.evaluate(job, [WritePredictions(path)], return_predictions=False)
 
 
 def _export(job: Job) -> None:
@@ -71,10 +72,15 @@ def _export(job: Job) -> None:
         raise UserError("Name what to export: --ckpt_path PATH, `last` or `best`, or --model.policy ADAPTER --merge.")
     checkpoint = ckpt_path.resolve(options.ckpt_path, job.logs_root, options.weights_only, required=True)
     settings = job.module.run_state().settings
-    with new_output(options.output, folder=True) as folder:
-        export_checkpoint(
-            settings, checkpoint, folder, merge=options.merge, dtype=options.dtype, weights_only=options.weights_only
+    claim = new_output(options.output, folder=True, may_hold=lambda names: output_folder.MANIFEST in names)
+    with claim as folder, output_folder.unless_exported(folder) as target:
+        kind = export_checkpoint(
+            settings, checkpoint, target, merge=options.merge, dtype=options.dtype, weights_only=options.weights_only
         )
+    if target == folder:
+        print(f"Wrote the {kind} to {visible(folder)}")
+    else:
+        print(f"{visible(folder)} holds this {kind} already.")
 
 
 def _compare(job: Job) -> None:

@@ -16,8 +16,7 @@ from lit_align._cli.flags import RUN_SETTINGS
 from lit_align._cli.parser import parse, parser_of
 from lit_align._core.errors import UserError
 from lit_align._core.secrets import without_secrets
-from lit_align._core.storage import located
-from lit_align._lightning.run_folder import LOGS
+from lit_align._lightning.run_folder import logs_under
 from lit_align.callbacks import Report
 from lit_align.datamodule import PreferenceDataModule
 from lit_align.module import AlignmentModule
@@ -45,7 +44,7 @@ class Job:
     @property
     def logs_root(self) -> Path:
         """The folder that holds the `version_N` folders."""
-        return located(self.options.trainer.default_root_dir or Path.cwd()) / LOGS
+        return logs_under(self.options.trainer.default_root_dir)
 
     def trainer_arguments(self) -> dict[str, Any]:
         """Return the Trainer's arguments, with their loggers, callbacks and strategy built."""

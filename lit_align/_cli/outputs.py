@@ -2,13 +2,14 @@
 
 import json
 from operator import itemgetter
+from pathlib import Path
 from typing import Any
 
 import lightning as L
 
-from lit_align._core import storage
+from lit_align._core import disk
+from lit_align._core.errors import visible
 from lit_align._core.ranks import gather_ranks
-from lit_align._core.remote import shown
 from lit_align._lightning.order import Slot
 from lit_align._lightning.run_folder import run_folder
 
@@ -28,10 +29,9 @@ class SaveConfig(L.Callback):
         if self.text is None or not trainer.is_global_zero or trainer.sanity_checking:
             return
         if trainer.training or not (self.folder / "config.yaml").exists():
-            self.folder.mkdir(parents=True, exist_ok=True)
             if trainer.state.fn == "fit":
-                storage.make_folder(self.folder / "checkpoints")
-            storage.write_text(self.folder / "config.yaml", self.text)
+                (self.folder / "checkpoints").mkdir(parents=True, exist_ok=True)
+            disk.write_text(self.folder / "config.yaml", self.text)
             self.text = None
 
     on_train_batch_start = on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _write
@@ -40,7 +40,7 @@ class SaveConfig(L.Callback):
 class WritePredictions(L.Callback):
     """The writer of `predict`'s file: all ranks' records in source order, each with its row's texts."""
 
-    def __init__(self, output: str | None) -> None:
+    def __init__(self, output: Path | None) -> None:
         self.output = output
         self._records: list[dict[str, Any]] = []
 
@@ -50,12 +50,11 @@ class WritePredictions(L.Callback):
         self._records += outputs
 
     def on_predict_epoch_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        path = storage.located(self.output) if self.output else run_folder(trainer) / "predictions.jsonl"
+        path = self.output or run_folder(trainer) / "predictions.jsonl"
         records = sorted(sum(gather_ranks(self._records, trainer.world_size), []), key=itemgetter("index"))
         if not trainer.is_global_zero:
             return
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with storage.replacing(path) as staged, staged.open("w", encoding="utf-8") as file:
+        with disk.replacing(path) as staged, staged.open("w", encoding="utf-8") as file:
             for record in records:
                 print(json.dumps(record, ensure_ascii=False), file=file)
-        print(f"\nWrote {len(records):,} rows to {shown(path)}")
+        print(f"\nWrote {len(records):,} rows to {visible(path)}")

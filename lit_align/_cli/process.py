@@ -18,7 +18,6 @@ from lit_align._cli.terminal import printable, quiet_libraries
 from lit_align._core.disk import is_disk_full
 from lit_align._core.errors import UserError
 from lit_align._core.ranks import end_with_process, is_first_rank
-from lit_align._core.remote import shown
 from lit_align._lightning.memory import out_of_memory
 
 _PARENT = "LIT_ALIGN_PARENT"
@@ -51,7 +50,7 @@ def mistake_in(error: BaseException) -> BaseException | None:
     cause: BaseException | None = error
     while cause is not None:
         if isinstance(cause, UserError):
-            return UserError(shown(cause))
+            return cause
         if isinstance(cause, ImportError) and (remedy := missing_package(str(cause))):
             return UserError(remedy)
         cause = cause.__cause__

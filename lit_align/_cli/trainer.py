@@ -14,7 +14,7 @@ from lightning.pytorch.strategies import ModelParallelStrategy, StrategyRegistry
 from lit_align._cli.progress import ProgressLines
 from lit_align._core.errors import UserError, did_you_mean
 from lit_align._core.ranks import is_first_rank, launcher_plugins
-from lit_align._core.storage import located, name_of
+from lit_align._lightning.run_folder import logs_under
 from lit_align._lightning.run_logger import RunLogger
 from lit_align._models.placement import default_precision
 from lit_align.strategies import DeepSpeed, trainer_settings
@@ -33,7 +33,7 @@ def complete(config: dict[str, Any]) -> None:
     _strategy(config)
     choose_precision(config)
     if config["default_root_dir"]:
-        config["default_root_dir"] = name_of(located(config["default_root_dir"]))
+        config["default_root_dir"] = str(config["default_root_dir"]).removeprefix("file://")
     plugins = _as_list(config["plugins"])
     has_own = any(isinstance(plugin, ClusterEnvironment) for plugin in plugins)
     if not (has_own or getattr(config["strategy"], "cluster_environment", None)):
@@ -96,5 +96,6 @@ def add_logger(config: dict[str, Any], ours: RunLogger) -> None:
     others = _as_list(config["logger"])
     config["logger"] = [ours]
     for other in others:
-        if not (isinstance(other, CSVLogger) and located(other.root_dir).resolve() == Path(ours.root_dir).resolve()):
+        root = logs_under(other.save_dir, other.name).resolve() if isinstance(other, CSVLogger) else None
+        if root != Path(ours.root_dir).resolve():
             config["logger"].append(other)

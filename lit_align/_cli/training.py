@@ -119,7 +119,7 @@ def _resumed_log(checkpoint: Path, weights_only: bool | None) -> ResumedLog:
     stored = read_metadata(checkpoint, weights_only)
     step = stored["global_step"]
     loop = stored.get(PreferenceDataModule.__name__, {}).get("loop")
-    return ResumedLog(checkpoint.parent.parent / "metrics.csv", step, last_validation(loop, step))
+    return ResumedLog(checkpoint, step, last_validation(loop, step))
 
 
 def _callbacks_of_fit(job: Job, config: dict[str, Any]) -> list[L.Callback]:

@@ -106,6 +106,6 @@ def _copies(folder: Path) -> Iterator[Entry]:
     for parent in (path for path in folder.glob("[!.]*/**") if path.is_dir()):
         files = [file for file in parent.iterdir() if file.is_file() and file.suffix != ".lock"]
         if stats := [file.stat() for file in files]:
-            name = parent.relative_to(folder).as_posix().replace("/", "://", 1)
+            name = parent.relative_to(folder).as_posix()
             size, used = sum(stat.st_size for stat in stats), max(stat.st_mtime for stat in stats)
             yield Entry(name, files, size, used, folder / ".lock")

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import BaseFileLock, FileLock, SoftFileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
 from lit_align._core.errors import UserError
 
@@ -26,11 +26,24 @@ def replacing(path: Path) -> Iterator[Path]:
     """Yield a path to write a file or folder to, which becomes `path` if the block ends well."""
     staged = staging(path)
     remove(staged)
+    staged.parent.mkdir(parents=True, exist_ok=True)
     try:
         yield staged
         put_in_place(staged, path)
     finally:
         remove(staged)
+
+
+def write_text(path: Path, text: str) -> None:
+    """Write a whole file of UTF-8."""
+    with replacing(path) as staged:
+        staged.write_text(text, encoding="utf-8", errors="replace", newline="")
+
+
+def beside(path: Path, suffix: str) -> Path:
+    """Return a hidden name for our own use: inside `path` if that is a folder, whose parent may be read-only."""
+    path = path.absolute()
+    return path / suffix if path.is_dir() else path.with_name(f".{path.name}{suffix}")
 
 
 def put_in_place(staged: Path, path: Path) -> None:
@@ -70,18 +83,7 @@ class Busy(UserError):
 def lock(path: Path) -> BaseFileLock:
     """Return a lock that waits for its turn. On a disk without `flock` it is a marker, which a dead holder loses."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    return FileLock(path) if _has_flock(path.parent) else SoftFileLock(path)
-
-
-def _has_flock(folder: Path) -> bool:
-    if sys.platform == "win32":
-        return True
-    with tempfile.TemporaryFile(dir=folder) as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError:
-            return False
-    return True
+    return FileLock(path)
 
 
 @contextmanager

@@ -3,15 +3,38 @@
 import difflib
 import re
 from collections.abc import Collection
+from pathlib import Path
+
+_names: dict[str, str] = {}  # under which the user knows a file or folder of ours, by its path
 
 
 class UserError(ValueError):
     """A mistake that the user can mend. The command line prints its message and no traceback."""
 
+    def __init__(self, message: object) -> None:
+        super().__init__(shown(message))
+
+
+class StoreError(UserError):
+    """A bucket or server that did not do what was asked."""
+
+
+def show_as(path: Path, name: str) -> None:
+    """Have all messages and reports call a path by the user's name for it, as for the local copy of a URL."""
+    _names[str(path)] = name
+
+
+def shown(text: object) -> str:
+    """Return a path or a message with the user's own names in it."""
+    text = str(text)
+    for path in sorted(_names, key=len, reverse=True):
+        text = text.replace(path, _names[path])
+    return text
+
 
 def visible(text: object) -> str:
     """Return the text with its control characters spelled out, so that a file's name cannot steer the terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in shown(text))
 
 
 def folded(name: str) -> str:

@@ -1,12 +1,13 @@
 """Transfers between a URL and its copy on this machine. fsspec and its drivers bring credentials and retries.
 
 Models and checkpoints need real files, so each URL has a copy under the cache folder, and all other code works on that
-path. The bucket is the truth: a copy is brought up to date before it is read.
+path. The bucket is the truth: `fetched` brings a copy up to date before a job, and `output.py` publishes what it wrote.
 """
 
 import glob
 import os
 import re
+import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,32 +16,31 @@ from typing import Any
 import fsspec
 
 from lit_align._core import disk
-from lit_align._core.errors import UserError, visible
+from lit_align._core.errors import StoreError, UserError, show_as, shown, visible
 from lit_align._core.identity import hash_of
 from lit_align._core.secrets import without_secrets
 
-_URL = re.compile(r"(?P<scheme>[A-Za-z][\w+.-]+)://(?P<host>[^/]*)(?P<path>.*)", re.DOTALL)
+_URL = re.compile(r"(?!file:)(?P<scheme>[A-Za-z][\w+.-]+)://(?P<host>[^/]*)(?P<path>.*)", re.DOTALL)
 _DRIVERS = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs"}
 _NO_VERSION = {"name", "size", "type", "url", "mimetype"}  # a listing with only these cannot tell that a file changed
 _ONLY_HERE = (".lock", ".partial", ".journal")
+SILENCE = 300  # seconds for which a web server may send nothing. A download may take any time
 
 Listing = dict[Path, dict[str, Any]]  # what the store says of each file, by the path of its copy
-_urls: dict[Path, str] = {}  # of each bucket that was named, and of each signed address, by its copy
-
-
-class StoreError(UserError):
-    """A bucket or server that did not do what was asked."""
+_urls: dict[Path, str] = {}  # of each bucket that was named, and of each address with a query, by its copy
 
 
 def is_url(name: object) -> bool:
     """Return whether this is the address of something on another machine."""
-    return isinstance(name, str) and bool(_URL.fullmatch(name)) and not name.startswith("file://")
+    return isinstance(name, str) and bool(_URL.fullmatch(name))
 
 
-def copy_of(url: str) -> Path:
-    """Return the path of a URL's copy. Nothing is transferred."""
+def located(name: str | os.PathLike) -> Path:
+    """Return the path for a name, which for a URL is that of its copy. Nothing is transferred."""
+    url = os.fspath(name)
     parts = _URL.fullmatch(url)
-    assert parts is not None
+    if parts is None:
+        return Path(url.removeprefix("file://"))
     scheme, host, path = parts.groups()
     _require_driver(scheme)
     query = ""
@@ -53,11 +53,16 @@ def copy_of(url: str) -> Path:
     login, _, server = host.rpartition("@")
     account = f"-{hash_of([login.partition(':')[0], query])[:8]}" if login or query else ""
     bucket = disk.cache_folder("copies").resolve() / scheme / f"{server or '-'}{account}"
-    _urls[bucket] = f"{scheme}://{host}"
     copy = bucket / path.strip("/")
+    _remember(bucket, f"{scheme}://{host}")
     if scheme.startswith("http") and "?" in url:
-        _urls[copy] = url
+        _remember(copy, url)
     return copy
+
+
+def _remember(copy: Path, url: str) -> None:
+    _urls[copy] = url
+    show_as(copy, without_secrets(url))
 
 
 def _require_driver(scheme: str) -> None:
@@ -70,43 +75,49 @@ def _require_driver(scheme: str) -> None:
         raise UserError(f"{scheme}:// is no known kind of storage. Use a path, s3://, gs:// or az://.") from None
 
 
-def url_of(path: Path) -> str | None:
-    """Return the URL of which this path is the copy, or None for any other path."""
+def name_of(path: Path) -> str:
+    """Return the name that `located` takes, on another machine too."""
     for known in (path, *path.parents):
         if known in _urls:
             return "/".join([_urls[known], *path.relative_to(known).parts])
-    return None
+    return str(path)
 
 
-def shown(text: object) -> str:
-    """Return a path or a message with each copy's URL in place of its path, and without passwords."""
-    text = str(text)
-    for copy in sorted(_urls, key=lambda copy: -len(str(copy))):
-        text = text.replace(str(copy), without_secrets(_urls[copy]))
-    return text
+def is_copy(path: Path) -> bool:
+    """Return whether the path is that of a URL's copy."""
+    return is_url(name_of(path))
 
 
 @contextmanager
 def _store(path: Path, verb: str) -> Iterator[tuple[Any, str]]:
     """Yield the file system of a copy's URL, and the name there. Each driver raises errors of its own."""
-    url = str(url_of(path))
+    url, options = name_of(path), {}
+    if url.startswith("http"):
+        from aiohttp import ClientTimeout
+
+        options["client_kwargs"] = {"timeout": ClientTimeout(connect=SILENCE, sock_read=SILENCE)}
     try:
-        store, name = fsspec.url_to_fs(url)
+        store, name = fsspec.url_to_fs(url, **options)
         store.invalidate_cache()
         yield store, name
-    except UserError:
-        raise
     except Exception as error:
-        cause = f"{type(error).__name__}: {' '.join(str(error).replace(url, shown(path)).split())[:300]}"
-        raise StoreError(visible(f"Cannot {verb} {shown(path)}. {cause}")) from None
+        # A web server's answer is told without its address, which may be signed.
+        text = f"{error.status} {error.message}" if hasattr(error, "request_info") else str(error)  # type: ignore[attr-defined]
+        cause = f"{type(error).__name__}: {' '.join(text.replace(url, shown(path)).split())[:300]}"
+        raise StoreError(visible(f"Cannot {verb} {path}. {cause}")) from None
 
 
 def listing(path: Path) -> Listing:
     """Return the file of that name, or else all files below it."""
-    with _store(path, "read") as (store, name), suppress(FileNotFoundError):
-        facts = store.info(name)
+    with _store(path, "read") as (store, name):
+        try:
+            facts = store.info(name)
+        except FileNotFoundError as error:
+            # fsspec says this of any failure of a web server.
+            if name.startswith(("http://", "https://")) and getattr(error.__cause__, "status", None) != 404:
+                raise (error.__cause__ or error) from None
+            return {}
         return {path: facts} if facts["type"] == "file" else _below(path, name, store.find(name, detail=True))
-    return {}
 
 
 def _below(folder: Path, name: str, found: Mapping[str, dict[str, Any]]) -> Listing:
@@ -116,9 +127,12 @@ def _below(folder: Path, name: str, found: Mapping[str, dict[str, Any]]) -> List
 
 
 def names_in(folder: Path) -> list[str]:
-    """Return the names of the files and folders directly below a folder."""
+    """Return the names directly below a folder, in its bucket if it has one. A missing folder has none."""
+    if not is_copy(folder):
+        return os.listdir(folder) if folder.is_dir() else []
     with _store(folder, "read") as (store, name), suppress(FileNotFoundError):
-        return [child.rstrip("/").rpartition("/")[2] for child in store.ls(name, detail=False)]
+        children = [child.rstrip("/") for child in store.ls(name, detail=False)]
+        return [child.rpartition("/")[2] for child in children if child != name]
     return []
 
 
@@ -129,26 +143,15 @@ def read_bytes(path: Path) -> bytes | None:
     return None
 
 
-def write_bytes(path: Path, content: bytes, *, only_new: bool = False) -> bool:
-    """Write a small file. With `only_new`, return False if it exists."""
-    with _store(path, "write") as (store, name), suppress(FileExistsError):
-        _make_parent(store, name)
-        store.pipe_file(name, content, **{"mode": "create"} if only_new else {})
-        return True
-    return False
-
-
-def upload(file: Path, path: Path) -> None:
-    """Write a local file to the URL of which `path` is the copy."""
+def upload(content: Path | bytes, path: Path) -> None:
+    """Write a local file, or bytes, to the URL of which `path` is the copy."""
     with _store(path, "write") as (store, name):
-        _make_parent(store, name)
-        store.put_file(str(file), name)
-
-
-def _make_parent(store: Any, name: str) -> None:
-    """Make the folder on a server that has folders. For a bucket's driver, this call would create the bucket."""
-    if not store.async_impl:
-        store.makedirs(name.rpartition("/")[0], exist_ok=True)
+        if not store.async_impl:  # a server with folders. A bucket's driver would create the bucket
+            store.makedirs(name.rpartition("/")[0], exist_ok=True)
+        if isinstance(content, bytes):
+            store.pipe_file(name, content)
+        else:
+            store.put_file(str(content), name)
 
 
 def delete(path: Path) -> None:
@@ -157,15 +160,27 @@ def delete(path: Path) -> None:
         store.rm_file(name)
 
 
-def fetch(path: Path, wanted: Callable[[Path], bool] = lambda _: True) -> None:
-    """Make the copy of a file or folder equal to the store's. Files that are not `wanted` are left alone."""
-    files = {file: facts for file, facts in listing(path).items() if wanted(file)}
-    update(files, [file for file in local_files(path) if wanted(file)])
+def require_writable(folder: Path, what: str) -> None:
+    """Refuse an `--output` that cannot be written, on this disk or in its bucket. It makes nothing that stays."""
+    disk.require_writable(folder, what, "Give another --output.")
+    if is_copy(folder):
+        probe = folder / f".{uuid.uuid4().hex}.partial"
+        upload(b"", probe)
+        with suppress(StoreError):  # some buckets take writes, and no deletions
+            delete(probe)
+
+
+def fetched(path: Path, wanted: Callable[[Path], bool] = lambda _: True) -> Path:
+    """Return a path, with a copy made equal to the store's. Files that are not `wanted` are left alone."""
+    if is_copy(path):
+        files = {file: facts for file, facts in listing(path).items() if wanted(file)}
+        update(files, [file for file in local_files(path) if wanted(file)])
+    return path
 
 
 def fetch_matching(pattern: Path) -> None:
     """Make the copies of a glob's files equal to the store's."""
-    folder = next(parent for parent in pattern.parents if not glob.has_magic(str(url_of(parent))))
+    folder = next(parent for parent in pattern.parents if not glob.has_magic(name_of(parent)))
     inside = pattern.relative_to(folder).as_posix()
     with _store(folder, "read") as (store, name):
         files = _below(folder, name, store.glob(f"{name}/{inside}", detail=True))
@@ -183,29 +198,20 @@ def local_files(path: Path) -> list[Path]:
 def update(files: Listing, present: list[Path], sources: Mapping[Path, Path] | None = None) -> None:
     """Download what has changed, and remove the `present` files that are gone. `sources` are other names to read."""
     with disk.lock(disk.cache_folder("copies") / ".lock"):  # the ranks of one machine download once
+        receipts = disk.cache_folder("copies") / ".receipts"
+        receipts.mkdir(exist_ok=True)
         for file in set(present) - files.keys():
             file.unlink(missing_ok=True)
             with suppress(OSError):  # an empty folder would pass for one that exists
                 file.parent.rmdir()
         for file, facts in files.items():
-            if _is_current(file, facts):
+            receipt = receipts / hash_of(str(file))
+            if _is_current(file, facts, receipt):
                 os.utime(file)  # so that `cache --prune` keeps it
             else:
-                _download((sources or {}).get(file, file), file)
-            _receipt(file).write_text(_version(file, facts))
-
-
-def _download(source: Path, file: Path) -> None:
-    with _store(source, "read") as (store, name):
-        file.parent.mkdir(parents=True, exist_ok=True)
-        with disk.replacing(file) as staged:
-            store.get_file(name, str(staged))
-
-
-def _receipt(file: Path) -> Path:
-    folder = disk.cache_folder("copies") / ".receipts"
-    folder.mkdir(exist_ok=True)
-    return folder / hash_of(str(file))
+                with _store((sources or {}).get(file, file), "read") as (store, name), disk.replacing(file) as staged:
+                    store.get_file(name, str(staged))
+            receipt.write_text(_version(file, facts))
 
 
 def _version(file: Path, facts: dict[str, Any]) -> str:
@@ -214,7 +220,7 @@ def _version(file: Path, facts: dict[str, Any]) -> str:
     return hash_of([facts, stat.st_size, stat.st_mtime_ns])
 
 
-def _is_current(file: Path, facts: dict[str, Any]) -> bool:
-    if not (facts.keys() - _NO_VERSION and file.is_file() and _receipt(file).is_file()):
+def _is_current(file: Path, facts: dict[str, Any], receipt: Path) -> bool:
+    if not (facts.keys() - _NO_VERSION and file.is_file() and receipt.is_file()):
         return False
-    return _receipt(file).read_text() == _version(file, facts)
+    return receipt.read_text() == _version(file, facts)

@@ -2,6 +2,7 @@
 
 import html
 import json
+import os
 from collections import Counter
 from collections.abc import Iterator
 from hashlib import blake2b
@@ -11,11 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from lit_align._core import storage
+from lit_align._core import disk
 from lit_align._core.auroc import auroc
 from lit_align._core.batch import BatchSpec
-from lit_align._core.errors import UserError, visible
+from lit_align._core.errors import UserError, shown, visible
 from lit_align._core.identity import hash_of_files
+from lit_align._core.output import writing
 from lit_align._data.batches.loader import make_batch
 from lit_align._data.plan import describe_power, judged_splits, power_of
 from lit_align._data.tokens.read_report import ReadReport, by_label
@@ -51,36 +53,38 @@ class Inspection(dict[str, Any]):
         return f"<pre>{html.escape(str(self))}</pre>"
 
 
-def dump(splits: dict[str, Split], path: Path) -> None:
+def dump(splits: dict[str, Split], name: str) -> None:
     """Write the training rows as TRL-format JSONL."""
     if "train" not in splits:
         raise UserError("--dump writes the training rows, and data.train is not set.")
-    files = [storage.located(file) for split in splits.values() for file in split.files]
-    if path.exists() and any(file.exists() and file.samefile(path) for file in files):
-        raise UserError(f"--dump would write over {path}, which is the data itself. Choose another file.")
-    receipt = path.with_name(f".{path.name}.dump")  # holds the hash of the last dump
-    try:
-        if storage.fetched(path).exists() and not _is_earlier_dump(path, storage.fetched(receipt), splits):
-            raise UserError(f"--dump would write over {path}, which is no earlier dump. Remove it, or choose another.")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with storage.replacing(path) as staged, staged.open("w", encoding="utf-8", newline="\n") as file:
-            file.writelines(f"{line}\n" for line in _dumped(splits["train"]))
-        storage.write_text(receipt, hash_of_files([path]))
-    except OSError as error:
-        raise UserError(f"--dump cannot write {path}: {error.strerror}.") from error
+    folder, file_name = os.path.split(os.path.expanduser(name))
+    # The receipt holds the hash of the last dump.
+    with writing(os.path.join(folder, f".{file_name}.dump")) as receipt, writing(os.path.expanduser(name)) as path:
+        try:
+            if path.exists():
+                _require_earlier_dump(path, receipt, splits)
+            with disk.replacing(path) as staged, staged.open("w", encoding="utf-8", newline="\n") as file:
+                file.writelines(f"{line}\n" for line in _dumped(splits["train"]))
+            disk.write_text(receipt, hash_of_files([path]))
+        except OSError as error:
+            raise UserError(f"--dump cannot write {path}: {error.strerror}.") from error
 
 
 def _dumped(split: Split) -> Iterator[str]:
     return (json.dumps(split.example(index).to_trl(inline=True), ensure_ascii=False) for index in range(len(split)))
 
 
-def _is_earlier_dump(path: Path, receipt: Path, splits: dict[str, Split]) -> bool:
-    """Return whether nothing is lost with the file: it is the last dump, or holds no row that the data lacks."""
+def _require_earlier_dump(path: Path, receipt: Path, splits: dict[str, Split]) -> None:
+    """Refuse to lose anything with a file: it must be the last dump, or hold no row that the data lacks."""
+    files = [file for split in splits.values() for file in split.files]
+    if shown(path) in files or any(os.path.exists(file) and path.samefile(file) for file in files):
+        raise UserError(f"--dump would write over {path}, which is the data itself. Choose another file.")
     if receipt.is_file() and receipt.read_text() == hash_of_files([path]):
-        return True
+        return
     ours = {hash(line) for split in splits.values() for line in _dumped(split)}
     with path.open(encoding="utf-8-sig", errors="replace") as file:
-        return all(hash(line.strip()) in ours for line in file if line.strip())
+        if any(hash(line.strip()) not in ours for line in file if line.strip()):
+            raise UserError(f"--dump would write over {path}, which is no earlier dump. Remove it, or choose another.")
 
 
 def _describe(split: Split, spec: BatchSpec) -> dict[str, Any]:

@@ -11,8 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lit_align._core.errors import UserError
-from lit_align._core.remote import StoreError
+from lit_align._core.errors import StoreError, UserError
 from lit_align._models import hub, load
 from lit_align._models.tokenizer import end_tokens
 from lit_align._models.vision import over_pixel_limits

@@ -1,5 +1,6 @@
 """Writes a trained model as a Hugging Face folder. It leaves as it came: the same class, dtype, names and files."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,8 +8,8 @@ from typing import Any
 
 import torch
 
-from lit_align._core import storage
-from lit_align._core.errors import UserError
+from lit_align._core.errors import UserError, shown
+from lit_align._core.output import writing
 from lit_align._core.patching import patched
 from lit_align._export import config_files, output_folder, restore, weight_files
 from lit_align._export.config_files import ModelSource
@@ -36,7 +37,7 @@ class Origin:
 
 
 def save(
-    folder: Path,
+    folder: str | os.PathLike,
     model: Any,
     placement: Placement,
     origin: Origin,
@@ -72,7 +73,8 @@ def save(
         if placement.rank == 0:
             written = asked or source_dtype(model, origin.settings)
             states = weight_files.layers(readers, weight_files.on_host(model, written, computed, merged_names))
-            _write(folder, model, states, origin, written)
+            with writing(folder) as path:
+                _write(path, model, states, origin, written)
     finally:
         for _ in states if placement.sharded else ():  # the ranks gather each weight together, even after a refusal
             pass
@@ -82,7 +84,7 @@ def _write(folder: Path, model: Any, states: Iterator[State], origin: Origin, dt
     """Write everything beside `folder` first, so that a failure leaves what was there."""
     settings, adapter = origin.settings, _is_adapter(model)
     base = model.peft_config[model.active_adapter].base_model_name_or_path if adapter else None
-    if base and storage.located(base).resolve() == folder.resolve():
+    if base and shown(folder.resolve()) in (base, shown(Path(base).resolve())):
         raise UserError(f"Cannot save the adapter to {folder}: that holds the model it needs. Name another folder.")
     source, stops = _source(model, settings), None
     tokenizer = settings.loaded_tokenizer

@@ -1,13 +1,13 @@
 """Exports a checkpoint of any strategy, or a model or adapter folder, in one plain process."""
 
 import dataclasses
+import os
 from pathlib import Path
 from typing import Any
 
 from lit_align._checkpoint import reading
 from lit_align._core.errors import UserError
 from lit_align._core.plain_values import plain_value
-from lit_align._core.remote import shown
 from lit_align._export import export, output_folder, run_record
 from lit_align._export.config_files import ModelSource
 from lit_align._export.restore import restore
@@ -20,13 +20,13 @@ from lit_align._models.settings import ModelSettings
 def export_checkpoint(
     settings: ModelSettings,
     checkpoint: Path | None,
-    output: Path,
+    output: str | os.PathLike,
     *,
     merge: bool,
     dtype: str | None = None,
     weights_only: bool | None = None,
-) -> None:
-    """Write a checkpoint's policy, or else `model.policy`."""
+) -> str:
+    """Write a checkpoint's policy, or else `model.policy`, and return whether that is an "adapter" or a "model"."""
     asked = checked_dtype(dtype)
     if merge and not (settings.adapted if checkpoint else settings.starts_from_adapter):
         raise UserError(f"--merge is for LoRA adapters, and {checkpoint or settings.policy} holds a whole model.")
@@ -38,7 +38,7 @@ def export_checkpoint(
         trained = None
     model, readers = restore(origin.settings, trained, origin.compute_dtype)
     export.save(output, model, Placement(), origin, readers=readers, dtype=asked, merge=merge)
-    print(f"Wrote the {'adapter' if origin.settings.adapted and not merge else 'model'} to {shown(output)}")
+    return "adapter" if origin.settings.adapted and not merge else "model"
 
 
 def _origin_of_checkpoint(settings: ModelSettings, metadata: dict[str, Any]) -> export.Origin:

@@ -1,6 +1,5 @@
 """Writes an export's model card. People upload it, so it lists only settings that are known to hold nothing private."""
 
-import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -138,7 +137,7 @@ def _licence(settings: ModelSettings) -> dict[str, str]:
 def _hub_name(settings: ModelSettings) -> str | None:
     """Return the starting model's name on the Hub, or None for a folder or an object."""
     name, options = settings.base or (settings.policy, settings.model_kwargs)
-    if not load.is_name(name) or os.path.exists(name) or "://" in str(name):
+    if not load.is_name(name) or load.is_own(name):
         return None
     return str(name) if ModelSource(str(name), options).find("config.json") else None
 

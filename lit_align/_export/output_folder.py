@@ -6,13 +6,14 @@ import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from hashlib import sha256
+from hashlib import file_digest
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from lit_align._checkpoint.format import HoldOutRecord
 from lit_align._checkpoint.upgrade import hold_out_beside
-from lit_align._core import disk, storage
+from lit_align._core import disk
 from lit_align._core.errors import UserError
 from lit_align._export.config_files import ModelSource
 
@@ -35,9 +36,9 @@ _FORMAT_1_FILES = ("generation_config.json", "tokenizer.json", "tokenizer_config
 
 def check(folder: Path) -> None:
     """Refuse what can be known before the model is gathered and written."""
-    if storage.fetched(folder).is_file():
+    if folder.is_file():
         raise UserError(f"Cannot save the model to {folder}: that is a file.")
-    storage.require_writable(folder, "the model", "Name another folder.")
+    disk.require_writable(folder, "the model", "Name another folder.")
     _refuse(folder, {name for name in _names(folder) - _ours(folder) if _MODEL_FILE.fullmatch(name)})
 
 
@@ -49,7 +50,7 @@ def filling(folder: Path, judged: dict[str, Any]) -> Iterator[Path]:
     """
     check(folder)
     folder = folder.resolve()
-    staged, earlier = storage.beside(folder, ".partial"), _ours(folder)
+    staged = disk.beside(folder, ".partial")
     disk.remove(staged)
     try:
         staged.mkdir(parents=True)
@@ -57,11 +58,28 @@ def filling(folder: Path, judged: dict[str, Any]) -> Iterator[Path]:
         for name in _names(staged):  # safetensors makes private files, and the card has the mode that the umask gives
             shutil.copymode(staged / CARD, staged / name)
         _move(staged, folder, judged)
-        storage.publish(folder, {MANIFEST, *_ours(folder)}, earlier, marks=("config.json", "adapter_config.json"))
     except OSError as error:
         raise UserError(f"Cannot write the model to {folder}: {error.strerror or error}.") from error
     finally:
         disk.remove(staged)
+
+
+@contextmanager
+def unless_exported(folder: Path) -> Iterator[Path]:
+    """Yield where to export for `folder`. A whole export stays as it is, and another model for it is refused."""
+    if not ((folder / MANIFEST).is_file() and is_whole(folder)):
+        yield folder
+        return
+    with TemporaryDirectory(suffix=".partial", prefix=".", dir=folder) as scratch:
+        yield Path(scratch)
+        names = _names(Path(scratch)) - {CARD, "adapter_config.json"}  # peft lists its layers in any order
+        if set(filecmp.cmpfiles(scratch, folder, names, shallow=False)[0]) != names:
+            raise UserError(f"{folder} already exists, and holds another model. Remove it, or give another --output.")
+
+
+def weight_hashes(folder: Path) -> dict[str, str]:
+    """Return the SHA-256 of each weight file of an export."""
+    return {name: _hash(folder / name) for name in sorted(_names(folder)) if name.endswith((".safetensors", ".bin"))}
 
 
 def is_whole(folder: Path) -> bool:
@@ -81,11 +99,10 @@ def set_verdict(folder: Path, verdict: str) -> None:
     if is_ours and not found:
         new = f"{old}\n## Verdict\n\n{_VERDICT}{verdict}\n"
     if new != old:
-        storage.write_text(folder / CARD, new)
+        disk.write_text(folder / CARD, new)
     if is_ours:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         _write_manifest(folder, set(manifest.pop("files")), manifest | {"card": _hash(folder / CARD)})
-        storage.publish(folder, [MANIFEST], stale=(), marks=())
 
 
 def how_judged(source: ModelSource) -> dict[str, Any]:
@@ -163,4 +180,5 @@ def _write_manifest(folder: Path, names: set[str], facts: dict[str, Any]) -> Non
 
 
 def _hash(path: Path) -> str:
-    return sha256(path.read_bytes()).hexdigest()
+    with path.open("rb") as file:
+        return file_digest(file, "sha256").hexdigest()

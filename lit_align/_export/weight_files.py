@@ -13,8 +13,8 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from lit_align._core.errors import shown
 from lit_align._core.patching import patched
-from lit_align._core.remote import shown
 from lit_align._export.rounding import kept_in_fp32, rounded, trained_weights
 from lit_align._models import lora, sharding, towers
 

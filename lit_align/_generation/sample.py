@@ -16,13 +16,13 @@ import torch
 import xxhash
 
 from lit_align._core.batch import BatchSpec
-from lit_align._core.errors import UserError
+from lit_align._core.disk import replacing
+from lit_align._core.errors import UserError, visible
 from lit_align._core.identity import hash_of
+from lit_align._core.output import new_output
 from lit_align._core.plain_values import plain_value
 from lit_align._core.ranks import gather_ranks, is_first_rank, launcher_plugins, patient_group
-from lit_align._core.remote import shown
 from lit_align._core.secrets import without_secrets
-from lit_align._core.storage import located, new_output, replacing
 from lit_align._data.prepare import uses_template
 from lit_align._data.prompts import encode_prompts, read_prompts
 from lit_align._data.settings import DataSettings
@@ -51,13 +51,12 @@ def sample(
     placing = {name: value for name, value in devices.items() if name != "precision"}
     if given.server:
         placing["devices"] = 1
-    with new_output(given.output, folder=False) if is_first_rank() else nullcontext():
+    with new_output(given.output, folder=False) if is_first_rank() else nullcontext(Path(given.output)) as output:
         prompts = _prompts_as_text(spec, data) if given.server else _prompts_as_tokens(spec, data, options)
         fabric = L.Fabric(**placing, plugins=[*launcher_plugins()])
         fabric.launch()
         group = patient_group(fabric.world_size)
         judge = Judge(judging, fabric.device) if judging else None
-        output = located(given.output)
         if given.server:
             journal = _journal(output, [without_secrets(given.server), given.server_model], prompts, options)
             answering = partial(server.answer, server.connect(given.server, given.server_model, journal))
@@ -72,8 +71,11 @@ def sample(
         if fabric.is_global_zero:
             summary = _summary(columns, options, judge)
             count = _write(output, prompts, columns)
-            print(f"Wrote {count:,} rows of {options.n} replies to {shown(output)}", *summary, sep="\n")
         gather(None)
+    if fabric.is_global_zero:
+        for path in output.parent.glob(f".{glob.escape(output.name)}.{'?' * 32}.journal"):  # of all attempts
+            path.unlink()
+        print(f"Wrote {count:,} rows of {options.n} replies to {visible(output)}", *summary, sep="\n")
 
 
 def _answers(
@@ -109,13 +111,11 @@ def _answers(
 
 
 def _write(output: Path, prompts: list[Asked], columns: list[dict[str, Any]]) -> int:
-    """Write the rows that have a reply, and return their count. The journals of all attempts at them are removed."""
+    """Write the rows that have a reply, and return their count."""
     answered = [(asked.source, own) for asked, own in zip(prompts, columns, strict=True) if own["completions"]]
     with replacing(output) as staged, staged.open("w", encoding="utf-8") as file:
         for source, own in answered:
             print(json.dumps(source.own_columns() | source.columns() | own, ensure_ascii=False, default=str), file=file)
-    for path in output.parent.glob(f".{glob.escape(output.name)}.{'?' * 32}.journal"):
-        path.unlink()
     return len(answered)
 
 

@@ -2,15 +2,15 @@
 
 import copy
 from dataclasses import replace
+from os import PathLike
 from pathlib import Path
 
 import torch
 from torch import nn
 
-from lit_align._core import storage
 from lit_align._core.errors import UserError
 from lit_align._export.from_files import export_checkpoint
-from lit_align._lightning.run_folder import newest_checkpoints
+from lit_align._lightning.run_folder import find_checkpoint, newest_checkpoints
 from lit_align._models.load import is_name
 from lit_align._models.settings import ModelSettings
 
@@ -27,7 +27,12 @@ class BestStep:
         return policy is self._policy and _writes_to(policy) == self._writes
 
     def export(
-        self, settings: ModelSettings, folder: Path, dtype: torch.dtype | str | None = None, *, merge: bool = False
+        self,
+        settings: ModelSettings,
+        folder: str | PathLike,
+        dtype: torch.dtype | str | None = None,
+        *,
+        merge: bool = False,
     ) -> None:
         """Write the step as `export` would, from its checkpoint, so that every strategy is alike."""
         if not is_name(settings.policy):  # the user's own object keeps its last weights
@@ -48,7 +53,7 @@ def best_checkpoint(root: Path, weights_only: bool | None = None) -> Path:
     """
     checkpoints = newest_checkpoints(root, weights_only)
     rankings = [
-        (key, state, path.parent)
+        (key, state, path)
         for path in sorted(checkpoints, key=lambda path: -checkpoints[path]["global_step"])
         for key, state in checkpoints[path].get("callbacks", {}).items()
         if state.get("monitor") and state.get("best_model_score") is not None
@@ -60,15 +65,7 @@ def best_checkpoint(root: Path, weights_only: bool | None = None) -> Path:
         )
     first = rankings[0][0]
     pick = max if "'mode': 'max'" in first else min  # the key of a ModelCheckpoint's state lists its settings
-    _, state, folder = pick((r for r in rankings if r[0] == first), key=lambda r: float(r[1]["best_model_score"]))
-    if found := find_stored(state["best_model_path"], folder):
+    _, state, naming = pick((r for r in rankings if r[0] == first), key=lambda r: float(r[1]["best_model_score"]))
+    if found := find_checkpoint(state["best_model_path"], beside=naming):
         return found
     raise UserError(f"The best checkpoint, {state['best_model_path']}, is gone. Give --ckpt_path last, or a path.")
-
-
-def find_stored(stored: str, folder: Path) -> Path | None:
-    """Beside the checkpoint that names it, since a run may be moved or copied, or else where it was saved."""
-    return next(
-        (path for path in (folder / Path(stored).name, storage.located(stored)) if stored and storage.exists(path)),
-        None,
-    )

@@ -9,7 +9,6 @@ from lightning.pytorch.plugins.environments import (
     SLURMEnvironment,
 )
 
-from lit_align._core import storage
 from lit_align._core.errors import UserError
 from lit_align._core.ranks import on_all_ranks
 
@@ -30,17 +29,18 @@ def require_all_devices(trainer: L.Trainer) -> None:
 
 def require_shared(trainer: L.Trainer, folder: Path) -> None:
     """Refuse a folder that is not the same on all machines. Each rank gives the path that it knows."""
-    if trainer.num_nodes == 1 or storage.is_remote(folder):
+    if trainer.num_nodes == 1:
         return
     name = trainer.strategy.broadcast(f".{uuid.uuid4().hex}.partial")
     if trainer.is_global_zero:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / name).touch()
     trainer.strategy.barrier()
+    pattern = f"{name}*"  # listing a folder makes a network disk look again
     deadline = time.monotonic() + SHARED_WITHIN
-    while name not in storage.names_in(folder) and time.monotonic() < deadline:
+    while not any(folder.glob(pattern)) and time.monotonic() < deadline:
         time.sleep(0.2)
-    shared = on_all_ranks(name in storage.names_in(folder), trainer.strategy.root_device, trainer.world_size)
+    shared = on_all_ranks(any(folder.glob(pattern)), trainer.strategy.root_device, trainer.world_size)
     if trainer.is_global_zero:
         (folder / name).unlink()
     if not shared:

@@ -1,11 +1,11 @@
 """Run folders: Lightning's `version_N`, what they hold, and which one to continue."""
 
-import itertools
 import json
+import os
 import re
 import uuid
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -16,15 +16,14 @@ from lightning.pytorch.utilities import rank_zero_warn
 
 from lit_align._checkpoint import in_bucket
 from lit_align._checkpoint.reading import DamagedCheckpoint, read_metadata
-from lit_align._core import remote, storage
-from lit_align._core.disk import job_lock
-from lit_align._core.errors import UserError
+from lit_align._core import disk, remote
+from lit_align._core.errors import StoreError, UserError
+from lit_align._core.output import Publisher
 from lit_align._export import output_folder
 from lit_align._lightning import cluster
-from lit_align._lightning.order import Slot
+from lit_align._lightning.order import Slot, callbacks_of, set_callbacks
 
 LOGS = "lightning_logs"
-_OWNER = ".owner"
 _folders: WeakKeyDictionary[L.Trainer, Path] = WeakKeyDictionary()
 _continued: WeakKeyDictionary[L.Trainer, Path] = WeakKeyDictionary()
 
@@ -32,7 +31,7 @@ _continued: WeakKeyDictionary[L.Trainer, Path] = WeakKeyDictionary()
 def run_folder(trainer: L.Trainer) -> Path:
     """Return the run's folder, as the first rank chooses it. All ranks must make the first call together."""
     if trainer not in _folders:
-        _folders[trainer] = storage.located(on_first_rank(trainer, lambda: storage.name_of(_open(_choose(trainer)))))
+        _folders[trainer] = remote.located(on_first_rank(trainer, lambda: _open(trainer)))
     return _folders[trainer]
 
 
@@ -53,32 +52,96 @@ def _choose(trainer: L.Trainer) -> Path:
     if trainer in _continued:
         return _continued[trainer]
     if isinstance(trainer.logger, CSVLogger | TensorBoardLogger):
-        return storage.located(trainer.logger.log_dir)
-    return new_folder(storage.located(trainer.default_root_dir) / LOGS)
+        return remote.located(trainer.logger.log_dir)
+    return remote.located(new_folder(logs_under(trainer.default_root_dir)))
 
 
-def _open(folder: Path) -> Path:
-    """Take over a run folder in a bucket, and fetch all but its checkpoints."""
-    if storage.is_remote(folder):
-        with job_lock(folder / ".lock", _busy(folder)):
-            storage.fetched(folder, lambda file: not file.is_relative_to(folder / "checkpoints"))
-            storage.write_text(folder / _OWNER, uuid.uuid4().hex)
-    return folder
+def _open(trainer: L.Trainer) -> str:
+    """Choose the run's folder, and return its name."""
+    folder = _choose(trainer)
+    if remote.is_copy(folder):
+        set_callbacks(trainer, [*callbacks_of(trainer), _RunInBucket(folder)])
+    return remote.name_of(folder)
+
+
+def _lock(folder: Path) -> AbstractContextManager:
+    busy = f"Another job is running in {folder}. Wait for it, or give this one its own trainer.default_root_dir."
+    return disk.job_lock(folder / ".lock", busy)
+
+
+class _RunInBucket(L.Callback):
+    """The first rank's link between a run folder in a bucket and its copy, in which the run works.
+
+    It takes the folder over, and fetches all but the checkpoints. An empty folder stands for each of those.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._job, self._begun = folder, uuid.uuid4().hex.encode(), False
+        checkpoints = folder / "checkpoints"
+        with _lock(folder):
+            remote.upload(self._job, folder / in_bucket.OWNER)
+            remote.fetched(folder, lambda file: not file.is_relative_to(checkpoints))
+            stored = {checkpoints / name for name in remote.names_in(checkpoints) if name.endswith(".ckpt")}
+            for path in set(checkpoints.glob("*.ckpt")) ^ stored:
+                if path in stored:
+                    path.mkdir(parents=True)
+                else:
+                    disk.remove(path)
+        self.publisher = Publisher(folder, self.require_still_ours)
+
+    def require_still_ours(self) -> None:
+        """Refuse to write to a folder that a later job has taken over. A bucket has no lock to keep that job out."""
+        if remote.read_bytes(self.folder / in_bucket.OWNER) != self._job:
+            raise StoreError(f"Another job has resumed {self.folder}, so this one stops.")
+
+    def on_train_batch_start(self, trainer: L.Trainer, *_: Any, **__: Any) -> None:
+        if not self._begun and (self.folder / "checkpoints").is_dir():
+            remote.upload(b"", self.folder / "checkpoints" / ".keep")  # so that `--ckpt_path last` finds this run
+            publish_run(trainer, logs_only=True)
+        self._begun = True
+
+    def teardown(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
+        self.publisher.publish()
+
+
+def _in_bucket(trainer: L.Trainer) -> list[_RunInBucket]:
+    return [callback for callback in callbacks_of(trainer) if isinstance(callback, _RunInBucket)]
 
 
 def require_still_ours(trainer: L.Trainer) -> None:
-    """Refuse to write to a run folder that a later job has taken over. A bucket has no lock to keep that job out."""
-    owner = _folders[trainer] / _OWNER if trainer in _folders and trainer.is_global_zero else None
-    if owner and storage.is_remote(owner) and owner.is_file() and remote.read_bytes(owner) != owner.read_bytes():
-        raise UserError(f"Another job has resumed {owner.parent}, so this one stops.")
+    """Refuse to go on in a run folder that a later job has taken over."""
+    for run in _in_bucket(trainer):
+        run.require_still_ours()
 
 
-def _busy(folder: Path) -> str:
-    return f"Another job is running in {folder}. Wait for it, or give this one its own trainer.default_root_dir."
+def publish_run(trainer: L.Trainer, *, logs_only: bool = False) -> None:
+    """Upload what a run in a bucket has written. Its model goes together with the report, and never with the logs."""
+    for run in _in_bucket(trainer):
+        run.publisher.publish(lambda file: not logs_only or file.parent == run.folder)  # noqa: B023
 
 
-def new_folder(root: Path) -> Path:
-    return root / f"version_{claim_version(root)}"
+def logs_under(root: str | os.PathLike | None, name: str = LOGS) -> Path:
+    """Return the folder that holds the `version_N` folders of a `default_root_dir`."""
+    return remote.located(root or Path.cwd()) / name
+
+
+def new_folder(root: Path) -> str:
+    """Claim a new run folder, and return its name as a user would give it."""
+    return remote.name_of(root / f"version_{claim_version(root)}")
+
+
+def find_checkpoint(name: str | os.PathLike, beside: str | os.PathLike | None = None) -> Path | None:
+    """Return a checkpoint's path, if it exists. It is first looked for `beside` another, since a run may be moved."""
+    places = [remote.located(beside).with_name(Path(name).name)] if name and beside else []
+    for path in [*places, remote.located(name)] if name else []:
+        if remote.listing(path) if remote.is_copy(path) else path.exists():
+            return path
+    return None
+
+
+def log_of(checkpoint: Path) -> Path:
+    """Return the metrics.csv of a checkpoint's run."""
+    return remote.fetched(checkpoint.parent.parent / "metrics.csv")
 
 
 def continue_in(trainer: L.Trainer, folder: Path) -> None:
@@ -100,7 +163,7 @@ def abandoned_folder(root: Path) -> Path | None:
 
 
 def _shown_names(folder: Path) -> set[str]:
-    return {name for name in storage.names_in(folder) if not name.startswith(".")}
+    return {name for name in remote.names_in(folder) if not name.startswith(".")}
 
 
 def finished_report(folder: Path, step: int | None) -> dict[str, Any] | None:
@@ -108,41 +171,48 @@ def finished_report(folder: Path, step: int | None) -> dict[str, Any] | None:
     with suppress(OSError, ValueError, KeyError):
         report = json.loads((folder / "report.json").read_bytes())
         if step in (None, report["settings"]["run"]["steps"]) and output_folder.is_whole(folder / "model"):
-            return report
+            judged = report["models"].get("sha256")  # which the reports of earlier releases lack
+            if judged is None or judged == output_folder.weight_hashes(folder / "model"):
+                return report
     return None
 
 
 def remove_report(folder: Path) -> None:
     """Remove the report before its model is replaced, so that a kill never leaves it beside another model."""
     for name in ("report.json", "report.html"):
-        if (folder / name).exists():
-            storage.remove(folder / name)
+        disk.remove(folder / name)
 
 
 def _versions(root: Path) -> dict[int, Path]:
-    return {int(name[8:]): root / name for name in storage.names_in(root) if re.fullmatch(r"version_\d+", name)}
+    return {int(name[8:]): root / name for name in remote.names_in(root) if re.fullmatch(r"version_\d+", name)}
 
 
 def _checkpoints(run: Path) -> list[Path]:
     folder = run / "checkpoints"
-    return in_bucket.furthest(folder) if storage.is_remote(folder) else sorted(folder.glob("*.ckpt"))
+    return in_bucket.furthest(folder) if remote.is_copy(folder) else sorted(folder.glob("*.ckpt"))
 
 
 def claim_version(root: Path) -> int:
-    """Create the next `version_N` folder and return N. Creating is atomic, so two jobs never share one."""
-    for version in itertools.count(max(_versions(root), default=-1) + 1):
-        if storage.is_remote(root):
-            if remote.write_bytes(root / f"version_{version}" / in_bucket.CLAIM, b"", only_new=True):
-                break
-            continue
-        try:
-            (root / f"version_{version}").mkdir(parents=True)
-        except FileExistsError:
-            continue
-        except OSError as error:
-            raise UserError(f"Cannot make a run folder under {root}: {error.strerror}.") from error
-        break
+    """Create the next `version_N` folder and return N. Two jobs never share one."""
+    version = max(_versions(root), default=-1) + 1
+    while not _claim(root / f"version_{version}"):
+        version += 1
     return version
+
+
+def _claim(folder: Path) -> bool:
+    """Create a folder, and return whether this job was alone in that. Not every bucket has an atomic way to create."""
+    if remote.is_copy(folder):
+        claim = f".{uuid.uuid4().hex}.claim"
+        remote.upload(b"", folder / claim)
+        return remote.names_in(folder) == [claim]
+    try:
+        folder.mkdir(parents=True)
+    except FileExistsError:
+        return False
+    except OSError as error:
+        raise UserError(f"Cannot make a run folder under {folder.parent}: {error.strerror}.") from error
+    return True
 
 
 def newest_checkpoints(
@@ -154,7 +224,7 @@ def newest_checkpoints(
     because it repeats the lost steps.
     """
     newest_first = (path for _, path in sorted(_versions(root).items(), reverse=True))
-    run = next((path for path in newest_first if "checkpoints" in storage.names_in(path)), None)
+    run = next((path for path in newest_first if "checkpoints" in remote.names_in(path)), None)
     found: dict[Path, dict[str, Any]] = {}
     damaged: dict[Path, DamagedCheckpoint] = {}
     for path in _checkpoints(run) if run else ():
@@ -199,9 +269,10 @@ class RunLock(L.Callback):
         self._held = ExitStack()
 
     def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
-        cluster.require_shared(trainer, self._root)
+        if not remote.is_copy(self._root):
+            cluster.require_shared(trainer, self._root)
         folder = run_folder(trainer)
-        on_first_rank(trainer, lambda: self._held.enter_context(job_lock(folder / ".lock", _busy(folder))))
+        on_first_rank(trainer, lambda: self._held.enter_context(_lock(folder)))
 
     def release(self) -> None:
         """Give up the claim. This is no hook, because the report is written in the last one."""
@@ -210,5 +281,5 @@ class RunLock(L.Callback):
 
 def drop_copy(trainer: L.Trainer) -> None:
     """Free this machine's disk of a finished run that lies in a bucket."""
-    if trainer in _folders and trainer.is_global_zero:
-        storage.drop_copy(_folders[trainer])
+    for run in _in_bucket(trainer):
+        disk.remove(run.folder)

@@ -9,23 +9,23 @@ from lightning.pytorch.core.saving import save_hparams_to_yaml
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities import rank_zero_only
 
-from lit_align._core import remote, storage
+from lit_align._core import disk
 from lit_align._core.metrics_csv import read_rows
 from lit_align._core.ranks import is_first_rank
 from lit_align._core.secrets import without_secrets
-from lit_align._lightning.run_folder import claim_version
+from lit_align._lightning.run_folder import claim_version, log_of
 
 
 class ResumedLog(NamedTuple):
     """The log of the run that is resumed."""
 
-    path: Path
-    step: int  # of the checkpoint
+    checkpoint: Path
+    step: int
     last_validation: int  # the step under which the checkpoint's last validation was logged
 
     def rows(self) -> list[dict[str, str]]:
         """Return the rows from before the checkpoint. The later ones will be logged again."""
-        return [row for row in read_rows(storage.fetched(self.path)) if int(row["step"]) <= self._last_step(row)]
+        return [row for row in read_rows(log_of(self.checkpoint)) if int(row["step"]) <= self._last_step(row)]
 
     def _last_step(self, row: dict[str, str]) -> int:
         validates = any(value and name.startswith("val/") for name, value in row.items())
@@ -43,7 +43,6 @@ class RunLogger(CSVLogger):
         self._number, self._earlier = version, earlier
         self._hparams: dict[str, Any] = {}
         self._names: list[str] = []  # of the file's columns, once it is ours
-        self._appended = False
 
     @property
     def version(self) -> int | str:
@@ -67,14 +66,12 @@ class RunLogger(CSVLogger):
         row = {name: float(value) if hasattr(value, "item") else value for name, value in metrics.items()}
         path, row["step"] = Path(self.metrics_file_path), step
         if self._hparams and ("train/loss" in metrics or not (path.parent / "hparams.yaml").exists()):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with storage.replacing(path.parent / "hparams.yaml") as staged:
+            with disk.replacing(path.parent / "hparams.yaml") as staged:
                 save_hparams_to_yaml(staged, self._hparams)
             self._hparams = {}
         if row.keys() <= set(self._names):
             with path.open("a", newline="", encoding="utf-8") as file:
                 csv.DictWriter(file, self._names).writerow(row)
-            self._appended = True
         elif self._names:
             self._rewrite(path, [*read_rows(path), row])
         else:
@@ -85,19 +82,10 @@ class RunLogger(CSVLogger):
         writer = csv.DictWriter(text, self._names)
         writer.writeheader()
         writer.writerows(rows)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        storage.write_text(path, text.getvalue())
+        disk.write_text(path, text.getvalue())
 
     def save(self) -> None:
         """Each row is written as it comes."""
 
-    def upload(self) -> None:
-        """Upload the rows that were appended, if the run lies in a bucket."""
-        path = Path(self.metrics_file_path) if self._appended else None
-        if path and storage.is_remote(path):
-            remote.upload(path, path)
-        self._appended = False
-
     def finalize(self, status: str) -> None:
-        if status == "success":  # a run that failed resumes from a checkpoint, whose upload held its rows
-            self.upload()
+        """Nothing is left to write."""

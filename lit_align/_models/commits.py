@@ -1,11 +1,10 @@
 """Pins each Hub model to the commit that it had when a run first looked, since its `main` may move."""
 
-import os
 import re
 from collections.abc import Mapping
 from typing import Any
 
-from lit_align._models.load import find_file, is_name, refresh
+from lit_align._models.load import find_file, is_name, is_own, refresh
 
 
 class Commits:
@@ -19,7 +18,7 @@ class Commits:
         """Return `model_kwargs` with the commit as their revision, if `source` is on the Hub."""
         if not is_name(source) or source in self._folders:
             return model_kwargs
-        if "://" in str(source) or os.path.exists(source):
+        if is_own(source):
             refresh(source)
             self._folders.add(source)
             return model_kwargs

@@ -8,7 +8,7 @@ import huggingface_hub as hub
 from huggingface_hub import errors
 from lightning.pytorch.utilities import rank_zero_warn
 
-from lit_align._core.remote import StoreError
+from lit_align._core.errors import StoreError
 
 ANSWER_WITHIN = 10  # seconds
 PAUSES = (1, 4)  # seconds between the attempts

@@ -14,7 +14,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from lit_align._core import remote, storage
+from lit_align._core import remote
 from lit_align._core.errors import UserError
 from lit_align._models import adapters, hub, quantized
 
@@ -33,6 +33,11 @@ _fetched: set[str] = set()  # the models in buckets that this process has downlo
 
 def is_name(source: Any) -> bool:
     return isinstance(source, str | os.PathLike)
+
+
+def is_own(name: Any) -> bool:
+    """Return whether a model's name is that of the user's own files, and so not of the Hub."""
+    return "://" in str(name) or os.path.exists(name)
 
 
 def uncompiled(model: Any) -> Any:
@@ -69,11 +74,11 @@ def locate(source: Any, model_kwargs: dict[str, Any]) -> tuple[str, dict[str, An
     if "://" in name:
         if name not in _fetched:
             refresh(name)
-        name = str(storage.located(name))
+        name = str(remote.located(name))
     if Path(name).is_dir():
         return name, model_kwargs
     if Path(name).exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
-        raise UserError(f"Cannot load the model '{remote.shown(name)}': there is no such folder.")
+        raise UserError(f"Cannot load the model '{name}': there is no such folder.")
     try:
         cache_only = hub.is_cache_only(name, hub_options(model_kwargs))
     except HFValidationError as error:
@@ -84,7 +89,7 @@ def locate(source: Any, model_kwargs: dict[str, Any]) -> tuple[str, dict[str, An
 def refresh(source: Any) -> None:
     """Download what has changed of a model in a bucket. Between these calls, its copy stays as it is."""
     if remote.is_url(source):
-        storage.fetched(storage.located(source))
+        remote.fetched(remote.located(source))
         _fetched.add(source)
 
 

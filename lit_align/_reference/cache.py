@@ -11,7 +11,7 @@ import xxhash
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
-from lit_align._core import disk, storage
+from lit_align._core import disk
 from lit_align._core.batch import PreparedData, Rows
 from lit_align._core.cache import mark_used
 from lit_align._core.disk import cache_folder, prepare_to_write
@@ -127,7 +127,7 @@ class ScoreCache:
         values = self._table.values()
         stored = {"values": values, "known": self._table.known & np.isfinite(values), "keys": self._table.keys}
         if stored["known"].any():
-            with disk.lock(self._path.parent.with_suffix(".lock")), storage.replacing(self._path) as staged:
+            with disk.lock(self._path.parent.with_suffix(".lock")), disk.replacing(self._path) as staged:
                 save_file(stored | {"checksum": _checksum(self._path, stored)}, staged)
 
 

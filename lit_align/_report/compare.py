@@ -13,8 +13,7 @@ import torch
 
 from lit_align._checkpoint.format import HoldOutRecord
 from lit_align._core.batch import BatchSpec
-from lit_align._core.errors import UserError
-from lit_align._core.remote import shown
+from lit_align._core.errors import UserError, shown
 from lit_align._data.formats.parser import RATED_TURNS
 from lit_align._data.plan import judged_splits
 from lit_align._data.prepare import held_out_as, prepare, uses_template

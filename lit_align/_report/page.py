@@ -10,10 +10,9 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from lit_align._core import storage
+from lit_align._core import disk
 from lit_align._core.errors import visible
 from lit_align._core.plain_values import plain_value
-from lit_align._core.remote import shown
 from lit_align._core.secrets import without_secrets
 from lit_align._data.tokens.split import Split
 from lit_align._report import charts, proof, stats, tables
@@ -68,12 +67,10 @@ def make_result(
     return Result(report, render(report, curves))
 
 
-def publish(folder: Path, result: Result) -> None:
+def write(folder: Path, result: Result) -> None:
     """Write the page, and then report.json, which marks the report as whole."""
-    folder.mkdir(parents=True, exist_ok=True)
-    storage.write_text(folder / "report.html", result.page)
-    storage.write_text(folder / "report.json", json.dumps(result, indent=2) + "\n")
-    announce(folder, result)
+    disk.write_text(folder / "report.html", result.page)
+    disk.write_text(folder / "report.json", json.dumps(result, indent=2) + "\n")
 
 
 def announce(folder: Path, report: dict[str, Any]) -> None:
@@ -82,7 +79,7 @@ def announce(folder: Path, report: dict[str, Any]) -> None:
     lines += filter(None, [proof.summary(report.get("export"))])
     lines += [f"Warning: {problem}" for problem in report["problems"]]
     print(f"\nVerdict: {report['verdict']}", *(f"  {visible(line)}" for line in lines), sep="\n")
-    print(f"Report: {shown(folder / 'report.html')}", flush=True)
+    print(f"Report: {visible(folder / 'report.html')}", flush=True)
 
 
 def render(report: dict[str, Any], curves: Curves) -> str:

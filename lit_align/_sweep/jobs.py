@@ -13,9 +13,10 @@ from typing import Any
 
 from jsonargparse import Namespace
 
-from lit_align._core import disk, storage
+from lit_align._core import disk, remote
 from lit_align._core.errors import UserError
 from lit_align._core.identity import hash_of
+from lit_align._core.output import Publisher
 from lit_align._core.secrets import without_secrets
 from lit_align._data.settings import DataSettings
 from lit_align._data.snapshot import take_snapshots
@@ -29,31 +30,49 @@ _STOPS = (signal.SIGINT, signal.SIGTERM)
 _OURS = ("trainer.default_root_dir", "ckpt_path")
 
 
+class Output:
+    """The folder of `sweep` or `rounds`, which the commands that they launch write to as well."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._fetch()
+
+    def _fetch(self) -> None:
+        """Make the folder ready to be read. From a bucket, no weights are fetched."""
+        remote.fetched(self.path, lambda file: not {"checkpoints", "model"} & {*file.relative_to(self.path).parts})
+        self.publisher = Publisher(self.path)
+
+    def launch(self, arguments: list[str]) -> str | None:
+        """Run a command that works in the folder, and return why it failed, if it did."""
+        self.publisher.publish()
+        error = launch(arguments)
+        self._fetch()
+        return error
+
+
 @contextmanager
-def open_output(command: str, output: str, keys: list[str]) -> Iterator[Path]:
+def open_output(command: str, name: str, keys: list[str]) -> Iterator[Output]:
     """Yield the command's folder, locked, or refuse a job that it cannot run. `keys` are the user's settings."""
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 or int(os.environ.get("SLURM_NTASKS", 1)) > 1:
         raise UserError(
             f"Start {command} as one process, with no launcher. Each run starts its ranks: --trainer.devices."
         )
-    if taken := [name for name in _OURS if any(key.removeprefix("--").startswith(name) for key in keys)]:
+    if taken := [ours for ours in _OURS if any(key.removeprefix("--").startswith(ours) for key in keys)]:
         raise UserError(f"{command} sets {taken[0]} for each run. Leave it out.")
-    folder = with_reports(storage.located(output).absolute())
+    output = Output(folder := remote.located(name).absolute())
     if not (folder / f"{command}.json").is_file() and (folder.is_file() or any(folder.glob("[!.]*"))):
         raise UserError(f"{folder} already exists, and holds no {command}. Remove it, or give another --output.")
-    storage.require_writable(folder, f"the {command}", "Give another --output.")
+    remote.require_writable(folder, f"the {command}")
     with disk.job_lock(folder / ".lock", f"Another job is running in {folder}. Wait for it, or give another --output."):
-        yield folder
+        try:
+            yield output
+        finally:
+            output.publisher.publish()
 
 
 def newest_run(root: Path) -> Path:
     """Return the run folder that `fit` made last under a root, or else the root."""
     return max((root / LOGS).glob("version_*"), key=lambda path: (len(path.name), path.name), default=root)
-
-
-def with_reports(folder: Path) -> Path:
-    """Return a folder of runs, ready to be read. From a bucket, no weights are fetched."""
-    return storage.fetched(folder, lambda file: not {"checkpoints", "model"} & {*file.relative_to(folder).parts})
 
 
 def key_of(parsed: Namespace, known: dict[str, list[str]]) -> str:
@@ -92,7 +111,7 @@ def as_flags(settings: dict[str, Any]) -> list[str]:
     flags = []
     for key, value in settings.items():
         if isinstance(value, Path):
-            value = storage.name_of(value)
+            value = remote.name_of(value)
         flags.append(f"--{key}={value if isinstance(value, str) else json.dumps(value)}")
     return flags
 

@@ -4,13 +4,13 @@ import json
 from pathlib import Path
 from typing import Any
 
-from lit_align._core import storage
-from lit_align._core.remote import shown
+from lit_align._core import disk
+from lit_align._core.errors import visible
 from lit_align._report import charts, stats
 from lit_align._report.curves import read_curves
 from lit_align._report.page import fill
 from lit_align._report.verdict import FIGURES
-from lit_align._sweep import leaders
+from lit_align._sweep import jobs, leaders
 
 FORMAT = 2
 
@@ -18,13 +18,14 @@ FORMAT = 2
 def publish(folder: Path, runs: list[leaders.Run], test: leaders.Run | None = None) -> dict[str, Any]:
     ranked = leaders.rank(runs) | {"test": test}
     sweep: dict[str, Any] = {"format": FORMAT, **ranked, "findings": list(leaders.findings(ranked))}
-    curves = {run["name"]: read_curves(storage.located(run["folder"]) / "metrics.csv") for run in sweep["runs"]}
-    pages = {run["name"]: storage.located(run["folder"]) / "report.html" for run in sweep["runs"]}
+    folders = {run["name"]: jobs.newest_run(folder / run["name"]) for run in sweep["runs"]}
+    curves = {name: read_curves(run / "metrics.csv") for name, run in folders.items()}
+    pages = {name: run / "report.html" for name, run in folders.items()}
     links = {name: page.relative_to(folder).as_posix() for name, page in pages.items() if page.is_file()}
     page = fill("sweep.html", sweep, links=links, table=table(sweep["runs"]), charts=charts.run_charts(curves))
-    storage.write_text(folder / "sweep.html", page)
+    disk.write_text(folder / "sweep.html", page)
     stored = sweep | {"runs": [stats.without_resamples(run) for run in sweep["runs"]]}
-    storage.write_text(folder / "sweep.json", json.dumps(stats.without_resamples(stored), indent=2) + "\n")
+    disk.write_text(folder / "sweep.json", json.dumps(stats.without_resamples(stored), indent=2) + "\n")
     return sweep
 
 
@@ -56,4 +57,4 @@ def announce(folder: Path, sweep: dict[str, Any]) -> None:
     print(*sweep["findings"], sep="\n")
     if sweep["best"]:
         print(f"Model: {sweep['best']}/model")
-    print(f"Page: {shown(folder / 'sweep.html')}", flush=True)
+    print(f"Page: {visible(folder / 'sweep.html')}", flush=True)

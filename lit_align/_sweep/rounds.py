@@ -6,10 +6,9 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from lit_align._core import storage
-from lit_align._core.errors import UserError
+from lit_align._core import disk
+from lit_align._core.errors import UserError, shown
 from lit_align._core.identity import hash_of
-from lit_align._core.remote import shown
 from lit_align._core.secrets import without_secrets
 from lit_align._data.files.reader import SOURCE_ROW
 from lit_align._data.formats.example import Example
@@ -38,17 +37,17 @@ def rounds(options: argparse.Namespace, sampling: dict[str, Any], parsed: Any) -
         raise UserError("A server cannot be given each round's weights. Leave --server out, or set --rounds 1.")
     Options(options.n, options.max_new_tokens, options.temperature, options.top_p, seed=0)
     judge = JudgeSettings.of(options)
-    with jobs.open_output("rounds", options.output, options.settings) as folder:
+    with jobs.open_output("rounds", options.output, options.settings) as output:
         # How many rounds there are is no part of it, and may change.
         key = hash_of([jobs.key_of(parsed, {}), without_secrets(sampling), judge and judge.identity()])
-        return _Rounds(folder, options.settings, parsed, sampling).run(options.rounds, key), parsed.report.require
+        return _Rounds(output, options.settings, parsed, sampling).run(options.rounds, key), parsed.report.require
 
 
 class _Rounds:
     """The rounds in one folder."""
 
-    def __init__(self, folder: Path, shared: list[str], parsed: Any, sampling: dict[str, Any]) -> None:
-        self._folder = folder
+    def __init__(self, output: jobs.Output, shared: list[str], parsed: Any, sampling: dict[str, Any]) -> None:
+        self._output, self._folder = output, output.path
         self._parsed = parsed
         self._sampling = sampling
         self._shared = [*shared, *(f"--data.{name}=null" for name in _OF_THE_SOURCE)]
@@ -66,10 +65,10 @@ class _Rounds:
         result = rounds_page.publish(self._folder, key, done) if not record.is_file() else {}
         for name, part in (("prompts", prompts), ("held_out", held_out)):
             lines = [json.dumps(each.columns() | {SOURCE_ROW: each.row}, default=str) + "\n" for each in part]
-            storage.write_text(self._folder / f"{name}.jsonl", "".join(lines))
+            disk.write_text(self._folder / f"{name}.jsonl", "".join(lines))
         for number in range(1, count + 1):
             print(f"\nRound {number} of {count}", flush=True)
-            policy = done[-1]["model"] if done else self._first
+            policy = jobs.newest_run(self._folder / f"round_{number - 1}") / "model" if done else self._first
             if not _scores_differ(self._sample(number, policy)):
                 if not done:
                     raise UserError("The judge scores all of a prompt's replies alike, so there is nothing to learn.")
@@ -108,7 +107,7 @@ class _Rounds:
         ]
         return sides[0], sides[1]
 
-    def _sample(self, number: int, policy: str) -> Path:
+    def _sample(self, number: int, policy: str | Path) -> Path:
         """Return the file of a round's scored replies."""
         replies = self._folder / f"round_{number}" / "scored.jsonl"
         if not replies.is_file():
@@ -118,7 +117,7 @@ class _Rounds:
             self._launch("sample", {"model.policy": policy} | settings | sampling)
         return replies
 
-    def _train_and_judge(self, number: int, policy: str, held_out: int) -> dict[str, Any]:
+    def _train_and_judge(self, number: int, policy: str | Path, held_out: int) -> dict[str, Any]:
         root = self._folder / f"round_{number}"
         if not jobs.report_in(jobs.newest_run(root)):
             settings: dict[str, Any] = {
@@ -134,13 +133,12 @@ class _Rounds:
         reports["first"] = self._compare(self._first, run, "against_first", held_out)
         if number > 1:
             reports["previous"] = self._compare(policy, run, "against_previous", held_out)
-        return rounds_page.entry(number, shown(run), storage.name_of(run / "model"), reports)
+        return rounds_page.entry(number, shown(run), shown(run / "model"), reports)
 
-    def _compare(self, before: str, run: Path, name: str, held_out: int) -> dict[str, Any]:
+    def _compare(self, before: str | Path, run: Path, name: str, held_out: int) -> dict[str, Any]:
         """Return the report on a round's model against an earlier one. A judge under `report.` goes first."""
         output, given = run / name, self._parsed.report
         if not jobs.report_in(output):
-            storage.remove(output)
             settings = {"model.reference": before, "model.policy": run / "model", "output": output}
             settings |= {"data.train": None, "data.test": self._folder / "held_out.jsonl", "report.prompts": held_out}
             settings["report.max_new_tokens"] = given.max_new_tokens or self._sampling["max_new_tokens"]
@@ -150,9 +148,8 @@ class _Rounds:
         return jobs.report_in(output)
 
     def _launch(self, command: str, settings: dict[str, Any]) -> None:
-        if error := jobs.launch([command, *self._shared, *jobs.as_flags(settings)]):
+        if error := self._output.launch([command, *self._shared, *jobs.as_flags(settings)]):
             raise UserError(f"{command} failed: {error}\nThe same command continues the rounds.")
-        jobs.with_reports(self._folder)
 
 
 def _scores_differ(replies: Path) -> bool:

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from lit_align._core import storage
-from lit_align._core.remote import shown
+from lit_align._core import disk
+from lit_align._core.errors import visible
 from lit_align._core.secrets import without_secrets
 from lit_align._report import charts, stats
 from lit_align._report.page import fill
@@ -49,8 +49,8 @@ def publish(folder: Path, key: str, rounds: list[dict[str, Any]]) -> dict[str, A
         for name, title in _FIGURES.items()
     }
     drawn = [charts.line_chart(title, "by round", line) for title, line in points.items() if len(line)]
-    storage.write_text(folder / "rounds.json", json.dumps(result, indent=2) + "\n")
-    storage.write_text(folder / "rounds.html", fill("rounds.html", result, table=_table(rounds), charts=drawn))
+    disk.write_text(folder / "rounds.json", json.dumps(result, indent=2) + "\n")
+    disk.write_text(folder / "rounds.html", fill("rounds.html", result, table=_table(rounds), charts=drawn))
     return result
 
 
@@ -67,4 +67,4 @@ def announce(folder: Path, result: dict[str, Any]) -> None:
     """Print the table, and the best model."""
     print_table(_table(result["rounds"]))
     print(f"Best model: {result['best']}" if result["best"] else "No round is better than the first model.")
-    print(f"Page: {shown(folder / 'rounds.html')}", flush=True)
+    print(f"Page: {visible(folder / 'rounds.html')}", flush=True)

@@ -12,9 +12,7 @@ from typing import Any, NamedTuple
 import yaml
 from jsonargparse import get_loader
 
-from lit_align._core import storage
-from lit_align._core.errors import UserError
-from lit_align._core.remote import shown
+from lit_align._core.errors import UserError, shown
 from lit_align._core.secrets import without_secrets
 from lit_align._sweep import jobs, leaders, page
 
@@ -42,8 +40,8 @@ def sweep(flags: argparse.Namespace, parse_fit: Callable[[list[str]], Any]) -> t
     runnable = [point for point in points if not point.refusal]
     if not runnable:
         raise UserError(str(points[0].refusal))
-    with jobs.open_output("sweep", flags.output, [*grid[0], *flags.settings]) as folder:
-        return _run(folder, points), runnable[0].parsed.report.require
+    with jobs.open_output("sweep", flags.output, [*grid[0], *flags.settings]) as output:
+        return _run(output, points), runnable[0].parsed.report.require
 
 
 def _combinations(given: str) -> list[dict[str, Any]]:
@@ -78,8 +76,9 @@ def _point(
     return _Point(without_secrets(settings), arguments, parsed, key)
 
 
-def _run(folder: Path, points: list[_Point]) -> str | None:
+def _run(output: jobs.Output, points: list[_Point]) -> str | None:
     """Return the sweep's verdict. What a run has finished is read from its own folder, so a sweep can stop anywhere."""
+    folder = output.path
     runs = _plan(folder, points)
     sweep = page.publish(folder, runs)
     for number, (point, run) in enumerate(zip(points, runs, strict=True), 1):
@@ -87,12 +86,12 @@ def _run(folder: Path, points: list[_Point]) -> str | None:
             print(f"\n{run['name']} ({number} of {len(runs)}): {leaders.describe(run['settings'])}", flush=True)
             root = folder / run["name"]
             own = jobs.as_flags({"trainer.default_root_dir": root, "ckpt_path": "last"})
-            error = jobs.launch(["fit", *point.arguments, *own])
-            run |= _result(jobs.newest_run(jobs.with_reports(root)), leaders.FAILED, error or "It wrote no report.")
+            error = output.launch(["fit", *point.arguments, *own])
+            run |= _result(jobs.newest_run(root), leaders.FAILED, error or "It wrote no report.")
             sweep = page.publish(folder, runs)
     for point, run in zip(points, runs, strict=True):
         if run["folder"] == sweep["best"] and point.parsed.data.test is not None:
-            sweep = page.publish(folder, runs, _test(storage.located(run["folder"]), point.parsed.data.test))
+            sweep = page.publish(folder, runs, _test(output, run["name"], point.parsed.data.test))
     page.announce(folder, sweep)
     return leaders.offered_verdict(sweep)
 
@@ -124,15 +123,15 @@ def _result(folder: Path, verdict: str, reason: str) -> leaders.Run:
     return {"folder": shown(folder)} | (leaders.outcome(report) if report else leaders.without_report(verdict, reason))
 
 
-def _test(winner: Path, source: Any) -> leaders.Run | None:
+def _test(sweep: jobs.Output, run: str, source: Any) -> leaders.Run | None:
     """Return the winner's verdict on the test data, unless that is what picked it."""
+    winner = jobs.newest_run(sweep.path / run)
     picked, output, error = jobs.report_in(winner), winner / "test", None
     if not any(name.partition("/")[0] == "val" for name in picked["data"]):
         return None
     if not jobs.report_in(output):
         print("\nJudging the winner on data.test", flush=True)
-        storage.remove(output)
         settings = {"model.reference": picked["models"]["before"], "model.policy": winner / "model"}
         settings |= {"data.test": source, "output": output}
-        error = jobs.launch(["compare", f"--config={winner / 'config.yaml'}", *jobs.as_flags(settings)])
-    return _result(jobs.with_reports(output), leaders.FAILED, error or "It wrote no report.")
+        error = sweep.launch(["compare", f"--config={winner / 'config.yaml'}", *jobs.as_flags(settings)])
+    return _result(output, leaders.FAILED, error or "It wrote no report.")

@@ -7,16 +7,14 @@ from typing import Any
 import lightning as L
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from lit_align._checkpoint import in_bucket
-from lit_align._core import storage
 from lit_align._core.batch import BatchSpec
 from lit_align._core.errors import UserError, did_you_mean
 from lit_align._core.identity import hash_of
 from lit_align._data.prepare import validation_splits
 from lit_align._data.tokens.split import Split
-from lit_align._lightning.best import BestStep, find_stored
-from lit_align._lightning.patches.saving import after_saving
-from lit_align._lightning.run_folder import run_folder
+from lit_align._lightning.best import BestStep
+from lit_align._lightning.patches.saving import remove_checkpoints
+from lit_align._lightning.run_folder import find_checkpoint, run_folder
 from lit_align._models.load import is_name
 from lit_align._models.placement import Placement
 from lit_align.callbacks._common import alignment_module, our_data, splits_of
@@ -76,9 +74,8 @@ class KeepBest(ModelCheckpoint):
         """Go on with the stored ranking, also in a folder that has moved, unless new values cannot compete with it."""
         if state_dict.get("rests_on", self._rests_on()) != self._rests_on():
             return
-        found = find_stored(state_dict["best_model_path"], storage.located(str(self._trainer.ckpt_path)).parent)
-        if name := self._trainer.strategy.broadcast(found and storage.name_of(found.absolute())):
-            path = str(storage.located(name))
+        found = find_checkpoint(state_dict["best_model_path"], beside=self._trainer.ckpt_path)
+        if path := self._trainer.strategy.broadcast(found and str(found.absolute())):
             self.best_model_path = self.kth_best_model_path = path
             self.best_model_score = self.kth_value = state_dict["best_model_score"]
             self.best_k_models = {path: self.kth_value}
@@ -97,14 +94,10 @@ class KeepBest(ModelCheckpoint):
 
     def _remove_others(self) -> None:
         """Remove the best of an earlier ranking, or one that a kill has left behind."""
-        folder, best = Path(str(self.dirpath)), Path(self.best_model_path).name
-
-        def remove() -> None:
-            for name in storage.names_in(folder):
-                if name != best and re.fullmatch(r"best-step=\d+\.ckpt", name):
-                    in_bucket.remove(folder / name)
-
-        after_saving(self._trainer, remove)
+        files = Path(str(self.dirpath)).glob("*")
+        names = {file.name: file for file in files if re.fullmatch(r"best-step=\d+\.ckpt", file.name)}
+        names.pop(Path(self.best_model_path).name, None)
+        remove_checkpoints(self._trainer, names.values())
 
 
 def kept_best(trainer: L.Trainer) -> KeepBest | None:

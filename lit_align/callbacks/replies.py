@@ -8,7 +8,7 @@ from typing import Any
 import lightning as L
 from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
 
-from lit_align._core import storage
+from lit_align._core import disk
 from lit_align._core.batch import Batch, Prompt
 from lit_align._core.errors import UserError
 from lit_align._core.ranks import gather_ranks
@@ -71,8 +71,7 @@ class LogReplies(L.Callback):
         """A resumed run replaces what was written after its checkpoint."""
         earlier = map(json.loads, self._path.read_bytes().splitlines()) if self._path.is_file() else ()
         kept = [row for row in earlier if row["step"] < step]
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        storage.write_text(self._path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in kept + rows))
+        disk.write_text(self._path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in kept + rows))
 
 
 def _log(logger: Any, rows: list[dict[str, Any]], step: int) -> None:

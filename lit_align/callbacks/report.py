@@ -8,20 +8,20 @@ import lightning as L
 import numpy as np
 import torch
 
-from lit_align._core.errors import UserError
-from lit_align._core.remote import StoreError, shown
+from lit_align._core.errors import StoreError, UserError, shown
 from lit_align._data.plan import judged_splits
 from lit_align._export.model_card import add_verdict
+from lit_align._export.output_folder import weight_hashes
 from lit_align._generation.judge import JudgeFunction
 from lit_align._lightning.order import Slot
 from lit_align._lightning.patches.fit_loop import closes_step
-from lit_align._lightning.run_folder import finished_report, on_first_rank, run_folder
+from lit_align._lightning.run_folder import finished_report, on_first_rank, publish_run, run_folder
 from lit_align._lightning.run_logger import RunLogger
 from lit_align._report import evidence, preflight
 from lit_align._report.curves import Curves, read_curves
 from lit_align._report.held_out import HeldOut
 from lit_align._report.options import Options
-from lit_align._report.page import Result, announce, make_result, publish
+from lit_align._report.page import Result, announce, make_result, write
 from lit_align.callbacks._common import alignment_module, our_data, splits_of
 from lit_align.callbacks._run_evidence import RunEvidence
 from lit_align.callbacks.keep_best import exported_step, kept_best
@@ -151,8 +151,11 @@ class Report(L.Callback):
             settings={"model": state.trained_with, "run": _run_settings(trainer), "report": self.options.plain()},
             curves=self._curves(),
         )
+        result["models"]["sha256"] = weight_hashes(exported)
         add_verdict(exported, result)
-        publish(self._folder, result)
+        write(self._folder, result)
+        publish_run(trainer)
+        announce(self._folder, result)
         _log_figures(trainer, result)
         return result
 

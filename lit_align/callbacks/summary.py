@@ -7,7 +7,6 @@ import lightning as L
 import numpy as np
 
 from lit_align._core.errors import visible
-from lit_align._core.remote import shown
 from lit_align._data.batches.loader import TrainLoader
 from lit_align._data.batches.sampler import StepSampler
 from lit_align._data.plan import describe_power, judged_splits, power_of
@@ -54,7 +53,7 @@ class Summary(L.Callback):
             ("strategy", _strategy(trainer, state.placement)),
             ("scoring", state.scoring_path),
             ("precision", trainer.precision),
-            ("run folder", shown(folder)),
+            ("run folder", visible(folder)),
         ]
         if trainer.ckpt_path:
             lines.append(("resuming", f"after step {trainer.global_step}, from {trainer.ckpt_path}"))

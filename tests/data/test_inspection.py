@@ -1,5 +1,4 @@
 import json
-from pathlib import Path
 
 import pytest
 from sklearn.metrics import roc_auc_score
@@ -28,7 +27,7 @@ def inspect():
         splits = prepare(DataSettings(source, **{"val_fraction": 0} | settings), spec)
         found = inspection.Inspection(splits, spec, None, held_out="val" not in settings)
         if dump:
-            inspection.dump(splits, Path(dump))
+            inspection.dump(splits, str(dump))
         return found["splits"]["train"] if as_json else str(found)
 
     return run

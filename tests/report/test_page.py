@@ -10,8 +10,9 @@ from lit_align._core.batch import BatchSpec
 from lit_align._data.prepare import prepare
 from lit_align._data.settings import DataSettings
 from lit_align._report import charts
+from lit_align._report import page as pages
 from lit_align._report.curves import read_curves
-from lit_align._report.page import make_result, publish
+from lit_align._report.page import make_result
 from tests import tiny
 from tests.report.evidence import make
 
@@ -32,7 +33,8 @@ class Page(HTMLParser):
 
 
 def write(folder, evidence, **parts):
-    publish(folder, make_result(evidence, **parts))
+    pages.write(folder, result := make_result(evidence, **parts))
+    pages.announce(folder, result)
 
 
 def page_with(text, folder):

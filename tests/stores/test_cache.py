@@ -85,5 +85,5 @@ def test_places_on_one_host_have_copies_of_their_own(cache):
     urls = [f"abfs://{container}@account.example/log.jsonl" for container in ("train", "val")]
     urls += [f"https://host.example/export?id={number}" for number in (1, 2)]
     with patch("fsspec.get_filesystem_class"):
-        copies = [remote.copy_of(url) for url in urls]
-    assert [remote.url_of(copy) for copy in copies] == urls
+        copies = [remote.located(url) for url in urls]
+    assert [remote.name_of(copy) for copy in copies] == urls

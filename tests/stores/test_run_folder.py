@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from lit_align import AlignmentModule, PreferenceDataModule
-from lit_align._core import disk, storage
+from lit_align._core import disk, output
 from lit_align._core.errors import UserError
 from lit_align._data.batches.passes import Packer
 from lit_align._export import export
@@ -81,7 +81,7 @@ def test_new_weights_never_lie_beside_the_old_report(options, tmp_path):
 
 def test_of_two_jobs_for_one_output_the_second_is_refused(llama, tmp_path):
     flags = ["export", "--model.policy", llama, "--dtype", "float32", "--output", tmp_path / "out"]
-    with storage.new_output(tmp_path / "out", folder=True):
+    with output.new_output(tmp_path / "out", folder=True):
         assert "Another job is writing" in run_arguments(tmp_path, flags).error
     assert run_arguments(tmp_path, flags).error is None and os.listdir(tmp_path) == ["out"]
 

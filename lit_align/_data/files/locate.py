@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
-from lit_align._core import remote, storage
-from lit_align._core.errors import UserError
+from lit_align._core import remote
+from lit_align._core.errors import UserError, shown
 from lit_align._data.files import demo_images
 from lit_align._data.files.folders import Finder
 from lit_align._data.files.sources import SUFFIXES, ArrowRecords, Files, Records, Source, suffix_of
@@ -98,18 +98,18 @@ def _named(text: str, finder: Finder) -> Source:
 
 def _fetched(text: str) -> str:
     """Return a source's name with the path of its fresh copy in place of a URL."""
-    if "://" not in text or not (remote.is_url(text) or text.startswith("file://")):
+    if not (remote.is_url(text) or text.startswith("file://")):
         return text
     sliced = _SLICED.fullmatch(text)
     name = sliced["name"] if sliced else text
-    path = storage.located(name)
-    if storage.is_remote(path):
+    path = remote.located(name)
+    if remote.is_copy(path):
         whole = path.with_name(path.name.partition(":")[0]) if path.name.partition(":")[0] else path.parent
-        remote.fetch(path)
-        if not path.exists() and glob.has_magic(str(remote.url_of(path))) and not name.startswith("http"):
+        remote.fetched(path)
+        if not path.exists() and glob.has_magic(remote.name_of(path)) and not name.startswith("http"):
             remote.fetch_matching(path)
         elif not path.exists() and whole != path:  # a split or a sheet follows the colon
-            remote.fetch(whole)
+            remote.fetched(whole)
     return str(path) + text.removeprefix(name)
 
 
@@ -128,7 +128,7 @@ def _local(text: str, finder: Finder) -> Files | None:
 def _missing(text: str, role: str) -> NoReturn:
     where = "" if os.path.isabs(os.path.expanduser(text)) else f" (looked in {Path.cwd()})"
     what = "no file matches" if re.search(r"[*?]", text) else "there is no file or folder"
-    raise UserError(f"data.{role}: {what} {remote.shown(text)!r}{where}.")
+    raise UserError(f"data.{role}: {what} {shown(text)!r}{where}.")
 
 
 def _could_be_on_the_hub(name: str) -> bool:

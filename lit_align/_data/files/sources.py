@@ -11,8 +11,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lit_align._core import remote
-from lit_align._core.errors import UserError
+from lit_align._core.errors import UserError, shown
 from lit_align._data.files.content import Content, content_of, copies
 from lit_align._data.files.parquet import arrow_rows, read_parquet
 from lit_align._data.files.tables import Wanted, read_csv
@@ -47,7 +46,7 @@ def stem_of(path: Path) -> str:
 
 def writable(name: str) -> str:
     """Return a name that any UTF-8 file can hold. The bytes of a Latin-1 file name are spelled out."""
-    return remote.shown(name).encode(errors="surrogateescape").decode(errors="backslashreplace")
+    return shown(name).encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
 class Source(ABC):
@@ -129,16 +128,16 @@ class Files(Source):
         self._index: dict[tuple[Part, str | None], int] = {}  # into `files`, by the part and its sheet's title
         self._contents: dict[Path, Content] = {}
         self._copies: dict[Path, Path] = {}  # that are read in place of the files, while those are frozen
-        shown: list[str] = []
+        names: list[str] = []
         for part in parts:
             titles = sheet_titles(part.path) if suffix_of(part.path) in (".xlsx", ".xlsm") else []
-            self._index[part, None] = len(shown)
-            shown.append(str(part.path))
+            self._index[part, None] = len(names)
+            names.append(str(part.path))
             for title in titles if len(titles) > 1 else ():
-                self._index[part, title] = len(shown)
-                shown.append(f"{part.path}:{title}")
+                self._index[part, title] = len(names)
+                names.append(f"{part.path}:{title}")
         self._folders = {number: part.path.parent for (part, _), number in self._index.items()}
-        super().__init__(name, shown)
+        super().__init__(name, names)
 
     def digest(self) -> str:
         digests = []

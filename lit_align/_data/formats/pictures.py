@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from lit_align._core import images, storage
+from lit_align._core import images, remote
 from lit_align._core.errors import UserError
 from lit_align._data.formats.cells import decoded
 from lit_align._data.formats.columns import Columns, Fields, normalized
@@ -205,15 +205,15 @@ def path_inside(root: str | None, folder: Path, name: str) -> Path | None:
         path = (folder / name).resolve()
     except (OSError, RuntimeError, ValueError):  # a loop of links, or a name that no file can have
         return None
-    is_chained = storage.is_remote(path) and "::" in name  # fsspec would read that as a second address
-    is_inside = path.is_relative_to((storage.located(root) if root else folder).resolve())
+    is_chained = remote.is_copy(path) and "::" in name  # fsspec would read that as a second address
+    is_inside = path.is_relative_to((remote.located(root) if root else folder).resolve())
     return path if is_inside and not is_chained else None
 
 
 def read_file(path: Path) -> bytes | None:
     """Return an image file's content, or None. Beside data in a bucket, it lies in that bucket."""
     try:
-        storage.fetched(path, lambda file: file == path)  # a folder's files are not wanted
+        remote.fetched(path, lambda file: file == path)  # a folder's files are not wanted
         return path.read_bytes() if path.is_file() and path.stat().st_size <= MAX_IMAGE_BYTES else None
     except (OSError, ValueError) as error:
         if isinstance(error, UserError):

@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -13,12 +13,11 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.io import AsyncCheckpointIO
 from lightning.pytorch.utilities import rank_zero_warn
 
-from lit_align._checkpoint import in_bucket
 from lit_align._checkpoint.reading import kind, our_part, read_metadata
 from lit_align._checkpoint.trust import known_classes_only
 from lit_align._checkpoint.upgrade import upgrade
-from lit_align._core import disk, remote, storage
-from lit_align._core.errors import UserError
+from lit_align._core import disk, remote
+from lit_align._core.errors import UserError, shown
 from lit_align._core.patching import patched
 from lit_align._lightning import cluster
 from lit_align._lightning.order import Slot
@@ -77,7 +76,7 @@ def _write_whole(save: Callable, checkpoint: dict[str, Any], path: Any, **kwargs
 def _save_anywhere(
     save: Callable, trainer: L.Trainer, checkpoint: dict[str, Any], filepath: Any, **kwargs: Any
 ) -> None:
-    target = storage.located(trainer.strategy.broadcast(storage.name_of(storage.located(filepath))))
+    target = remote.located(trainer.strategy.broadcast(remote.name_of(remote.located(filepath))))
     background, sharded = _background_writer(trainer), not _in_one_file(trainer)
 
     def write(path: Path) -> None:
@@ -86,7 +85,7 @@ def _save_anywhere(
             background.teardown()
 
     try:
-        if storage.is_remote(target):
+        if remote.is_copy(target):
             uploads_of(trainer).save(trainer, write, target, sharded=sharded)
         elif background:
             save(checkpoint, target, **kwargs)
@@ -112,12 +111,11 @@ def _save_whole(trainer: L.Trainer, write: Callable[[Path], None], target: Path)
 
 
 def _remove_anywhere(remove: Callable, trainer: L.Trainer, filepath: Any) -> None:
-    """Remove a checkpoint in a bucket only once the one that replaces it is whole."""
-    path = storage.located(filepath)
-    if storage.is_remote(path):
-        uploads_of(trainer).afterwards(trainer, partial(in_bucket.remove, path))
-    else:
+    path = remote.located(filepath)
+    if not remote.is_copy(path):
         remove(filepath)
+    elif trainer.is_global_zero:
+        uploads_of(trainer).remove(path)
 
 
 def _load_checked(
@@ -125,11 +123,11 @@ def _load_checked(
 ) -> dict[str, Any]:
     """Sharded strategies load before any hook runs, and fail on a mismatch in ways that name no cause."""
     finish_saving(trainer)
-    local = storage.located(path)
+    local = remote.located(path)
     metadata = read_metadata(local, weights_only)
     ours = our_part(metadata)
-    state.check_before_loading(ours, remote.shown(local), fitting=trainer.state.fn == "fit")
-    own_copy = patched(trainer.strategy, "broadcast", own_value) if storage.is_remote(local) else nullcontext()
+    state.check_before_loading(ours, shown(local), fitting=trainer.state.fn == "fit")
+    own_copy = patched(trainer.strategy, "broadcast", own_value) if remote.is_copy(local) else nullcontext()
     trusted = known_classes_only(local, weights_only, deepspeed=kind(local) == "deepspeed")
     with own_copy, trusted, rearranged(trainer, local, metadata):
         checkpoint = load(local, weights_only=weights_only)
@@ -148,27 +146,25 @@ def finish_saving(trainer: L.Trainer) -> None:
     uploads_of(trainer).finish(trainer)
 
 
-def after_saving(trainer: L.Trainer, job: Callable[[], None]) -> None:
-    """Have the first rank do a job once the last checkpoint is whole. All ranks call this together."""
+def remove_checkpoints(trainer: L.Trainer, paths: Iterable[Path]) -> None:
+    """Remove checkpoints once the last one is whole. What the first rank gives counts."""
     if background := _background_writer(trainer):
         background.teardown()
-    uploads_of(trainer).afterwards(trainer, job)
+    for path in paths if trainer.is_global_zero else ():
+        _remove_anywhere(disk.remove, trainer, path)
 
 
 def save_latest(trainer: L.Trainer) -> Path:
     """Save a checkpoint to resume from, and return its path. An earlier one goes only when the new one is whole."""
     path = run_folder(trainer) / "checkpoints" / f"latest-step={trainer.global_step}.ckpt"
     trainer.save_checkpoint(path, weights_only=False)
+    if background := _background_writer(trainer):
+        background.teardown()
     keep = next((c.keep for c in trainer.checkpoint_callbacks if isinstance(c, LatestCheckpoint)), 1)
-    after_saving(trainer, partial(_prune, path.parent, trainer.global_step, keep))
+    steps = {file: int(found[1]) for file in path.parent.glob("*") if (found := _LATEST.fullmatch(file.name))}
+    kept = sorted((file for file in steps if steps[file] <= trainer.global_step), key=steps.__getitem__)[-keep:]
+    remove_checkpoints(trainer, [*steps.keys() - kept, *path.parent.glob(".*.ckpt.partial")])
     return path
-
-
-def _prune(folder: Path, step: int, keep: int) -> None:
-    steps = {folder / name: int(found[1]) for name in storage.names_in(folder) if (found := _LATEST.fullmatch(name))}
-    kept = sorted((file for file in steps if steps[file] <= step), key=steps.__getitem__)[-keep:]
-    for other in [*steps.keys() - kept, *folder.glob(".*.ckpt.partial")]:
-        in_bucket.remove(other)
 
 
 class LatestCheckpoint(Checkpoint):
