@@ -16,6 +16,7 @@ _CASES = {
     "test_a_non_finite_value_on_one_rank_stops_all_before_the_update": "(deep|fsdp).*SpoilLoss|bf16.*3-SpoilGradient",
     "test_a_sharded_checkpoint_on_one_device_resumes_or_says_what_to_run": "deepspeed_stage_3",
     "test_two_torchrun_nodes_with_their_own_caches": "",
+    "test_two_machines_with_no_launcher_give_the_codes_of_one": "",
     "test_four_ranks_with_three_validation_rows_of_one_label": "",
     "test_ranks_with_different_labels_equal_one_process": "1 and 5 of 8.*",
     "test_the_whole_command_ends_promptly_and_leaves_no_process": "(Die|PressCtrlC).*",

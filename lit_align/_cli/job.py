@@ -1,6 +1,7 @@
 """What a command is given to work with."""
 
 import inspect
+import os
 import pkgutil
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import lightning as L
 import torch
 import yaml
 from jsonargparse import Namespace
+from lightning.pytorch.utilities import rank_zero_only
 
 from lit_align._checkpoint.upgrade import CONFIG_HEADER
 from lit_align._cli import trainer as trainer_config
@@ -28,6 +30,9 @@ class Job:
     def __init__(self, command: str, arguments: list[str]) -> None:
         self.command = command
         self.options = parse(command, arguments)
+        if self.options.trainer.num_nodes > 1 and "RANK" not in os.environ:
+            # With no launcher, each machine's process takes itself for the first rank until there is a Trainer.
+            vars(rank_zero_only)["rank"] += int(os.environ.get("NODE_RANK", 0))
         seed = self.options.seed_everything
         if seed is not False:
             self.options.seed_everything = L.seed_everything(None if seed is True else seed, workers=True)

@@ -12,22 +12,11 @@ from lit_align._cli import trl_names
 from lit_align._cli.flags import COMMANDS
 from lit_align._core.errors import UserError, did_you_mean, folded
 
-# What a setting can need that we do not install: the module, and its package.
-_OPTIONAL = {
-    "bitsandbytes": "bitsandbytes",
-    "comet_ml": "comet-ml",
-    "comet-ml": "comet-ml",
-    "deepspeed": "deepspeed",
-    "gcsfs": "gcsfs",
-    "mlflow": "mlflow",
-    "rich": "rich",
-    "s3fs": "s3fs",
-    "sentencepiece": "sentencepiece",
-    "tensorboard": "tensorboard",
-    "tiktoken": "tiktoken",
-    "torchao": "torchao",
-    "wandb": "wandb",
-}
+# The packages that a setting can need, and that we do not install.
+_OPTIONAL = re.compile(
+    r"(?<![\w/-])(bitsandbytes|comet[_-]ml|deepspeed|gcsfs|mlflow|rich|s3fs|sentencepiece|tensorboard|tiktoken|torchao"
+    r"|wandb)(?![\w/-])"
+)
 _TYPES = {
     "int": "a whole number",
     "float": "a number",
@@ -41,9 +30,9 @@ _MAIN_KEYS = {"model": "model.policy", "data": "data.train"}
 
 def missing_package(message: str) -> str | None:
     """The remedy for an import that failed with this message. A name that we do not know gets no install command."""
-    for module, package in _OPTIONAL.items():
-        if re.search(rf"(?<![\w/-]){module}(?![\w/-])", message):
-            return f"These settings need {package}, which is not installed: pip install {package}"
+    if found := _OPTIONAL.search(message):
+        package = found[1].replace("_", "-")
+        return f"These settings need {package}, which is not installed: pip install {package}"
     return None
 
 
