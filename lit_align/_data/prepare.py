@@ -16,13 +16,14 @@ from lit_align._core.cache import mark_used, supersede
 from lit_align._core.errors import UserError, did_you_mean, visible
 from lit_align._core.identity import hash_of
 from lit_align._core.plain_values import plain_value
+from lit_align._data.files.reader import Reader
 from lit_align._data.files.sources import Source
 from lit_align._data.formats.limits import MAX_SLICES
 from lit_align._data.formats.parser import Parser, Use
 from lit_align._data.formats.pictures import path_inside, read_file
 from lit_align._data.formats.whole_source import Learned, ReadAgain
 from lit_align._data.settings import DataSettings
-from lit_align._data.snapshot import Snapshot, Snapshots, reader_of, take_snapshots
+from lit_align._data.snapshot import Snapshot, Snapshots, take_snapshots
 from lit_align._data.tokens.build import Builder
 from lit_align._data.tokens.encoder import Encoder, tokenizer_digest
 from lit_align._data.tokens.families import Keys
@@ -30,7 +31,8 @@ from lit_align._data.tokens.hold_out import divide, record_of, trained_on
 from lit_align._data.tokens.read_report import ReadReport, by_label, joined, warnings_of
 from lit_align._data.tokens.render import writes_the_date
 from lit_align._data.tokens.split import Split
-from lit_align._data.tokens.store import TokenTable, Write, load_or_build
+from lit_align._data.tokens.store import Loaded, Write, load_or_build
+from lit_align._data.tokens.table import TokenTable
 
 
 def prepare(settings: DataSettings, spec: BatchSpec, snapshots: Snapshots | None = None) -> dict[str, Split]:
@@ -136,15 +138,14 @@ def _load(snapshot: Snapshot, settings: DataSettings, spec: BatchSpec, tokenizer
     day = settings.day if writes_the_date(spec.tokenizer) else None
 
     def build(learned: Learned, write: Write) -> dict[str, Any]:
-        reader = reader_of(source, settings)
-        parser = Parser(reader.columns, settings, use, chat=chat, learned=learned, takes_images=bool(spec.vision))
+        parser = Parser(settings, use, chat=chat, learned=learned, takes_images=bool(spec.vision))
         encoder = Encoder(
             spec.tokenizer, limit, day, spec.chat_template_kwargs, cuts=cuts, formatted=formatted, vision=spec.vision
         )
         with source.frozen():
-            return Builder(reader, parser, encoder, settings).build(write)
+            return Builder(Reader(source, settings), parser, encoder).build(write)
 
-    def load(learned: Learned) -> tuple[TokenTable, dict[str, Any]]:
+    def load(learned: Learned) -> Loaded:
         try:
             return load_or_build(key, source.name, partial(build, learned), partial(_has_its_images, source, settings))
         except ReadAgain as again:
@@ -207,7 +208,7 @@ def _has_its_images(source: Source, settings: DataSettings, counts: dict[str, An
 def _source_rows(source: Source, settings: DataSettings, records: Collection[int]) -> dict[int, dict[str, Any]]:
     """Return some records of a source with all their columns, by their numbers."""
     with source.frozen():
-        wanted = (record for record in reader_of(source, settings, keeps_raw=True) if record.place.record in records)
+        wanted = (record for record in Reader(source, settings, keeps_raw=True) if record.place.record in records)
         return {record.place.record: record.source_row(0) for record in islice(wanted, len(records))}
 
 

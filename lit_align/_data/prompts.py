@@ -1,8 +1,7 @@
 """Prompts to generate from, in the tokens that training gives them."""
 
 import sys
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,18 +12,18 @@ from lit_align._core.batch import BatchSpec, Prompt, prompt_of
 from lit_align._core.errors import UserError, visible
 from lit_align._core.images import with_parts
 from lit_align._data.files.locate import open_source
+from lit_align._data.files.reader import Reader, Record
 from lit_align._data.formats.candidates import prompt_key
-from lit_align._data.formats.columns import Columns
-from lit_align._data.formats.example import BadRow, Dropped, Example
+from lit_align._data.formats.columns import Columns, Seen
+from lit_align._data.formats.example import BadRow, Dropped, Example, Found
 from lit_align._data.formats.parser import Parser
 from lit_align._data.formats.whole_source import Learned
 from lit_align._data.prepare import names_as_text, uses_template
 from lit_align._data.settings import DataSettings
-from lit_align._data.snapshot import reader_of
 from lit_align._data.tokens.encoder import Encoder, refuse_formatted
 from lit_align._data.tokens.families import Keys
 from lit_align._data.tokens.likeness import TextKeys
-from lit_align._data.tokens.store import SCHEMA
+from lit_align._data.tokens.table import SCHEMA
 
 
 class SourcePrompt(NamedTuple):
@@ -55,40 +54,30 @@ class SourcePrompt(NamedTuple):
 def read_prompts(settings: DataSettings, *, chat: bool, takes_images: bool) -> list[SourcePrompt]:
     """Return the different prompts of `settings.train`, in order. `chat` says whether there is a chat template."""
     prompts: dict[str, SourcePrompt] = {}
-    unread: Counter[str] = Counter()
+    parser = Parser(settings, "prompts", chat=chat, learned=Learned(), takes_images=takes_images)
     with names_as_text():
         for value in settings.sources("train").values():
-            source = open_source(value, "train", settings.encoding)
-            reader = reader_of(source, settings, keeps_raw=True)
-            parser = Parser(
-                reader.columns, settings, "prompts", chat=chat, learned=Learned(), takes_images=takes_images
-            )
-            skipped: list[dict[str, Any]] = []
+            reader, seen = Reader(open_source(value, "train", settings.encoding), settings, keeps_raw=True), Seen()
             for record in reader:
-                with reader.at(record.place, skipped):
-                    if isinstance(record.rows, BadRow):
-                        raise record.rows
-                    where = record.place.file, source.folder_of(record.place.file)
-                    parsed = [
-                        (at, found) for at, row in enumerate(record.rows) for found in parser.parse(row, *where)[1]
-                    ]
-                    for at, found in parsed:
-                        if isinstance(found, Example) and found.unread:
-                            unread[found.unread] += 1
-                        elif isinstance(found, Example) and any(t["content"].strip() for t in found.as_chat().prompt):
-                            prompt = SourcePrompt(
-                                found._replace(completions=()),
-                                record.source_row(at),
-                                record.place.record,
-                                record.side_values[at],
-                            )
-                            prompts.setdefault(prompt_key(found), prompt)
-            if skipped:
-                first = f"{source.files[skipped[0]['file']]}:{skipped[0]['line']}: {skipped[0]['cause']}"
-                rank_zero_warn(visible(f"{len(skipped):,} malformed rows are skipped. The first is {first}"))
-    for reason, count in unread.most_common(10):
-        rank_zero_warn(f"{count:,} prompts are left out: {reason}")
+                with reader.at(record.place, seen):
+                    for prompt in _prompts_of(record, reader.parsed(record, parser, seen), seen):
+                        prompts.setdefault(prompt_key(prompt.example), prompt)
+            for file, line, cause in list(seen.of("malformed"))[:1]:
+                count, first = len(seen.of("malformed")), f"{reader.source.files[file]}:{line}: {cause}"
+                rank_zero_warn(visible(f"{count:,} malformed rows are skipped. The first is {first}"))
+            for reason, count in list(seen.of("unread").items())[:10]:
+                rank_zero_warn(f"{count:,} prompts are left out: {reason}")
     return list(prompts.values())
+
+
+def _prompts_of(record: Record, parsed: list[list[Found]], seen: Seen) -> Iterator[SourcePrompt]:
+    for at, examples in enumerate(parsed):
+        for found in examples:
+            if isinstance(found, Example) and found.unread:
+                seen["unread", found.unread] += 1
+            elif isinstance(found, Example) and any(turn["content"].strip() for turn in found.as_chat().prompt):
+                example = found._replace(completions=())
+                yield SourcePrompt(example, record.source_row(at), record.place.record, record.side_values[at])
 
 
 def keys_of(prompts: Sequence[SourcePrompt]) -> pa.Table:

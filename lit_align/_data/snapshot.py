@@ -8,9 +8,6 @@ from lit_align._core.identity import hash_of
 from lit_align._data.files.locate import open_source
 from lit_align._data.files.reader import Reader
 from lit_align._data.files.sources import Files, Source, digest_of_rows
-from lit_align._data.files.transform import Transform
-from lit_align._data.formats.columns import Columns
-from lit_align._data.formats.side_columns import SideColumns
 from lit_align._data.settings import DataSettings
 
 
@@ -41,15 +38,6 @@ def of_files(snapshots: Snapshots) -> Snapshots:
     return {key: snapshot for key, snapshot in snapshots.items() if isinstance(snapshot.source, Files)}
 
 
-def reader_of(source: Source, settings: DataSettings, *, keeps_raw: bool = False) -> Reader:
-    """Return the reader of a source's records, after the user's transform."""
-    columns = Columns(settings.columns, shared=settings.has_named_sets)
-    transform = None if settings.transform is None else Transform(settings.transform)
-    return Reader(
-        source, columns, SideColumns(settings), transform, skip_bad_rows=settings.skip_bad_rows, keeps_raw=keeps_raw
-    )
-
-
 def _origin(key: str, source: Source) -> str | None:
     if source.name.startswith("data.") and not isinstance(source, Files):
         return None
@@ -62,5 +50,5 @@ def _identity(source: Source, settings: DataSettings) -> str:
     parts = [source.digest(), source.slice]
     if settings.transform is not None:
         with source.frozen():
-            parts.append(digest_of_rows(record.rows for record in reader_of(source, settings)))
+            parts.append(digest_of_rows(record.rows for record in Reader(source, settings)))
     return hash_of(parts)

@@ -1,6 +1,5 @@
 """Answers a few prompts with a model that is in memory, and may be in training."""
 
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -13,7 +12,7 @@ from lit_align._core.batch import BatchSpec, Prompt
 from lit_align._core.errors import UserError
 from lit_align._core.patching import patched
 from lit_align._core.ranks import from_first_rank
-from lit_align._data.formats.columns import Columns
+from lit_align._data.formats.columns import Columns, Seen
 from lit_align._data.formats.example import BadRow, Example
 from lit_align._data.formats.pictures import RowImages
 from lit_align._data.formats.turns import read_turns
@@ -67,7 +66,7 @@ def _read(prompt: Any, spec: BatchSpec) -> Example:
     """Return a prompt as text or as turns, with its images stored."""
     if isinstance(prompt, str):
         return Example(images.as_text(prompt), ())
-    fields = Columns(None).pick({"messages": prompt}, Counter())
+    fields = Columns(None).pick({"messages": prompt}, Seen())
     anywhere = DataSettings(image_root="/")  # the caller's own code names the images, and no log
     pictures = RowImages(fields, Path(), 0, anywhere, takes_images=bool(spec.vision))
     example = Example(read_turns(fields["messages"]), ())

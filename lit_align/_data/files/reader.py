@@ -6,16 +6,18 @@ from copy import deepcopy
 from typing import Any, NamedTuple
 
 from lit_align._core.errors import UserError
+from lit_align._core.user_code import imported
 from lit_align._data.files.sources import Records, Source
 from lit_align._data.files.tables import Wanted
-from lit_align._data.files.transform import Transform
 from lit_align._data.formats.cells import ArrowRow
-from lit_align._data.formats.columns import Columns, ids_of, is_id
-from lit_align._data.formats.example import BadRow
+from lit_align._data.formats.columns import Columns, Seen, ids_of, is_id
+from lit_align._data.formats.example import BadRow, Found, quote
 from lit_align._data.formats.exports import is_export_column
+from lit_align._data.formats.parser import Parser
 from lit_align._data.formats.pictures import is_image_column
 from lit_align._data.formats.side_columns import SideColumns
 from lit_align._data.formats.whole_source import may_rate
+from lit_align._data.settings import DataSettings
 
 SOURCE_ROW = "source_row"  # a column that holds the row from which a prompt was taken
 
@@ -48,22 +50,16 @@ class Record(NamedTuple):
 class Reader:
     """The reader of one source's records, which also knows what becomes of a malformed one."""
 
-    def __init__(
-        self,
-        source: Source,
-        columns: Columns,
-        side: SideColumns,
-        transform: Transform | None,
-        *,
-        skip_bad_rows: bool,
-        keeps_raw: bool = False,
-    ) -> None:
+    def __init__(self, source: Source, settings: DataSettings, *, keeps_raw: bool = False) -> None:
         self.source = source
-        self.columns = columns
-        self.side = side
-        self.transform = transform
-        self.skip_bad_rows = skip_bad_rows
+        self.columns = Columns(settings.columns, shared=settings.has_named_sets)
+        self.side = SideColumns(settings)
+        self.skip_bad_rows = settings.skip_bad_rows
         self.keeps_raw = keeps_raw
+        given = settings.transform
+        self.transform = imported(given, "data.transform") if isinstance(given, str) else given
+        if given is not None and not callable(self.transform):
+            raise UserError(f"data.transform must be a function of one row, and {given!r} is not.")
 
     def __iter__(self) -> Iterator[Record]:
         previous = None
@@ -97,15 +93,28 @@ class Reader:
         if self.transform is None:
             return [row]
         try:
-            is_kept = type(self.source) is Records
-            rows = self.transform(deepcopy(row) if is_kept else row)  # it may change its row
-        except BadRow as error:
+            rows = self.transform(deepcopy(row) if type(self.source) is Records else row)  # it may change its row
+            rows = list(rows) if isinstance(rows, Iterator) else rows
+        except Exception as cause:  # the user's code may raise anything
+            error = BadRow(f"data.transform raised {type(cause).__name__}: {cause}")
+            error.__cause__ = cause
             return error
+        rows = rows if isinstance(rows, list | tuple) else [rows]
+        if not all(isinstance(each, Mapping | None) for each in rows):
+            return BadRow(f"data.transform must give a row, a list of rows or None, and gave {quote(rows)}")
+        rows = [each for each in rows if each is not None]
         return [ArrowRow(each) for each in rows] if isinstance(row, ArrowRow) else rows
 
+    def parsed(self, record: Record, parser: Parser, seen: Seen) -> list[list[Found]]:
+        """Return what each of a record's rows holds."""
+        if isinstance(record.rows, BadRow):
+            raise record.rows
+        file = record.place.file
+        return [parser.parse(row, file, self.source.folder_of(file), seen) for row in record.rows]
+
     @contextmanager
-    def at(self, place: RecordOrigin, malformed: list[dict[str, Any]]) -> Iterator[None]:
-        """An error in the block names the place. A malformed row is added to the list, if such rows are skipped."""
+    def at(self, place: RecordOrigin, seen: Seen) -> Iterator[None]:
+        """An error in the block names the place. A malformed row is counted in `seen`, if such rows are skipped."""
         try:
             yield
         except BadRow as error:
@@ -114,7 +123,8 @@ class Reader:
                 raise UserError(
                     f"{self._name(place)}: {cause}. To skip and list such rows, set data.skip_bad_rows: true."
                 ) from error.__cause__
-            malformed.append({"file": place.file, "line": place.line, "cause": cause})
+            seen["malformed", (place.file, place.line, cause)] += 1
+            seen["dropped", ("malformed", "unknown")] += 1
         except UserError as error:  # a fault of the settings, which skipping rows must not hide
             raise UserError(f"{self._name(place)}: {error}") from error
 

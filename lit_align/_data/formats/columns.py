@@ -44,7 +44,13 @@ _PAIRED = ("chosen", "rejected", "output_a", "output_b", "preferred_output", "no
 _RANK = re.compile(r"(.*_)?(rank|ranks|ranking|rankings)")
 _ID = re.compile(r"(?i:(.*[\s_.-])?(id|uuid|uid))|.*[a-z]I[dD]")
 
-Seen = Counter[tuple[str, Any]]  # what was met in some rows, as (kind, value). Those of two processes can be added
+
+class Seen(Counter[tuple[str, Any]]):
+    """How often something was met in some rows, by its kind and its value. Those of two processes can be added."""
+
+    def of(self, kind: str) -> dict[Any, int]:
+        """Return the counts of one kind's values, in the order in which they were first met."""
+        return {value: count for (its_kind, value), count in self.items() if its_kind == kind and count}
 
 
 @lru_cache(maxsize=4096)
@@ -198,7 +204,7 @@ class Fields:
         self, row: Mapping[Any, Any], paths: dict[str, list[_Path]], mapping: dict[str, str | None], seen: Seen
     ) -> None:
         self.row, self.in_table = row, isinstance(row, TableRow)
-        self._paths, self._mapping, self._seen = paths, mapping, seen
+        self._paths, self._mapping, self.seen = paths, mapping, seen
         self.has_serialized_turns = False  # in a string that is trained as text
         self._found: dict[str, tuple[_Path, Any]] = {}
         self._read: dict[str, Any] = {}
@@ -218,7 +224,7 @@ class Fields:
     def __getitem__(self, ours: str) -> Any:
         if ours not in self._read:
             path, value = self._found[ours]
-            self._seen["used", str(path.column)[:80]] += 1
+            self.seen["used", str(path.column)[:80]] += 1
             value = self._budget.checked(value)
             if self._padded:  # a JSON string among the values keeps its own nulls
                 value = without_nulls(decoded(value) if self.in_table and _is_structure(ours, value) else value)
@@ -256,7 +262,7 @@ class Fields:
     def take_unchecked(self, ours: str) -> Any:
         """Return a value that may be no text, and hide its column."""
         path, value = self._found.pop(ours)
-        self._seen["used", str(path.column)[:80]] += 1
+        self.seen["used", str(path.column)[:80]] += 1
         return value
 
     def rewrite(self, ours: str, change: Callable[[Any], Any]) -> None:
@@ -271,7 +277,7 @@ class Fields:
 
     def note(self, kind: str, value: Any) -> None:
         """Count a value that must be judged beside those of the other rows."""
-        self._seen[kind, value] += 1
+        self.seen[kind, value] += 1
 
     def note_serialized_turns(self, *, ambiguous: bool) -> None:
         """Note that a string which looks like turns is trained as text."""
@@ -280,7 +286,7 @@ class Fields:
 
     def remark(self, text: str) -> None:
         """Something that the user should check, which is told once for the whole source."""
-        self._seen["remark", text] += 1
+        self.seen["remark", text] += 1
 
     @contextmanager
     def reading(self, ours: str) -> Iterator[Any]:

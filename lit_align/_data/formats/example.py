@@ -56,6 +56,10 @@ class Example(NamedTuple):
         return len(self.completions) == 2
 
     @property
+    def label(self) -> str:
+        return "pair" if self.is_pair else "desirable" if self.desirable else "undesirable"
+
+    @property
     def unread(self) -> str | None:
         """Return why some turn is not whole, or None if all are."""
         parts = (self.prompt, *self.completions) if self.is_chat else ()
@@ -101,6 +105,9 @@ class Scored(NamedTuple):
     examples: list[Example]  # of one reply each
     scores: list[float]  # higher is better
     complete: bool = True  # if not, other rows hold more replies to the prompt
+
+
+Found = Example | Scored | Dropped  # what a row is read into
 
 
 def quote(value: Any) -> str:

@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections import Counter
 from typing import Any
 
 from lit_align._core.errors import UserError
@@ -43,32 +42,23 @@ def as_score(value: Any) -> float | None:
     return float(meaning)
 
 
-class Labels:
-    """The reader of one source's labels."""
-
-    def __init__(self, threshold: float | None, *, zero_is_tie: bool = False) -> None:
-        self.threshold = threshold
-        self.zero_is_tie = zero_is_tie
-        self.numbers: Counter[float] = Counter()  # those met without a threshold
-
-    def read(self, value: Any) -> bool | Dropped:
-        """Whether the reply is desirable, or why nobody can say."""
-        if isinstance(value, bool):
-            return value
-        if value is None or (isinstance(value, float) and math.isnan(value)):
-            return UNRATED
-        if (number := as_number(value)) is not None:
-            if self.threshold is not None:
-                return number >= self.threshold
-            if number not in (1, 0, -1):
-                # Not a bad row: skipping these would keep a scale's 1, its worst mark, as a thumbs-up.
-                raise UserError(
-                    f"The label {quote(value)} is a score, not a yes or a no. "
-                    "Set data.label_threshold: scores at or above it are desirable."
-                )
-            self.numbers[number] += 1
-            return TIE if number == 0 and self.zero_is_tie else number == 1
-        meaning = word_meaning(value) if isinstance(value, str) else None
-        if meaning is None:
-            raise BadRow(f"the label {quote(value)} is not one of true/false, 1/0, 1/-1, yes/no, up/down or good/bad")
-        return meaning
+def read_label(value: Any, threshold: float | None = None) -> bool | Dropped:
+    """Return whether the reply is desirable, or why nobody can say."""
+    if isinstance(value, bool):
+        return value
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return UNRATED
+    if (number := as_number(value)) is not None:
+        if threshold is not None:
+            return number >= threshold
+        if number not in (1, 0, -1):
+            # Not a bad row: skipping these would keep a scale's 1, its worst mark, as a thumbs-up.
+            raise UserError(
+                f"The label {quote(value)} is a score, not a yes or a no. "
+                "Set data.label_threshold: scores at or above it are desirable."
+            )
+        return number == 1
+    meaning = word_meaning(value) if isinstance(value, str) else None
+    if meaning is None:
+        raise BadRow(f"the label {quote(value)} is not one of true/false, 1/0, 1/-1, yes/no, up/down or good/bad")
+    return meaning

@@ -1,7 +1,6 @@
 """Recognises each row's format from its columns, and reads it into examples."""
 
 import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from numbers import Real
 from pathlib import Path
@@ -12,9 +11,9 @@ from lit_align._data.formats.assemble import assemble, find_prompt, read_message
 from lit_align._data.formats.candidates import Candidates, read_candidates, read_generated
 from lit_align._data.formats.cells import decoded, without_nulls
 from lit_align._data.formats.columns import MEDIA, Columns, Fields, Seen, listed, normalized
-from lit_align._data.formats.example import BadRow, Dropped, Example, Missing, Scored, Turn, quote
+from lit_align._data.formats.example import BadRow, Dropped, Example, Found, Missing, Scored, Turn, quote
 from lit_align._data.formats.exports import rewritten
-from lit_align._data.formats.labels import TIE, UNRATED, Labels, as_number, as_score
+from lit_align._data.formats.labels import TIE, UNRATED, as_number, as_score, read_label
 from lit_align._data.formats.pictures import RowImages
 from lit_align._data.formats.trees import Tree
 from lit_align._data.formats.unread import snake_case
@@ -22,7 +21,7 @@ from lit_align._data.formats.votes import a_wins
 from lit_align._data.formats.whole_source import Learned, refuse_unread_rating
 from lit_align._data.settings import DataSettings
 
-Parsed = tuple[str, Sequence[Example | Scored | Dropped]]  # the format's name, and what the row holds
+Parsed = tuple[str, Sequence[Found]]  # the format's name, and what the row holds
 # What the rows are for: a paired loss, an unpaired one, supervised learning, or sampling.
 Use = Literal["pairs", "labels", "replies", "prompts"]
 
@@ -32,22 +31,17 @@ RATED_TURNS = "chat logs with rated turns"
 class Parser:
     """The reader of one source's rows, in any format that we know."""
 
-    def __init__(
-        self, columns: Columns, settings: DataSettings, use: Use, *, chat: bool, learned: Learned, takes_images: bool
-    ) -> None:
-        self.columns = columns
-        self.labels = Labels(settings.label_threshold, zero_is_tie=learned.zero_is_tie)
+    def __init__(self, settings: DataSettings, use: Use, *, chat: bool, learned: Learned, takes_images: bool) -> None:
+        self.settings = settings
+        self.columns = Columns(settings.columns, shared=settings.has_named_sets)
         self.use = use
         self.learned = learned
         self.takes_images = takes_images
-        self._settings = settings
         self.trains_unrated = use == "replies" and settings.unrated == "desirable"
-        self.covers_exchange = settings.rating_covers == "exchange"
         self.chat = chat  # whether plain text will go through the chat template
-        self._seen: Seen = Counter()
 
-    def parse(self, row: Any, file: int, folder: Path) -> Parsed:
-        """Return the row's format and examples. `file` is the number of its file, which lies in `folder`."""
+    def parse(self, row: Any, file: int, folder: Path, seen: Seen) -> list[Found]:
+        """Return the row's examples. `file` is the number of its file, which lies in `folder`."""
         if self.use == "prompts" and isinstance(row, str):
             row = {"prompt": row}
         if chat.is_chat(row):
@@ -55,8 +49,8 @@ class Parser:
         product, plain_row = rewritten(row)
         if product and self.columns.mapping.keys() - {"system", "tools"}:  # the user's own reading goes first
             product, plain_row = None, row
-        fields = self.columns.pick(plain_row, self._seen)
-        pictures = RowImages(fields, folder, file, self._settings, takes_images=self.takes_images)
+        fields = self.columns.pick(plain_row, seen)
+        pictures = RowImages(fields, folder, file, self.settings, takes_images=self.takes_images)
         for name in MEDIA:
             if fields.holds_something(name):
                 raise BadRow(
@@ -71,15 +65,9 @@ class Parser:
         except Missing as missing:
             raise BadRow(f"there is no {missing}; {self._how_to_name(fields)}") from None
         if not all(isinstance(item, Dropped) for item in found):
-            self._seen["serialized turns", fields.has_serialized_turns] += 1
-        return f"{product} {name}" if product else name, [_finished(item, fields, kwargs, pictures) for item in found]
-
-    def take_seen(self) -> Seen:
-        """What was met since the last call."""
-        seen, self._seen = self._seen, Counter()
-        seen.update({("number", number): count for number, count in self.labels.numbers.items()})
-        self.labels.numbers.clear()
-        return +seen
+            fields.note("serialized turns", fields.has_serialized_turns)
+        fields.note("format", f"{product} {name}" if product else name)
+        return [_finished(item, fields, kwargs, pictures) for item in found]
 
     def _how_to_name(self, fields: Fields) -> str:
         advice = (
@@ -176,10 +164,10 @@ class Parser:
         if any(example.prompt != examples[0].prompt for example in examples):
             raise BadRow("the replies differ before the assistant speaks, so they have no common prompt")
         if candidates.marks is None:
-            self._seen["label", False] += self.use == "replies"
+            fields.seen["label", False] += self.use == "replies"
             trained = self.trains_unrated or (self.use == "replies" and not self.learned.has_ratings)
             return "replies with no scores", examples if trained and examples else [UNRATED]
-        self._seen["label", True] += 1
+        fields.seen["label", True] += 1
         scores = candidates.scores()
         rated = [(example, score) for example, score in zip(examples, scores, strict=True) if score is not None]
         unscored = [example for example, score in zip(examples, scores, strict=True) if score is None]
@@ -188,7 +176,7 @@ class Parser:
             return name, unrated or [UNRATED]
         if self.use != "pairs" and not candidates.ranked:
             worded = all(isinstance(mark, bool | None) for mark in candidates.marks)
-            if (threshold := 1 if worded else self.labels.threshold) is not None:
+            if (threshold := 1 if worded else self.settings.label_threshold) is not None:
                 return name, [*(example._replace(desirable=score >= threshold) for example, score in rated), *unrated]
         if self.use == "labels":
             hint = "" if candidates.ranked else "; with data.label_threshold, each reply is labelled by its score"
@@ -215,19 +203,27 @@ class Parser:
             return "with scores", self._label(fields, "score")
         if self.use != "replies" or labelled:
             return "with labels", self._label(fields, "label")
-        self._seen["label", False] += 1
+        fields.seen["label", False] += 1
         if self.learned.has_ratings and not self.trains_unrated:
             return "with labels", UNRATED
         if "label" not in self.columns.mapping:
             turns = {fields.name("messages"): decoded(fields["messages"])} if "messages" in fields else {}
-            refuse_unread_rating({**fields.row, **turns}, self._seen)
+            refuse_unread_rating({**fields.row, **turns}, fields.seen)
         return "with no labels", None
 
     def _label(self, fields: Fields, column: str) -> bool | Dropped | None:
         """Return the row's label, or None for an unrated row that is trained all the same."""
-        self._seen["label", True] += 1
-        label = self.labels.read(fields.get(column))
+        fields.seen["label", True] += 1
+        label = self._read_label(fields, fields.get(column))
         return None if label == UNRATED and self.trains_unrated else label
+
+    def _read_label(self, fields: Fields, value: Any) -> bool | Dropped:
+        """Return what a label means in this source, where 0 may be a tie."""
+        label = read_label(value, self.settings.label_threshold)
+        if not isinstance(label, bool) or self.settings.label_threshold is not None:
+            return label
+        fields.note("number", number := as_number(value))
+        return TIE if number == 0 and self.learned.zero_is_tie else label
 
     def _log(self, fields: Fields) -> Parsed:
         """One example for each rated turn. Where none is rated, the row's label is that of the last reply."""
@@ -239,10 +235,10 @@ class Parser:
         is_one_chat = fields.filled("label") and not rated_by
         with fields.reading("messages") as value:
             tree = Tree(value, rated_by, only_replies_linked=is_one_chat or self.learned.only_replies_linked)
-        self._seen.update(("column", f"{fields.name('messages')}.{key}"[:80]) for key in tree.unused_keys)
-        self._seen.update({("question", kind): count for kind, count in tree.links.items()})
+        fields.seen.update(("column", f"{fields.name('messages')}.{key}"[:80]) for key in tree.unused_keys)
+        fields.seen.update({("question", kind): count for kind, count in tree.links.items()})
         if self.use != "prompts" and (rated := self._rated_turns(fields, tree)):
-            self._seen["label", True] += 1
+            fields.seen["label", True] += 1
             return RATED_TURNS, rated
         how, verdict = self._verdict(fields)
         name = f"{'ShareGPT rows' if tree.raw and 'from' in tree.raw[0] else 'messages'} {how}"
@@ -256,15 +252,15 @@ class Parser:
         examples = self._branches(fields, tree, ends, whole=verdict is None)
         return name, [_judged(example, verdict) for example in examples]
 
-    def _rated_turns(self, fields: Fields, tree: Tree) -> list[Example | Scored | Dropped]:
+    def _rated_turns(self, fields: Fields, tree: Tree) -> list[Found]:
         """Return an example for each rated turn. Under a paired loss, replies to the same context make pairs."""
-        labels = {at: self.labels.read(tree.rating(at)) for at in tree.depth_first()}
+        labels = {at: self._read_label(fields, tree.rating(at)) for at in tree.depth_first()}
         rated = {at for at, label in labels.items() if label != UNRATED}
         tools = read_tools(fields)
-        found: list[Example | Scored | Dropped] = []
+        found: list[Found] = []
         for at, label in labels.items():
             if isinstance(label, bool):
-                start = tree.exchange_start(at, rated) if self.covers_exchange else at
+                start = tree.exchange_start(at, rated) if self.settings.rating_covers == "exchange" else at
                 prompt = tree.path(tree.parents[start])
                 example = Example(with_system(fields, prompt), (tree.path(at)[len(prompt) :],), True, tools, at)
                 found.append(_judged(example, float(label) if self.use == "pairs" else label))

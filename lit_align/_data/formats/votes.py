@@ -6,13 +6,11 @@ from typing import Any
 from lit_align._core.errors import UserError
 from lit_align._data.formats.columns import Fields, normalized
 from lit_align._data.formats.example import BadRow, Dropped, quote
-from lit_align._data.formats.labels import TIE, UNRATED, Labels, as_number, as_score, word_meaning
+from lit_align._data.formats.labels import TIE, UNRATED, as_number, as_score, read_label, word_meaning
 
 _SIDE = re.compile(r"(?:(?:model|response|output|answer)_)?(?:(a|left|first)|b|right|second)(?:_is_better|_wins|vote)?")
 _COMPARISON = re.compile(r"([ab])_?(>+|<+|=+)_?(?!\1)[ab]")
 _TIE = re.compile(r"(tie|both|neither|same).*")
-_SAYS_A = re.compile(r"(.*_)?(a|left|first)(_is)?(_(wins|won|better|preferred))?")
-_IS_AN_INDEX = re.compile(r".*_(id|idx|index)")
 
 
 def a_wins(fields: Fields) -> bool | Dropped:
@@ -20,31 +18,24 @@ def a_wins(fields: Fields) -> bool | Dropped:
     rewards = [as_number(fields.get(name)) for name in ("reward_a", "reward_b")]
     if rewards[0] is not None and rewards[0] == rewards[1]:
         return TIE
-    if fields.filled("label") and (fields.is_mapped("label") or not any(map(fields.is_mapped, ("winner", "a_wins")))):
-        return _by_label(fields)
+    is_flagged = fields.filled("a_wins") or fields.filled("b_wins")
+    is_mapped = any(map(fields.is_mapped, ("winner", "a_wins", "b_wins")))
+    if fields.filled("label") and not is_mapped:
+        if (side := _named_side(fields, fields["label"])) is not None:
+            return side
+        if normalized(fields.name("label")).endswith(("_id", "_idx", "_index")):
+            return _by_winner(fields, "label")
+        if normalized(fields.name("output_a")) == "output_a" and not fields.is_mapped("label"):  # as in HALOs
+            return _by_flags(fields["label"], None)
+        if not is_flagged:
+            raise _a_guess(fields, "label")
     if fields.filled("winner") and not fields.is_mapped("a_wins"):
         return _by_winner(fields, "winner")
-    if fields.filled("a_wins") or fields.filled("b_wins"):
+    if is_flagged:
         return _by_flags(fields.get("a_wins"), fields.get("b_wins"))
     if fields.has_column("label") or rewards[0] is None or rewards[1] is None:
         return UNRATED
     return rewards[0] > rewards[1]
-
-
-def _by_label(fields: Fields) -> bool | Dropped:
-    label, name = fields["label"], normalized(fields.name("label"))
-    if (side := _named_side(fields, label)) is not None:
-        return side
-    if _SAYS_A.fullmatch(name):
-        return _by_flags(label, fields.get("b_wins"))
-    if fields.filled("a_wins") or fields.filled("b_wins"):
-        return _by_flags(fields.get("a_wins"), fields.get("b_wins"))
-    if _IS_AN_INDEX.fullmatch(name):
-        return _by_winner(fields, "label")
-    as_in_halos = normalized(fields.name("output_a")) == "output_a"
-    if as_in_halos and (name in ("label", "labels") or not fields.is_mapped("label")):
-        return _by_flags(label, None)
-    raise _a_guess(fields, "label")
 
 
 def _by_flags(a: Any, b: Any) -> bool | Dropped:
@@ -55,7 +46,7 @@ def _by_flags(a: Any, b: Any) -> bool | Dropped:
             return TIE
         if as_number(value) is not None and as_score(value) not in (None, 0, 1):
             raise BadRow(f"the label {quote(value)} must be 1 (A is better), 0 (B is better) or 0.5 (a tie)")
-        flags.append(Labels(None).read(value))
+        flags.append(read_label(value))
     if TIE in flags or (flags[0] == flags[1] and flags[0] != UNRATED):
         return TIE
     return not flags[1] if flags[0] == UNRATED and flags[1] != UNRATED else flags[0]

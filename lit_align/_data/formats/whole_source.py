@@ -53,7 +53,7 @@ def refuse_guesses(seen: Seen, source: str) -> None:
             f"{source}: the label is 0 in {zeros:,} rows and -1 in {negatives:,}, so 0 may be a thumb down or no "
             "rating. If it is a thumb down, set data.label_threshold: 1. If not, make it null with data.transform."
         )
-    marks = [mark for kind, mark in seen if kind == "unread mark"]
+    marks = seen.of("unread mark")
     for path, number in marks:
         top = max(other for name, other in marks if name == path)
         if number <= max(top, 5 if "star" in path.lower() else 0) / 2:

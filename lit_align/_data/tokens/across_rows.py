@@ -7,19 +7,16 @@ from typing import NamedTuple
 
 from lit_align._data.files.reader import Reader, RecordOrigin
 from lit_align._data.formats.candidates import make_pairs, prompt_key
-from lit_align._data.formats.example import Dropped, Example, Scored
+from lit_align._data.formats.columns import Seen
+from lit_align._data.formats.example import Dropped, Example, Found, Scored
 
 
 class Placed(NamedTuple):
     """An example on its way to become a row."""
 
     place: RecordOrigin
-    item: Example | Scored | Dropped
+    item: Found
     side: str | None = None  # for half a pair
-
-
-def label_of(example: Example) -> str:
-    return "pair" if example.is_pair else "desirable" if example.desirable else "undesirable"
 
 
 def paired_by_prompt(held: list[Placed], reader: Reader, pairing: str, min_gap: float) -> Iterator[list[Placed]]:
@@ -31,7 +28,7 @@ def paired_by_prompt(held: list[Placed], reader: Reader, pairing: str, min_gap: 
         items = [placed.item for placed in group if isinstance(placed.item, Scored)]
         if items:
             scored = Scored([item.examples[0] for item in items], [item.scores[0] for item in items])
-            with reader.at(group[0].place, []):
+            with reader.at(group[0].place, Seen()):
                 group = [Placed(group[at].place, pair) for at, pair in make_pairs(scored, pairing, min_gap)]
         yield group
 
@@ -52,7 +49,7 @@ def by_majority(held: list[Placed]) -> list[Placed]:
         else:
             reasons |= dict.fromkeys(fewer, "outvoted") | dict.fromkeys(more[1:], "duplicate")
     return [
-        placed._replace(item=Dropped(reasons[at], label_of(placed.item)))
+        placed._replace(item=Dropped(reasons[at], placed.item.label))
         if at in reasons and isinstance(placed.item, Example)
         else placed
         for at, placed in enumerate(held)

@@ -1,9 +1,8 @@
 """From a source's records to cached rows, with each one counted."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 from tqdm.auto import tqdm
@@ -13,37 +12,27 @@ from lit_align._core.errors import UserError, did_you_mean, visible
 from lit_align._core.images import keys_in
 from lit_align._data.files.reader import Reader, Record
 from lit_align._data.formats.candidates import make_pairs
-from lit_align._data.formats.example import BadRow, Dropped, Example, Scored, Turn
+from lit_align._data.formats.columns import Seen
+from lit_align._data.formats.example import Dropped, Example, Found, Scored, Turn
 from lit_align._data.formats.parser import Parser
 from lit_align._data.formats.whole_source import Learned, ReadAgain, refuse_guesses
-from lit_align._data.settings import DataSettings
 from lit_align._data.tokens import one_label
-from lit_align._data.tokens.across_rows import Placed, by_majority, label_of, paired_by_prompt
+from lit_align._data.tokens.across_rows import Placed, by_majority, paired_by_prompt
 from lit_align._data.tokens.as_generated import sampled_tokens, stretches
 from lit_align._data.tokens.encoder import Encoder, Fitted, refuse_formatted
 from lit_align._data.tokens.long_prompts import LongPrompts, NoShortcut
-from lit_align._data.tokens.read_report import Tally, by_reason
-from lit_align._data.tokens.row_writer import RowWriter
-from lit_align._data.tokens.store import SCHEMA, Write
+from lit_align._data.tokens.read_report import by_reason, counts_of
+from lit_align._data.tokens.store import Write
+from lit_align._data.tokens.table import RowWriter
 from lit_align._data.tokens.workers import in_chunks
 
 
-@dataclass
-class _Part:
+class _Part(NamedTuple):
     """What became of a run of records, in whichever process."""
 
-    tally: Tally = field(default_factory=Tally)
-    rows: Any = field(default_factory=list)  # dicts, and in the end one Arrow batch
-    held: list[Placed] = field(default_factory=list)  # what waits until the whole source is read
-    writer: RowWriter | None = None
-
-    def lend_writer(self) -> RowWriter:
-        """Return the writer of the next rows. If they fail, it is not taken back, and no later row refers to them."""
-        writer, self.writer = self.writer or RowWriter(), None
-        return writer
-
-    def take_back(self, writer: RowWriter | None) -> None:
-        self.writer = writer
+    rows: pa.RecordBatch
+    seen: Seen
+    held: list[Placed]  # what waits until the whole source is read
 
 
 class Builder:
@@ -52,82 +41,72 @@ class Builder:
     Most examples are tokenized as they are read. Those that depend on other rows are held, and tokenized afterwards.
     """
 
-    def __init__(self, reader: Reader, parser: Parser, encoder: Encoder, settings: DataSettings) -> None:
-        self.reader, self.parser, self.encoder, self.settings = reader, parser, encoder, settings
-        self.use, self.voting = parser.use, settings.duplicates == "majority"
-        self.pairing = settings.pairing if self.use == "pairs" else "best_worst"
+    def __init__(self, reader: Reader, parser: Parser, encoder: Encoder) -> None:
+        self.reader, self.parser, self.encoder, self.settings = reader, parser, encoder, parser.settings
+        self.use, self.voting = parser.use, self.settings.duplicates == "majority"
+        self.pairing = self.settings.pairing if self.use == "pairs" else "best_worst"
 
     def build(self, write: Write) -> dict[str, Any]:
-        source, tally = self.reader.source, Tally()
+        """Write the source's rows, and return their counts."""
+        source, seen = self.reader.source, Seen()
         held: list[Placed] = []
         written: list[pa.RecordBatch] = []
 
-        def run(function: Any, items: Any, total: int | None) -> None:
+        def run(function: Callable[[list[Any]], _Part], items: Iterable[Any]) -> None:
             title = f"Preparing {visible(source.name)}"
-            for part in in_chunks(function, tqdm(items, title, total, leave=False, unit=" rows", delay=2)):
+            for part in in_chunks(function, tqdm(items, title, leave=False, unit=" rows", delay=2)):
                 write(part.rows)
-                tally.add(part.tally)
+                seen.update(part.seen)
                 held.extend(part.held)
                 written.append(part.rows.select(one_label.COLUMNS))
-                learned = Learned(*map(max, self.parser.learned, Learned.from_rows(tally.seen)))
+                learned = Learned(*map(max, self.parser.learned, Learned.from_rows(seen)))
                 if learned != self.parser.learned:
                     raise ReadAgain(learned)
 
-        run(self._read, self.reader, source.estimate_rows())
-        refuse_guesses(tally.seen, source.name)
-        if held:
-            settled = self._settle(held, tally)
-            run(self._tokenize, settled, len(settled))
-        left_out = _leave_out(pa.Table.from_batches(written), tally) if written and self.use == "labels" else []
-        formatted = tally.seen["formatted", True]
-        refuse_formatted(formatted, formatted + tally.seen["formatted", False], source.name)
-        if not tally.kept:
-            raise UserError(self._why_empty(tally))
-        return tally.to_dict() | {
-            "remarks": [*source.remarks, *((None, text) for kind, text in tally.seen if kind == "remark")],
-            "together": tally.together,
+        run(self._read, self.reader)
+        refuse_guesses(seen, source.name)
+        run(self._tokenize, self._settle(held, seen))
+        left_out = _leave_out(pa.Table.from_batches(written), seen) if written and self.use == "labels" else []
+        refuse_formatted(seen["formatted", True], seen["formatted", True] + seen["formatted", False], source.name)
+        counts = counts_of(seen)
+        if not counts["kept"]:
+            raise UserError(self._why_empty(counts))
+        unused = [name for name in counts["columns"] if not (seen["used", name] or self.reader.side.reads(name))]
+        return counts | {
+            "remarks": [*source.remarks, *((None, text) for text in seen.of("remark"))],
+            "together": max(seen.of("pairs of a prompt"), default=0) > 1,
             "left_out": left_out,
-            "images": [key for kind, key in tally.seen if kind == "image"],
-            "image_files": [file for kind, file in tally.seen if kind == "image file"],
-            "mapped": [name for kind, name in tally.seen if kind == "found"],
-            "columns": _columns(tally),
-            "unused": [name for name in tally.to_dict()["unused"] if not self.reader.side.reads(name)],
+            "images": list(seen.of("image")),
+            "image_files": list(seen.of("image file")),
+            "unused": unused[:100],
         }
 
     def _read(self, records: list[Record]) -> _Part:
-        part = _Part()
-        tally = part.tally
-        for origin, rows, side_values in records:
-            tally.count_record()
-            with self.reader.at(origin, tally.malformed):
-                if isinstance(rows, BadRow):
-                    raise rows
-                parsed = [
-                    self.parser.parse(row, origin.file, self.reader.source.folder_of(origin.file)) for row in rows
-                ]
-                ready = [] if rows else [Placed(origin, Dropped("left out by data.transform"))]
-                held: list[Placed] = []
-                for (_, items), values in zip(parsed, side_values, strict=True):
-                    for item in self._paired(items, tally):
-                        for placed in self._for_the_loss(Placed(origin._replace(side_values=values), item)):
-                            waits = isinstance(placed.item, Scored) or (
-                                self.voting and isinstance(placed.item, Example)
-                            )
-                            (held if waits else ready).append(placed)
-                self._add(ready, part)
-                part.held.extend(held)
-                tally.formats.update(name for name, _ in parsed)
-        tally.seen.update(self.parser.take_seen())
-        return _finished(part)
+        writer, seen = RowWriter(), Seen({("record", None): len(records)})
+        held: list[Placed] = []
+        for record in records:
+            with self.reader.at(record.place, seen):
+                items = list(self._items(record, seen))
+                self._add([placed for placed in items if not self._waits(placed.item)], writer, seen)
+                held += [placed for placed in items if self._waits(placed.item)]
+        return _Part(writer.batch(), seen, held)
 
-    def _paired(self, found: Sequence[Example | Scored | Dropped], tally: Tally) -> Iterator[Any]:
-        for item in found:
-            if isinstance(item, Scored) and item.complete:
-                pairs = [pair for _, pair in make_pairs(item, self.pairing, self.settings.min_gap)]
-                tally.note_pairs(sum(isinstance(pair, Example) for pair in pairs))
-                yield from pairs
-            else:
-                yield item
+    def _waits(self, item: Found) -> bool:
+        return isinstance(item, Scored) or (self.voting and isinstance(item, Example))
+
+    def _items(self, record: Record, seen: Seen) -> Iterator[Placed]:
+        """Yield a record's examples. Scored replies become pairs, unless other rows may hold more of them."""
+        if not record.rows:
+            yield Placed(record.place, Dropped("left out by data.transform"))
+        for found, values in zip(self.reader.parsed(record, self.parser, seen), record.side_values, strict=True):
+            place = record.place._replace(side_values=values)
+            for item in found:
+                items: list[Found] = [item]
+                if isinstance(item, Scored) and item.complete:
+                    items = [pair for _, pair in make_pairs(item, self.pairing, self.settings.min_gap)]
+                    seen["pairs of a prompt", sum(isinstance(pair, Example) for pair in items)] += 1
+                for each in items:
+                    yield from self._for_the_loss(Placed(place, each))
 
     def _for_the_loss(self, placed: Placed) -> list[Placed]:
         """A pair is split here where its sides go different ways. Otherwise they are cut to fit together."""
@@ -145,62 +124,60 @@ class Builder:
             return [placed]
         return [Placed(placed.place, *half) for half in zip(example.sides(), ("chosen", "rejected"), strict=True)]
 
-    def _settle(self, held: list[Placed], tally: Tally) -> list[Placed]:
+    def _settle(self, held: list[Placed], seen: Seen) -> list[Placed]:
         settled: list[Placed] = []
         for group in paired_by_prompt(held, self.reader, self.pairing, self.settings.min_gap):
-            tally.note_pairs(sum(isinstance(placed.item, Example) for placed in group))
+            seen["pairs of a prompt", sum(isinstance(placed.item, Example) for placed in group)] += 1
             settled += group
         return by_majority(settled) if self.voting else settled
 
     def _tokenize(self, settled: list[Placed]) -> _Part:
-        part = _Part()
+        writer, seen = RowWriter(), Seen()
         for _, of_record in groupby(settled, key=lambda placed: placed.place.record):
             items = list(of_record)
-            with self.reader.at(items[0].place, part.tally.malformed):
-                self._add(items, part)
-        return _finished(part)
+            with self.reader.at(items[0].place, seen):
+                self._add(items, writer, seen)
+        return _Part(writer.batch(), seen, [])
 
-    def _add(self, items: list[Placed], part: _Part) -> None:
-        """Add a record's rows to the part. A record that turns out to be bad leaves nothing behind."""
+    def _add(self, items: list[Placed], writer: RowWriter, seen: Seen) -> None:
+        """Write and count a record's rows. A record that turns out to be bad leaves nothing behind."""
         try:
-            added = self._encoded(items, part, shortcuts=True)
+            with writer.all_or_none():
+                seen.update(self._write(items, writer, shortcuts=True))
         except NoShortcut:
-            added = self._encoded(items, part, shortcuts=False)
-        part.rows.extend(added.rows)
-        part.tally.add(added.tally)
+            with writer.all_or_none():
+                seen.update(self._write(items, writer, shortcuts=False))
 
-    def _encoded(self, items: list[Placed], part: _Part, *, shortcuts: bool) -> _Part:
-        added = _Part(writer=part.lend_writer())
+    def _write(self, items: list[Placed], writer: RowWriter, *, shortcuts: bool) -> Seen:
         ready = [placed._replace(item=each) for placed in items for each in self._to_score(placed.item)]
         last = max((at for at, placed in enumerate(ready) if isinstance(placed.item, Example)), default=0)
-        long_prompts = LongPrompts(self.encoder)
+        long_prompts, seen = LongPrompts(self.encoder), Seen()
         for at, (place, example, side) in enumerate(ready):
             if not isinstance(example, Example):
-                assert isinstance(example, Dropped)
-                added.tally.dropped[example.reason][example.label] += 1
+                seen["dropped", example] += 1
                 continue
-            # Each row to make: its label, the completions that it holds, and which side of a pair it is.
-            rows: list[tuple[str, slice, str | None]] = [(label_of(example), slice(2), side)]
-            if example.is_pair and self.use != "pairs":
-                rows = [("desirable", slice(1), "chosen"), ("undesirable", slice(1, 2), "rejected")]
             was_plain = not example.is_chat
             outcome: Fitted | Dropped | None = self._why_dropped(example)
             if outcome is None:
                 if was_plain:
-                    added.tally.seen["formatted", self.encoder.looks_formatted(example, chat=self.parser.chat)] += 1
+                    seen["formatted", self.encoder.looks_formatted(example, chat=self.parser.chat)] += 1
                 example = example.as_chat() if self.parser.chat else example
                 whole = sampled_tokens(example, self.encoder)
                 if whole is None and shortcuts and not (self.encoder.vision and keys_in(example.prompt)):
                     whole = long_prompts.tokens(example, is_last=at == last)
                 outcome = self.encoder.fit(example, whole)
-            if isinstance(outcome, Dropped):
-                added.tally.dropped[outcome.reason].update(label for label, _, _ in rows)
-                continue
-            added.tally.count_plain(len(rows) if was_plain else 0)
-            for label, held, side in rows:
-                added.rows.append(_row(example, outcome, label, held, added) | place._asdict() | {"side": side})
-        part.take_back(added.writer)
-        return added
+            # Each row to make: its text, which of the fitted replies it holds, and which side of a pair it is.
+            rows = [(example, slice(2), side)]
+            if example.is_pair and self.use != "pairs":
+                rows = list(zip(example.sides(), (slice(1), slice(1, 2)), ("chosen", "rejected"), strict=True))
+            for row, replies, side in rows:
+                if isinstance(outcome, Dropped):
+                    seen["dropped", (outcome.reason, row.label)] += 1
+                    continue
+                writer.add(row, outcome, outcome.tokens.replies[replies], place, side)
+                _count_kept(seen, row, outcome)
+                seen["plain", None] += was_plain
+        return seen
 
     def _to_score(self, example: Any) -> Sequence[Example | Dropped]:
         """Return the parts of an example that are scored, each as it was generated."""
@@ -211,7 +188,7 @@ class Builder:
             if sides != example.sides():
                 return sides
         unmasked = example.without_masked_ends()
-        return stretches(unmasked, self.encoder) if unmasked else [Dropped("masked", label_of(example))]
+        return stretches(unmasked, self.encoder) if unmasked else [Dropped("masked", example.label)]
 
     def _why_dropped(self, example: Example) -> Dropped | None:
         if reason := example.unread:
@@ -227,64 +204,50 @@ class Builder:
             return Dropped("blank reply")
         return None
 
-    def _why_empty(self, tally: Tally) -> str:
-        source = self.reader.source
-        if not tally.records:
+    def _why_empty(self, counts: dict[str, Any]) -> str:
+        source, dropped = self.reader.source, counts["dropped"]
+        if not counts["records"]:
             return f"{source.name} has no rows."
-        message = f"{source.name} has no row to train on. Dropped: {by_reason(tally.to_dict()['dropped'])}."
-        if tally.malformed:
-            first = tally.malformed[0]
+        message = f"{source.name} has no row to train on. Dropped: {by_reason(dropped)}."
+        for first in counts["malformed"][:1]:
             message += f" The first is {source.files[first['file']]}:{first['line']}: {first['cause']}."
-        if "unrated" in tally.dropped:
-            columns = ", ".join(map(repr, _columns(tally)[:40]))
+        if "unrated" in dropped:
+            columns = ", ".join(map(repr, counts["columns"][:40]))
             for name in filter(None, self.parser.columns.mapping.values()):
-                if not tally.seen["found", name]:
-                    message += f" data.columns names {name!r}, which no row has.{did_you_mean(name, _columns(tally))}"
+                if name not in counts["mapped"]:
+                    message += f" data.columns names {name!r}, which no row has.{did_you_mean(name, counts['columns'])}"
             message += (
                 f" The columns are {columns}; data.columns names the one that rates: {{label: NAME}}, "
                 "or score, scores or winner. Replies with no labels suit --model.loss SFT."
             )
-        if any(reason.startswith("unread") for reason in tally.dropped):
+        if any(reason.startswith("unread") for reason in dropped):
             message += " data.transform can put what is unread into the turn's text, or remove it if it is metadata."
-        if "no other reply" in tally.dropped:
+        if "no other reply" in dropped:
             message += " Scored rows make pairs only where they share a prompt. KTO takes them one by one."
-        if "too long for the model" in tally.dropped:
+        if "too long for the model" in dropped:
             message += f" The model takes {self.encoder.limit:,} tokens. Set data.max_length to cut longer rows."
-        if tally.dropped.keys() & {"prompt too long", "replies equal once cut", "image cut off"}:
+        if dropped.keys() & {"prompt too long", "replies equal once cut", "image cut off"}:
             message += f" Raise data.max_length, if the model allows: the limit is {self.encoder.limit:,} tokens."
         return message
-
-
-def _columns(tally: Tally) -> list[str]:
-    return [name for kind, name in tally.seen if kind == "column"][:1000]
 
 
 def _is_blank(turn: Turn) -> bool:
     return not (turn["content"].strip() or "tool_calls" in turn or any(map(turn.get, REASONING)))
 
 
-def _leave_out(rows: pa.Table, tally: Tally) -> list[int]:
+def _leave_out(rows: pa.Table, seen: Seen) -> list[int]:
     """Return the written rows that must not be trained after all, and count them as dropped."""
     reasons = one_label.rows_to_drop(rows)
     for row, reason in zip(rows.take(pa.array(reasons, pa.int64())).to_pylist(), reasons.values(), strict=True):
-        tally.drop_kept(reason, "desirable" if row["desirable"] else "undesirable", row["cut"])
+        label = "desirable" if row["desirable"] else "undesirable"
+        seen["dropped", (reason, label)] += 1
+        seen["kept", label] -= 1
+        seen["cut", (row["cut"], label)] -= bool(row["cut"])
     return sorted(reasons)
 
 
-def _finished(part: _Part) -> _Part:
-    if part.tally.malformed:
-        part.tally.dropped["malformed"]["unknown"] += len(part.tally.malformed)
-    return replace(part, rows=pa.RecordBatch.from_pylist(part.rows, schema=SCHEMA), writer=None)
-
-
-def _row(example: Example, fitted: Fitted, label: str, held: slice, part: _Part) -> dict[str, Any]:
-    example = example._replace(completions=example.completions[held], desirable=label != "undesirable")
-    tally = part.tally
-    tally.kept[label] += 1
-    if fitted.cut:
-        tally.cut[fitted.cut][label] += 1
-    tally.flags.update(sorted(fitted.tokens.flags))
-    if any(reply in ("", [{"role": "assistant", "content": ""}]) for reply in example.completions):
-        tally.flags["empty reply"] += 1
-    assert part.writer is not None
-    return part.writer.row(example, fitted, fitted.tokens.replies[held])
+def _count_kept(seen: Seen, example: Example, fitted: Fitted) -> None:
+    seen["kept", example.label] += 1
+    seen["cut", (fitted.cut, example.label)] += bool(fitted.cut)
+    seen.update(("flag", flag) for flag in sorted(fitted.tokens.flags))
+    seen["flag", "empty reply"] += [{"role": "assistant", "content": ""}] in example.as_chat().completions

@@ -1,10 +1,12 @@
 """What became of every row, and what to tell the user about it."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from functools import reduce
 from typing import Any, TypedDict
 
-MAX_LISTED = 1000  # malformed rows kept by name; all are counted
+from lit_align._data.formats.columns import Seen
+
+MAX_LISTED = 1000  # malformed rows, or columns, that are kept by name. All are counted
 
 # What may be true of a kept row, and how a warning goes on after "N rows with".
 FLAGS = {
@@ -43,62 +45,30 @@ class ReadReport(TypedDict):
     remarks: list[str]
 
 
-class Tally:
-    """The counts of a read that is under way, by label: desirable, undesirable, pair, or unknown."""
+def counts_of(seen: Seen) -> dict[str, Any]:
+    """Return the part of a `ReadReport` that counts. A label is desirable, undesirable, pair or unknown."""
+    dropped, formats = _by_reason_and_label(seen.of("dropped")), Counter(seen.of("format"))
+    malformed = list(seen.of("malformed"))[:MAX_LISTED]
+    return {
+        "format": ", ".join(name for name, _ in formats.most_common()),
+        "records": seen["record", None],
+        "read": dict(sum(map(Counter, dropped.values()), Counter(seen.of("kept")))),
+        "kept": seen.of("kept"),
+        "cut": _by_reason_and_label(seen.of("cut")),
+        "dropped": dropped,
+        "flags": seen.of("flag"),
+        "plain": seen["plain", None],
+        "malformed": [{"file": file, "line": line, "cause": cause} for file, line, cause in malformed],
+        "mapped": list(seen.of("found")),
+        "columns": list(seen.of("column"))[:MAX_LISTED],
+    }
 
-    def __init__(self) -> None:
-        self.records = 0
-        self.formats: Counter[str] = Counter()
-        self.kept: Counter[str] = Counter()
-        self.cut: defaultdict[str, Counter[str]] = defaultdict(Counter)
-        self.dropped: defaultdict[str, Counter[str]] = defaultdict(Counter)
-        self.flags: Counter[str] = Counter()
-        self.plain = 0  # kept rows that came as plain text
-        self.malformed: list[dict[str, Any]] = []
-        self.seen: Counter[tuple[str, Any]] = Counter()  # by the parser
-        self.together = False  # whether some prompt's replies made several pairs
 
-    def add(self, other: "Tally") -> None:
-        self.records += other.records
-        self.plain += other.plain
-        self.together |= other.together
-        self.malformed += other.malformed[: MAX_LISTED - len(self.malformed)]
-        for name in ("formats", "kept", "flags", "seen"):
-            getattr(self, name).update(getattr(other, name))
-        for mine, theirs in ((self.cut, other.cut), (self.dropped, other.dropped)):
-            for reason, counts in theirs.items():
-                mine[reason].update(counts)
-
-    def count_record(self) -> None:
-        self.records += 1
-
-    def count_plain(self, rows: int) -> None:
-        self.plain += rows
-
-    def note_pairs(self, count: int) -> None:
-        """Note how many pairs one prompt's replies made."""
-        self.together |= count > 1
-
-    def drop_kept(self, reason: str, label: str, cut: str | None) -> None:
-        """Count a row as dropped that was counted as kept."""
-        self.kept -= Counter([label])
-        self.dropped[reason][label] += 1
-        if cut:
-            self.cut[cut] -= Counter([label])
-
-    def to_dict(self) -> dict[str, Any]:
-        return {
-            "format": ", ".join(name for name, _ in self.formats.most_common()),
-            "records": self.records,
-            "read": dict(sum(self.dropped.values(), self.kept)),
-            "kept": dict(self.kept),
-            "cut": {reason: dict(counts) for reason, counts in self.cut.items() if counts},
-            "dropped": {reason: dict(counts) for reason, counts in self.dropped.items()},
-            "flags": dict(self.flags),
-            "plain": self.plain,
-            "malformed": self.malformed,
-            "unused": [name for kind, name in self.seen if kind == "column" and not self.seen["used", name]][:100],
-        }
+def _by_reason_and_label(counts: dict[tuple[str, str], int]) -> dict[str, dict[str, int]]:
+    nested: dict[str, dict[str, int]] = {}
+    for (reason, label), count in counts.items():
+        nested.setdefault(reason, {})[label] = count
+    return nested
 
 
 def added(first: Any, second: Any) -> Any:

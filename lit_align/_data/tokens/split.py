@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from lit_align._core.batch import Completion, Row, prompt_of
+from lit_align._core.batch import Row
 from lit_align._core.errors import visible
 from lit_align._core.images import Vision
 from lit_align._data.formats.example import Example
 from lit_align._data.tokens.families import Keys, conversations
 from lit_align._data.tokens.read_report import ReadReport
-from lit_align._data.tokens.store import TokenTable
+from lit_align._data.tokens.table import TokenTable
 
 
 @dataclass(eq=False, repr=False)
@@ -51,21 +51,20 @@ class Split:
         return len(self.rows)
 
     def __getitem__(self, index: int) -> Row:
-        row = self._row(index)
+        at = int(self.rows[index])
+        row = self.table.row(at, f"{visible(self._file(index))}:{self.table.cell('line', at)}", self.vision)
         if self._partners is None:
             return row
-        return row._replace(partner=self._reply(self._partners[index]).cut(self.limit - len(row.prompt)))
+        partner = self.table.reply(int(self.rows[self._partners[index]]))
+        return row._replace(partner=partner.cut(self.limit - len(row.prompt)))
 
     def same_rows(self, fingerprint: str) -> bool:
         """Whether that is this split's fingerprint under any loss: only one with a KL term hashes the partners."""
         return fingerprint in (self.fingerprint, replace(self, needs_kl=not self.needs_kl).fingerprint)
 
     def example(self, index: int) -> Example:
-        """The row's texts, before truncation."""
-        tools, *prompt = map(json.loads, self.table.whole_list("texts", int(self.rows[index])))
-        completions, desirable, turn, template_kwargs = json.loads(self._cell("example", index))
-        is_plain = isinstance(completions[0], str)
-        return Example(prompt[0] if is_plain else prompt, tuple(completions), desirable, tools, turn, template_kwargs)
+        """Return a row's texts, before truncation."""
+        return self.table.example(int(self.rows[index]))
 
     def origin(self, index: int) -> dict[str, Any]:
         """`file`, `line` and the 0-based `record` of the source; `side` for half a pair, `turn` for a rated turn.
@@ -139,28 +138,6 @@ class Split:
 
     def _cell(self, name: str, index: int) -> Any:
         return self.table.cell(name, int(self.rows[index]))
-
-    def _reply(self, index: int) -> Completion:
-        """Return a row's first completion, without reading its prompt."""
-        scored, first = self._cell("scored", index), self._cell("first_length", index)
-        return Completion(self._cell("ids", index)[-len(scored) :][:first].astype(np.int64), scored[:first])
-
-    def _row(self, index: int) -> Row:
-        ids = self.table.whole_list("ids", int(self.rows[index])).astype(np.int64)
-        scored = self._cell("scored", index)
-        prompt, rest = np.split(ids, [self._cell("prompt_length", index)])
-        first = self._cell("first_length", index)
-        rejected = Completion(rest[first:], scored[first:]) if len(rest) > first else None
-        source = f"{visible(self._file(index))}:{self._cell('line', index)}"
-        side_values = self._cell("side_values", index)
-        return Row(
-            prompt=prompt_of(prompt, self._cell("images", index) if self.vision else (), self.vision),
-            reply=Completion(rest[:first], scored[:first]),
-            desirable=self._cell("desirable", index),
-            rejected=rejected,
-            source=source,
-            extra=json.loads(side_values)["extra_columns"] if side_values else None,
-        )
 
 
 def choose_partners(group: np.ndarray) -> np.ndarray | None:

@@ -3,15 +3,14 @@
 import multiprocessing
 import os
 import pickle
+import signal
 import sys
-import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
+from concurrent.futures import Future, ProcessPoolExecutor
+from contextlib import suppress
+from itertools import chain, islice
 from typing import Any, TypeVar
-
-import torch
-from torch.utils.data import DataLoader, Dataset
 
 from lit_align._core.ranks import end_with_process
 
@@ -21,6 +20,7 @@ R = TypeVar("R")
 _CHUNK_ITEMS, _CHUNK_BYTES = 256, 1 << 19
 CHUNKS_ALONE = 8  # a source this small is done before workers would have started
 _MOST_WORKERS = 32  # one process reads for them all, and can feed no more
+_in_worker: list[Callable[[list[Any]], Any]] = []  # its function, which may hold what cannot be pickled
 
 
 def worker_count() -> int:
@@ -33,68 +33,44 @@ def worker_count() -> int:
 def in_chunks(function: Callable[[list[T]], R], items: Iterable[T]) -> Iterator[R]:
     """`function` of each run of items. It must give the same in any process, and change nothing that is read later."""
     chunks, count = _chunks(items), worker_count()
-    yield from (function(chunk) for chunk, _ in islice(chunks, CHUNKS_ALONE if count > 1 else None))
-    pending = deque(islice(chunks, 1))
-    if not pending:
-        return
+    yield from map(function, islice(chunks, CHUNKS_ALONE if count > 1 else None))
+    pending: deque[tuple[list[T], Future[R]]] = deque()
 
-    def jobs() -> Iterator[list[bytes | None]]:
-        yield pending[0][1]
-        for chunk in chunks:
-            pending.append(chunk)
-            yield chunk[1]
+    def oldest() -> R:
+        """Return the next result. A chunk that failed in a worker is done again here, and gives the real error."""
+        chunk, result = pending.popleft()
+        return function(chunk) if result.exception() else result.result()
 
-    # A DataLoader keeps the order, and bounds the work in flight.
-    with warnings.catch_warnings(action="ignore"):
-        options: Any = {"num_workers": count, "multiprocessing_context": "fork", "generator": torch.Generator()}
-        results = iter(
-            DataLoader(
-                _Work(function), None, sampler=jobs(), collate_fn=_as_it_is, worker_init_fn=_end_with_parent, **options
-            )
-        )
-    for result in results:
-        chunk, _ = pending.popleft()
-        yield function(chunk) if result is None else pickle.loads(result)
+    if first := next(chunks, None):
+        with ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _start, (function, os.getpid())) as pool:
+            for chunk in chain([first], chunks):
+                pending.append((chunk, pool.submit(_work, chunk)))
+                if len(pending) > 2 * count:
+                    yield oldest()
+            while pending:
+                yield oldest()
 
 
-class _Work(Dataset[bytes | None]):
-    """The function, in a worker. A chunk that fails there is done again by the caller, who then gets the real error."""
-
-    def __init__(self, function: Callable[[list[Any]], Any]) -> None:
-        self.function = function
-
-    def __getitem__(self, items: list[bytes]) -> bytes | None:
-        try:
-            return pickle.dumps(self.function([pickle.loads(item) for item in items]))
-        except Exception:
-            return None
+def _start(function: Callable[[list[Any]], Any], parent: int) -> None:
+    _in_worker.append(function)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # the pool ends its workers so, if one of them dies
+    end_with_process(parent)
 
 
-def _end_with_parent(_: int) -> None:
-    """Without its parent, a worker would wait for ever to hand over its last result."""
-    parent = multiprocessing.parent_process()
-    assert parent is not None and parent.pid is not None
-    end_with_process(parent.pid)
+def _work(chunk: list[Any]) -> Any:
+    return _in_worker[0](chunk)
 
 
-def _as_it_is(result: Any) -> Any:
-    return result
-
-
-def _chunks(items: Iterable[T]) -> Iterator[tuple[list[T], list[bytes | None]]]:
-    """Runs of items, each also pickled if it can be. Their size is bounded, however large the items are."""
+def _chunks(items: Iterable[T]) -> Iterator[list[T]]:
+    """Yield runs of items whose size is bounded, however large the items are."""
     chunk: list[T] = []
-    pickled: list[bytes | None] = []
     size = 0
     for item in items:
         chunk.append(item)
-        try:
-            pickled.append(pickle.dumps(item))
-        except Exception:  # a user's row may hold anything
-            pickled.append(None)
-        size += len(pickled[-1] or b"")
+        with suppress(Exception):  # a user's row may hold anything
+            size += len(pickle.dumps(item))
         if len(chunk) == _CHUNK_ITEMS or size >= _CHUNK_BYTES:
-            yield chunk, pickled
-            chunk, pickled, size = [], [], 0
+            yield chunk
+            chunk, size = [], 0
     if chunk:
-        yield chunk, pickled
+        yield chunk
