@@ -117,7 +117,7 @@ def test_a_changed_row_is_never_served_from_the_cache(builds, tmp_path, kind):
     for reply in "ABA":
         source = make.get(kind, datasets.Dataset.from_list)([row("Q", reply)])
         assert train(source).example(0).completions == ([bot(reply)],)
-    assert len(builds) == 2
+    assert len(builds) == (3 if kind == "file" else 2)  # a file's new content supersedes its old entry
 
 
 def test_every_setting_that_changes_a_row_changes_the_cache_and_the_fingerprint(builds):

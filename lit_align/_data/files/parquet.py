@@ -40,7 +40,7 @@ def read_parquet(path: Path, needs: Knows) -> Lines:
                     yield from (row if isinstance(row, BadRow) else row | unread for row in _rows(batch))
 
         types = {name: schema.field(name).type for name in names}
-        yield from enumerate(arrow_rows(rows(), types, {name: classes.get(name) for name in names}, raw=True), 1)
+        yield from enumerate(arrow_rows(rows(), types, {name: classes.get(name) for name in names}), 1)
 
 
 def _plan(group: Any, names: list[str]) -> tuple[int, list[str]]:
@@ -83,27 +83,24 @@ def _sizes(array: Any) -> np.ndarray:
     return np.ones(len(array))
 
 
-def _converter(kind: pa.DataType, *, raw: bool) -> Callable[[Any], Any] | None:
-    """Return the function that makes a value of this Arrow type what its writer meant, or None if it is that already.
-
-    `raw` values come straight from Arrow, and the others from `datasets`, which has parsed JSON-typed text.
-    """
+def _converter(kind: pa.DataType) -> Callable[[Any], Any] | None:
+    """Return the function that makes a value of this Arrow type what its writer meant, or None if it is that."""
     if pa.types.is_float32(kind) or pa.types.is_float16(kind):
         short = kind.to_pandas_dtype()
         return lambda number: float(str(short(number)))  # 4.1, where a plain cast gives 4.0999999
-    if raw and isinstance(kind, pa.JsonType):
+    if isinstance(kind, pa.JsonType):
         return lambda text: json.loads(text, parse_float=WrittenNumber)
     if pa.types.is_dictionary(kind):
-        return _converter(kind.value_type, raw=raw)
-    if raw and pa.types.is_map(kind):
-        of_item = _converter(kind.item_type, raw=raw)
+        return _converter(kind.value_type)
+    if pa.types.is_map(kind):
+        of_item = _converter(kind.item_type)
         return lambda pairs: {key: _converted(item, of_item) for key, item in pairs}
     if pa.types.is_struct(kind):
-        of_field = {field.name: _converter(field.type, raw=raw) for field in kind}
+        of_field = {field.name: _converter(field.type) for field in kind}
         if any(of_field.values()):
             return lambda fields: {name: _converted(item, of_field.get(name)) for name, item in fields.items()}
     is_list = isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
-    if is_list and (of_each := _converter(kind.value_type, raw=raw)):
+    if is_list and (of_each := _converter(kind.value_type)):
         return lambda items: [_converted(item, of_each) for item in items]
     return None
 
@@ -113,10 +110,10 @@ def _converted(value: Any, convert: Callable[[Any], Any] | None) -> Any:
 
 
 def arrow_rows(
-    rows: Iterable[Any], types: dict[str, pa.DataType], names: dict[str, Any], *, raw: bool
+    rows: Iterable[Any], types: dict[str, pa.DataType], names: dict[str, Any]
 ) -> Iterator[ArrowRow | BadRow]:
     """Yield the rows with plain values. Where the `names` of a ClassLabel have a meaning, they are the label."""
-    converters = {column: convert for column, kind in types.items() if (convert := _converter(kind, raw=raw))}
+    converters = {column: convert for column, kind in types.items() if (convert := _converter(kind))}
     classes = {
         column: dict(enumerate(words))
         for column, words in names.items()

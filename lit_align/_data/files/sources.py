@@ -2,10 +2,10 @@
 
 import json
 import re
+import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from functools import partial
 from hashlib import sha256
 from itertools import islice
 from pathlib import Path
@@ -105,10 +105,6 @@ class Source(ABC):
         """Return the folder at which a file's relative paths start."""
         return Path()
 
-    def estimate_rows(self) -> int | None:
-        """For the progress bar."""
-        return None
-
 
 class Part(NamedTuple):
     """A file, or the one sheet of it that the user named."""
@@ -165,15 +161,6 @@ class Files(Source):
                 yield
             finally:
                 self._copies = {}
-
-    def estimate_rows(self) -> int | None:
-        if any(self.slice) or not all(path.suffix == ".jsonl" for path in self.paths):
-            return None
-        lines = 0
-        for path in self.paths:
-            with self._copies.get(path, path).open("rb") as file:
-                lines += sum(block.count(b"\n") for block in iter(partial(file.read, 1 << 20), b""))
-        return lines
 
     def read(self, wanted: Wanted) -> Generator[tuple[int, int, Any], None, None]:
         self.remarks.clear()
@@ -253,9 +240,6 @@ class Records(Source):
     def digest(self) -> str:
         return digest_of_rows(self.rows)
 
-    def estimate_rows(self) -> int:
-        return len(self.rows)
-
     def read(self, wanted: Wanted) -> Generator[tuple[int, int, Any], None, None]:
         return ((0, number, row) for number, row in enumerate(self.rows, 1))
 
@@ -266,8 +250,10 @@ def digest_of_rows(rows: Iterable[Any]) -> str:
     for row in rows:
         try:
             text = json.dumps(row, default=_as_plain)
-        except (TypeError, ValueError, RecursionError):  # odd keys, or a row that the reader will refuse
-            text = _bounded_repr(row)
+        except TypeError:  # a key that JSON cannot hold
+            text = repr(row)
+        except (ValueError, RecursionError):  # it has no end, or too many digits, so no cache may stand for it
+            text = str(uuid.uuid4())
         state.update(text.encode(errors="backslashreplace") + b"\n")
     return state.hexdigest()
 
@@ -284,13 +270,6 @@ def _as_plain(value: Any) -> Any:
             sha256(value.tobytes()).hexdigest(),
         ]
     return repr(value)
-
-
-def _bounded_repr(row: Any) -> str:
-    try:
-        return repr(row)
-    except (RecursionError, ValueError):
-        return f"unprintable {id(row)}"
 
 
 class ArrowRecords(Records):
@@ -312,12 +291,8 @@ class ArrowRecords(Records):
         features = self.rows.features
         names = {column: getattr(feature, "names", None) for column, feature in features.items()}
         if self.rows.format["type"] == "custom":  # the features do not describe the rows that it makes
-            rows = arrow_rows(self.rows, {}, names, raw=False)
-        else:
-            types = {field.name: field.type for field in features.arrow_schema}
-            if "Image(" in repr(features):  # their bytes or paths, and not their pixels
-                stored = (row for table in self.rows.with_format("arrow").iter(64) for row in table.to_pylist())
-                rows = arrow_rows(stored, types, names, raw=True)
-            else:
-                rows = arrow_rows(self.rows.with_format(None), types, names, raw=False)
+            rows = arrow_rows(self.rows, {}, names)
+        else:  # as they are stored, so that an image is its bytes or its path
+            stored = (row for table in self.rows.with_format("arrow").iter(64) for row in table.to_pylist())
+            rows = arrow_rows(stored, {field.name: field.type for field in features.arrow_schema}, names)
         return ((0, number, row) for number, row in enumerate(rows, 1))
