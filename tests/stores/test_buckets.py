@@ -1,11 +1,17 @@
 """A job on a machine that is gone afterwards: its data, checkpoints and results lie in a bucket."""
 
+import hashlib
 import io
 import json
 import os
+import re
+import shutil
 import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from subprocess import PIPE, Popen
 from unittest.mock import patch
 
 import datasets
@@ -17,9 +23,22 @@ from safetensors.torch import load
 
 from lit_align import AlignmentModule, PreferenceDataModule, inspect
 from lit_align._core.errors import UserError
+from lit_align._data.files.locate import open_source
+from lit_align._lightning.run_folder import claim_version, logs_under
 from lit_align.callbacks import Export
 from tests import servers, single, tiny
-from tests.ranks import Process, Ranks, arguments, callbacks, free_port, read_metrics, run, run_arguments, write_rows
+from tests.ranks import (
+    ROOT,
+    Process,
+    Ranks,
+    arguments,
+    callbacks,
+    free_port,
+    read_metrics,
+    run,
+    run_arguments,
+    write_rows,
+)
 
 RUN = "lightning_logs/version_0"
 
@@ -246,3 +265,110 @@ def test_every_output_goes_to_its_url_once(store, job, tmp_path):
 def test_a_root_that_cannot_be_written_is_found_before_any_weights_load(job, root, message):
     with patch("lit_align._models.load.load_model", side_effect=AssertionError):
         assert message in run(root, job).error
+
+
+def test_a_report_counts_only_beside_the_weights_that_it_names(store, job):
+    folder, job = f"logs/named/{RUN}", job | {"trainer.max_steps": 1}
+    assert run("s3://logs/named", job).error is None
+    judged = json.loads(store.files.cat_file(f"{folder}/report.json"))["models"]["sha256"]
+    weights = store.files.cat_file(f"{folder}/model/model.safetensors")
+    assert judged == {"model.safetensors": hashlib.sha256(weights).hexdigest()}
+    store.files.copy("logs/llama/model.safetensors", f"{folder}/model/model.safetensors")  # another job's late upload
+    store.reset()
+    assert run("s3://logs/named", job).error is None
+    assert store.files.cat_file(f"{folder}/model/model.safetensors") == weights
+    assert [Path(name).name for name in store.written[-2:]] == ["config.json", "report.json"]
+
+
+def test_an_export_can_be_repeated_after_a_failure_and_after_a_success(store, job, llama):
+    def export(dtype):
+        return run_arguments(".", ["export", f"--model.policy={llama}", f"--dtype={dtype}", "--output=s3://logs/again"])
+
+    store.reset(breaks_at=5)
+    assert "Cannot write" in export("float32").error and store.files.ls("logs/again")
+    store.reset()
+    assert "Wrote the model" in export("float32").printed
+    assert "holds this model already" in export("float32").printed
+    assert "holds another model" in export("bfloat16").error
+    torch.testing.assert_close(weights_in(store, "logs/again"), weights_in(store, "logs/llama"))
+
+
+def test_a_run_folder_is_claimed_with_plain_writes_by_one_job(store, job):
+    root, app = logs_under("s3://logs/claims"), store.app
+
+    def without_conditions(environ, start_response):
+        assert "HTTP_IF_NONE_MATCH" not in environ
+        return app(environ, start_response)
+
+    with patch.object(store, "app", without_conditions), ThreadPoolExecutor(3) as jobs:
+        assert len(set(jobs.map(claim_version, [root] * 3))) == 3
+
+
+@pytest.mark.parametrize("status", ["200 OK", "401 Unauthorized", "404 Not Found", "429 Too Many Requests"])
+def test_a_web_source_may_be_slow_and_its_failure_is_named(tmp_path, monkeypatch, status):
+    def slow(environ, start_response):
+        start_response(status, [])
+        for row in tiny.pairs(6):
+            time.sleep(0.1 * (status == "200 OK"))
+            yield json.dumps(row).encode() + b"\n"
+
+    monkeypatch.setattr("lit_align._core.remote.SILENCE", 0.5)
+    with servers.serving(slow) as address:
+        if status == "200 OK":
+            assert len(open_source(f"{address}/log.jsonl?sig=hush", "train").paths[0].read_text().splitlines()) == 6
+            return
+        with pytest.raises(UserError, match="there is no file" if "404" in status else status) as error:
+            open_source(f"{address}/log.jsonl?sig=hush", "train")
+    assert "hush" not in str(error.value)
+
+
+def test_a_sweep_keeps_its_runs_and_its_page_in_a_bucket(store, job):
+    def in_this_process(command):
+        return run_arguments(".", command).error
+
+    settings = arguments(None, job | {"ckpt_path": None, "trainer.max_steps": 1})[1:]
+    sweep = ["sweep", "--grid={model.learning_rate: [0.1]}", "--output=s3://logs/sweep", *settings]
+    with patch("lit_align._sweep.jobs.launch", side_effect=in_this_process) as launch:
+        for _ in range(2):
+            assert "Page: s3://logs/sweep/sweep.html" in run_arguments(".", sweep).printed
+    (stored,) = json.loads(store.files.cat_file("logs/sweep/sweep.json"))["runs"]
+    assert launch.call_count == 1 and stored["folder"] == f"s3://logs/sweep/run_1/{RUN}"
+    assert store.files.exists(f"{stored['folder']}/model/config.json")
+
+
+def test_the_documented_script_runs_for_three_weeks(store, job, llama, tmp_path):
+    """The shell hands each command to this process. The second week learns nothing, and the others skip the gate."""
+    script = re.search(r"```bash\n(.*?)```", (ROOT / "docs/unattended.md").read_text(), re.DOTALL)[1]
+    script = (
+        script.replace("s3://bucket", "s3://logs")
+        .replace("/models/", f"{tmp_path}/")
+        .replace("configs/", f"{ROOT}/configs/")
+    )
+    stand_ins = """lit-align() { echo "$*"; read -r code; return "$code"; }
+        date() { command date -d "$MONDAY $2" "$3"; }\n"""
+    tiny_job = arguments(None, {"trainer.strategy": "auto", "trainer.val_check_interval": 1.0, "val_every": 1})[1:]
+    shutil.copytree(llama, tmp_path / "base")
+    (tmp_path / "current").symlink_to("base")
+
+    def on_monday(day, *more):
+        environment = os.environ | {"MONDAY": day}
+        with Popen(["bash", "-c", stand_ins + script], stdin=PIPE, stdout=PIPE, text=True, env=environment) as shell:
+            for command in map(str.split, shell.stdout):
+                done = run_arguments(".", [*command, *tiny_job, *more] if command[0] == "fit" else command)
+                assert done.error is None
+                print(done.code or 0, file=shell.stdin, flush=True)
+        return shell.returncode, os.readlink(tmp_path / "current")
+
+    for week in (1, 2, 3):
+        rows = write_rows(tmp_path / "rows.jsonl", tiny.thumbs(12, 12, seed=week))
+        store.files.put_file(rows, f"logs/logs/2027-0{week}/a.jsonl")
+    assert on_monday("2027-01-11") == (0, "2027-01")
+    (tmp_path / "current").unlink()  # as if the job had been stopped after its export
+    (tmp_path / "current").symlink_to("base")
+    assert on_monday("2027-01-11") == on_monday("2027-01-11") == (0, "2027-01")
+    assert on_monday("2027-01-18", "--report.require=better", "--model.learning_rate=1e-30") == (3, "2027-01")
+    assert on_monday("2027-01-25") == (0, "2027-03")
+    report = json.loads(store.files.cat_file(f"logs/jobs/2027-03/{RUN}/report.json"))
+    assert report["models"]["before"] == str(tmp_path / "2027-01")
+    shipped = hashlib.sha256((tmp_path / "current/model.safetensors").read_bytes()).hexdigest()
+    assert report["models"]["sha256"] == {"model.safetensors": shipped}
