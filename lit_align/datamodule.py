@@ -244,7 +244,7 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
         return self._in_order("predict")
 
     def state_dict(self) -> dict[str, Any]:
-        state = self._position.state_dict(self.trainer, self.settings.day)
+        state = self._position.saved(self.trainer, self.settings.day)
         return state and state | {"hold_out_rule": self.settings.hold_out_rule}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -262,4 +262,4 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
         self.prepare_splits("fit")
         if self.settings.group_by_prompt is None and state["group_by_prompt"] != self._shuffle().group_by_prompt:
             self.settings = replace(self.settings, group_by_prompt=state["group_by_prompt"])  # and in its order
-        self._position.load_state_dict(state, self.trainer)
+        self._position.resume(state, self.trainer)

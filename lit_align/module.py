@@ -22,12 +22,13 @@ from lit_align._core.storage import located
 from lit_align._data.batches import collate
 from lit_align._export import export
 from lit_align._generation import chat
-from lit_align._lightning import life_cycle, run
+from lit_align._lightning import run
 from lit_align._lightning.best import BestStep
+from lit_align._lightning.life_cycle import LifeCycle
 from lit_align._lightning.models import Models
 from lit_align._lightning.optimizer import Optimization, Schedule, checked_rate
 from lit_align._lightning.optimizer_choice import OptimizerName
-from lit_align._lightning.patches import mesh, old_package, shipped_callbacks
+from lit_align._lightning.patches import old_package, trainer_setup
 from lit_align._lightning.run_state import RunState
 from lit_align._lightning.saved_state import SavedState
 from lit_align._lightning.scoring import Scoring
@@ -240,16 +241,9 @@ class AlignmentModule(L.LightningModule):
         """Load the policy and the reference, and place them for the Trainer. Calling it again changes nothing."""
         trainer = self._trainer
         if trainer is not None:
-            parts = life_cycle.Parts(
-                module=self,
-                models=self._models,
-                objective=self._objective,
-                optimization=self._optimization,
-                saved_state=self._saved_state,
-                begin_run=self._begin_run,
-                start_scoring=partial(self._start_scoring, inside_step=False),
-            )
-            life_cycle.install(trainer, parts)
+            start = partial(self._start_scoring, inside_step=False)
+            parts = self._models, self._objective, self._optimization, self._saved_state
+            LifeCycle(self, *parts, begin_run=self._begin_run, start_scoring=start).install(trainer)
         placement = Placement.of(trainer)
         if placement != self._configured_for or self.policy is None:
             self._load_models(placement, run.splits(trainer))
@@ -266,7 +260,6 @@ class AlignmentModule(L.LightningModule):
         self._configured_for = None
         self._scoring = None
         self._models.begin_run()
-        self._saved_state.begin_run()
         self._objective.evaluations.forget()
 
     def _start_scoring(self, *, inside_step: bool) -> Scoring:
@@ -370,13 +363,13 @@ class AlignmentModule(L.LightningModule):
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if name == "trainer" and isinstance(value, L.Trainer):  # no hook runs on all ranks before callbacks are set up
-            shipped_callbacks.adapt(value)
-            mesh.refuse_tensor_parallelism(value)
+            trainer_setup.adapt(value)
 
     def _set_hparams(self, hp: Any) -> None:
         """A subclass's `save_hyperparameters` adds its own arguments. Ours stay plain values, as a checkpoint needs."""
-        theirs = dict(self._to_hparams_dict(hp))  # type: ignore[arg-type]
-        super()._set_hparams({name: value for name, value in theirs.items() if name != "optimizer"} | self._arguments)
+        super()._set_hparams(hp)
+        self.hparams.pop("optimizer", None)
+        self.hparams.update(self._arguments)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         with keeping_buffers(self):

@@ -19,8 +19,8 @@ from lit_align._lightning.monitor import StepMonitor
 from lit_align._lightning.optimizer import Optimization
 from lit_align._lightning.order import Slot, callbacks_of, set_callbacks
 from lit_align._lightning.patches import deepspeed
-from lit_align._lightning.patches.mesh import give_each_rank_its_own_rows
 from lit_align._lightning.patches.saving import make_safe
+from lit_align._lightning.patches.trainer_setup import give_each_rank_its_own_rows
 from lit_align._lightning.saved_state import SavedState
 from lit_align._lightning.scoring import Scoring
 from lit_align._lightning.served import ServedUnderDeepSpeed
@@ -31,9 +31,11 @@ from lit_align._objective.objective import Objective
 HELD = "lit_align_held"  # in a host's checkpoint: our part for each module that it holds, by name
 
 
-@dataclass(frozen=True)
-class Parts:
-    """What an AlignmentModule hands to its hooks."""
+@dataclass(eq=False)
+class LifeCycle(L.Callback):
+    """The hooks of one module, whether the Trainer runs it or a host holds it."""
+
+    slot = Slot.LIFE_CYCLE
 
     module: Any
     models: Models
@@ -43,74 +45,82 @@ class Parts:
     begin_run: Callable[[], None]
     start_scoring: Callable[[], Scoring]
 
-
-class _LifeCycle(L.Callback):
-    """The hooks that any module needs, whether the Trainer runs it or a host does."""
-
-    slot = Slot.LIFE_CYCLE
-
-    def __init__(self, parts: Parts) -> None:
-        self.parts = parts
-        self.module = parts.module
+    def install(self, trainer: L.Trainer) -> None:
+        """Add the module's callbacks to the Trainer, in place of those of a module that it ran before."""
+        module = self.module
+        if vars(module)["_compiler_ctx"]:
+            raise UserError("torch.compile cannot trace an AlignmentModule's whole step. Pass compile=True to it.")
+        cluster.require_all_devices(trainer)
+        if strategy := deepspeed.strategy_of(trainer):
+            deepspeed.before_engine(strategy, self.optimization.factory, self.optimization.schedule)
+        earlier = [callback for callback in callbacks_of(trainer) if isinstance(callback, LifeCycle)]
+        if any(hooks.module is module for hooks in earlier):
+            return
+        self.begin_run()  # Lightning's call of `setup` has gone by
+        self.added: list[L.Callback] = [self, EvaluationLog(module, self.objective)]
+        if strategy:
+            self.added.append(ServedUnderDeepSpeed(module))
+        if trainer.lightning_module is module:
+            self.added += [StepMonitor(self.objective, module.loss), StopOnSignal(), Uploads()]
+            make_safe(trainer, self.saved_state)
+            give_each_rank_its_own_rows(trainer)
+        gone = [hooks for hooks in earlier if hooks.module not in trainer.lightning_module.modules()]
+        kept = [each for each in callbacks_of(trainer) if not any(each in hooks.added for hooks in gone)]
+        set_callbacks(trainer, kept + self.added)
 
     def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
-        self.parts.begin_run()
-
-    def on_exception(self, trainer: L.Trainer, pl_module: L.LightningModule, exception: BaseException) -> None:
-        memory.explain(exception, self.parts.models, run.prepared_data(trainer))
-
-    def on_train_batch_end(self, trainer: L.Trainer, *_: Any, **__: Any) -> None:
-        data = run.prepared_data(trainer)
-        rows = {name: len(split) for name, split in data.splits.items()} if data else {}
-        self.parts.saved_state.note_extent(trainer.global_step, rows)
+        self.begin_run()
 
     def _start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         memory.move_buffers(self.module, trainer.strategy.root_device)
-        self.parts.start_scoring()
+        self.start_scoring()
 
-    on_train_start = on_validation_start = on_test_start = on_predict_start = _start
-
-    def on_validation_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        self.parts.models.forget_served()
-
-    on_test_end = on_predict_end = on_validation_end
-
-
-class _Held(_LifeCycle):
-    """Puts a held module's state into its host's checkpoints."""
-
-    def _name(self, host: L.LightningModule) -> str | None:
-        return next((name for name, module in host.named_modules() if module is self.module), None)
-
-    def on_save_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]) -> None:
-        if name := self._name(pl_module):
-            state = self.parts.saved_state.state_dict(self.module.loss, self.module.learning_rate, trainer.global_step)
-            checkpoint.setdefault(HELD, {})[name] = state
-
-    def on_load_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]) -> None:
-        if state := checkpoint.get(HELD, {}).get(self._name(pl_module)):
-            self.parts.saved_state.load_state_dict(state, self.module.loss, {})
-
-
-class _Trained(_LifeCycle):
-    """The checks before step 1, for the module that the Trainer runs."""
+    on_test_start = on_predict_start = _start
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        if pl_module is not self.module:
+            return self._start(trainer, pl_module)
         _require_equal_batches(trainer, trainer.num_training_batches, "training")
-        self.parts.optimization.apply_rate(trainer, self.module.learning_rate, self.parts.saved_state.take_rates())
+        resumed = self.saved_state.loaded if trainer.ckpt_path else None
+        self.optimization.begin(trainer, self.module.learning_rate, resumed)
         self._start(trainer, pl_module)
         data = run.prepared_data(trainer)
         if data and trainer.strategy.root_device.type in rehearsal.DEVICES and (rows := data.largest_pass()):
-            rehearsal.rehearse(trainer, self.parts.start_scoring(), rows)
+            rehearsal.rehearse(trainer, self.start_scoring(), rows)
 
-    def on_train_batch_start(self, trainer: L.Trainer, *_: Any, **__: Any) -> None:
-        deepspeed.end_step_with_epoch(trainer)
+    def on_train_batch_start(self, trainer: L.Trainer, pl_module: L.LightningModule, *_: Any, **__: Any) -> None:
+        if pl_module is self.module:
+            deepspeed.end_step_with_epoch(trainer)
+
+    def on_train_batch_end(self, trainer: L.Trainer, *_: Any, **__: Any) -> None:
+        self.saved_state.note_extent(trainer.global_step, run.prepared_data(trainer))
 
     def on_validation_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        if trainer.state.fn == "fit" or self.parts.models.placement.sharded:
+        if pl_module is self.module and (trainer.state.fn == "fit" or self.models.placement.sharded):
             batches = trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
             _require_equal_batches(trainer, sum(batches), "validation")
         self._start(trainer, pl_module)
+
+    def on_validation_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        self.models.forget_served()
+
+    on_test_end = on_predict_end = on_validation_end
+
+    def on_exception(self, trainer: L.Trainer, pl_module: L.LightningModule, exception: BaseException) -> None:
+        memory.explain(exception, self.models, run.prepared_data(trainer))
+
+    def _name_in(self, host: L.LightningModule) -> str | None:
+        return next((name for name, module in host.named_modules() if module is self.module), None)
+
+    def on_save_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]) -> None:
+        """Put a held module's state into its host's checkpoint. One that the Trainer runs does that itself."""
+        if name := self._name_in(pl_module):
+            state = self.saved_state.state_dict(self.module.loss, self.module.learning_rate, trainer.global_step)
+            checkpoint.setdefault(HELD, {})[name] = state
+
+    def on_load_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]) -> None:
+        if state := checkpoint.get(HELD, {}).get(self._name_in(pl_module)):
+            self.saved_state.load_state_dict(state, self.module.loss, {})
 
 
 def _require_equal_batches(trainer: L.Trainer, batches: float, what: str) -> None:
@@ -120,32 +130,3 @@ def _require_equal_batches(trainer: L.Trainer, batches: float, what: str) -> Non
             f"The ranks have {', '.join(map(str, counts))} {what} batches, and would wait for each other forever. "
             "Give each equally many, as a DistributedSampler does."
         )
-
-
-def install(trainer: L.Trainer, parts: Parts) -> None:
-    """Add a module's hooks to the Trainer, in place of those of a module that it ran before."""
-    module = parts.module
-    if vars(module)["_compiler_ctx"]:
-        raise UserError("torch.compile cannot trace an AlignmentModule's whole step. Pass compile=True to the module.")
-    cluster.require_all_devices(trainer)
-    if strategy := deepspeed.strategy_of(trainer):
-        deepspeed.before_engine(strategy, parts.optimization.factory, parts.optimization.schedule)
-    if any(isinstance(hooks, _LifeCycle) and hooks.module is module for hooks in callbacks_of(trainer)):
-        return
-    present = list(trainer.lightning_module.modules())
-    others = [
-        callback
-        for callback in callbacks_of(trainer)
-        if not isinstance(callback, StepMonitor | StopOnSignal | Uploads | ServedUnderDeepSpeed)
-        and not (isinstance(callback, _LifeCycle | EvaluationLog) and callback.module not in present)
-    ]
-    if strategy:
-        others.append(ServedUnderDeepSpeed(module))
-    parts.begin_run()  # Lightning's call of `setup` has gone by
-    if trainer.lightning_module is not module:
-        set_callbacks(trainer, [*others, _Held(parts), EvaluationLog(module, parts.objective)])
-        return
-    logs = [StepMonitor(parts.objective, parts.module.loss), EvaluationLog(module, parts.objective)]
-    set_callbacks(trainer, [*others, _Trained(parts), *logs, StopOnSignal(), Uploads()])
-    make_safe(trainer, parts.saved_state)
-    give_each_rank_its_own_rows(trainer)

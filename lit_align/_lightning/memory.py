@@ -72,8 +72,10 @@ class FreeAtTheEnd(L.Callback):
         strategy, teardown = trainer.strategy, trainer.strategy.teardown
 
         def in_place() -> None:
-            with patched(pl_module, "cpu", lambda: pl_module), patched(strategy, "_optimizers", []):
+            optimizers, strategy.optimizers = strategy.optimizers, []
+            with patched(pl_module, "cpu", lambda: pl_module):
                 teardown()
+            strategy.optimizers = optimizers
 
         vars(strategy)["teardown"] = in_place
 

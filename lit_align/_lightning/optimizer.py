@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 
+from lit_align._checkpoint.format import ModuleState
 from lit_align._core.batch import PreparedData
 from lit_align._core.errors import UserError
 from lit_align._lightning.optimizer_choice import checked_choice, keep_embeddings_precise, make_optimizer
@@ -47,7 +48,7 @@ class Optimization:
         named = {"optimizer": self.factory} if isinstance(self.factory, str) else {}
         return named | {"warmup": self.warmup, "weight_decay": self.weight_decay, "lr_floor": self.lr_floor}
 
-    def check_resumable(self, before: Mapping[str, Any]) -> None:
+    def _check_resumable(self, before: Mapping[str, Any]) -> None:
         """Refuse a change from a checkpoint's `description`, which restoring the optimizer's state would undo."""
         if before:  # the first checkpoints had no choice of these two
             before = {"warmup": WARMUP_STEPS, "lr_floor": 0.0, **before}
@@ -82,14 +83,16 @@ class Optimization:
             }
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
-    def apply_rate(self, trainer: L.Trainer, learning_rate: float, restored: list[float] | None) -> None:
+    def begin(self, trainer: L.Trainer, learning_rate: float, resumed: ModuleState | None) -> None:
         """Bring the optimizer to `learning_rate`, from a checkpoint's rates or after a learning-rate finder ran."""
+        if resumed:
+            self._check_resumable(resumed["optimization"])
         if strategy := deepspeed.strategy_of(trainer):
             self._refuse_overruled(strategy.config, trainer)
         made_with, made = self._made if self._made[1] else (learning_rate, [learning_rate])  # or DeepSpeed made it
         found = learning_rate != made_with
         wanted = [rate * learning_rate / made_with if made_with else learning_rate for rate in made] if found else made
-        before, self.rates = restored or made, wanted
+        before, self.rates = resumed["rates"] if resumed else made, wanted
         if before == wanted:
             return
         optimizer, schedulers = trainer.optimizers[0], [config.scheduler for config in trainer.lr_scheduler_configs]

@@ -7,6 +7,7 @@ from lit_align._checkpoint import reading as saved
 from lit_align._checkpoint.format import FORMAT_VERSION, NO_HOLD_OUT, ModuleState
 from lit_align._checkpoint.trust import without_trust
 from lit_align._checkpoint.upgrade import dotted, upgrade_module_state
+from lit_align._core.batch import PreparedData
 from lit_align._core.errors import UserError
 from lit_align._core.plain_values import name_of, plain_value
 from lit_align._core.secrets import without_secrets
@@ -50,15 +51,9 @@ class SavedState:
 
     def __init__(self, models: Models, objective: Objective, optimization: Optimization) -> None:
         self._models, self._objective, self._optimization = models, objective, optimization
-        self._restored: ModuleState | None = None  # our part of the checkpoint that this run loaded
-        self._trained_with: dict[str, Any] = {}  # the last loaded checkpoint's settings
-        self._optimized_with: dict[str, Any] = {}
-        self._export: dict[str, Any] | None = None
+        self.loaded: ModuleState | None = None  # our part of the last checkpoint that was loaded
+        self._trained_with: dict[str, Any] = {}  # and its settings
         self._extent: dict[str, Any] = {}  # the steps and rows behind today's weights
-
-    def begin_run(self) -> None:
-        """Forget the checkpoint that an earlier run loaded."""
-        self._restored = None
 
     def settings(self, hparams: Mapping[str, Any]) -> dict[str, Any]:
         """Return the settings that made today's weights: a checkpoint's, until a step is taken with the module's."""
@@ -67,16 +62,19 @@ class SavedState:
 
     def for_export(self) -> dict[str, Any]:
         """Return the precision and the chat template that made today's weights."""
-        if self._export and not self._objective.trained:
-            return self._export
+        if self.loaded and not self._objective.trained:
+            return self.loaded["export"]
         return record(self._models.settings, self._models.placement.precision) | {"config": self._models.config_hash}
 
     def for_card(self, hparams: Mapping[str, Any]) -> dict[str, Any]:
-        return self.settings(hparams) | (self._optimization.description or self._optimized_with) | self._extent
+        """Return all that a model card says of the run."""
+        optimized_with = self._optimization.description or (self.loaded["optimization"] if self.loaded else {})
+        return self.settings(hparams) | optimized_with | self._extent
 
-    def note_extent(self, steps: int, rows: dict[str, int], hold_out: Mapping[str, Any] | None = None) -> None:
+    def note_extent(self, steps: int, data: PreparedData | None) -> None:
         """Note how long the run has trained, on how many rows, and what it held out."""
-        self._extent = {"steps": steps, "rows": rows, "hold_out": hold_out}
+        rows = {name: len(split) for name, split in data.splits.items()} if data else {}
+        self._extent = {"steps": steps, "rows": rows, "hold_out": data.hold_out if data else None}
 
     @property
     def hold_out(self) -> Mapping[str, Any] | None:
@@ -118,10 +116,8 @@ class SavedState:
         same_loss = state["loss"] == describe_loss(loss)["class_path"]  # one loss's baseline means nothing to another
         self._objective.load_state_dict(state["baseline"] if same_loss else None)
         self._trained_with = {name: hparams[name] for name in _HOW_IT_TRAINED if name in hparams}
-        self._optimized_with = state["optimization"]
-        self._export = state["export"]
         self._extent = state["extent"]
-        self._restored = state
+        self.loaded = state
 
     def check_before_loading(self, state: ModuleState, path: Any, *, fitting: bool) -> None:
         saved.check_models(state, self._models.identity())
@@ -130,14 +126,6 @@ class SavedState:
         if fitting:
             _check_model_kwargs(state, self._models.settings)
             _check_layout(state, self._layout(), path)
-
-    def take_rates(self) -> list[float] | None:
-        """Return the rates of a restored optimizer, or refuse settings with which it cannot go on."""
-        restored, self._restored = self._restored, None
-        if restored is None:
-            return None
-        self._optimization.check_resumable(restored["optimization"])
-        return restored["rates"]
 
     def _layout(self) -> dict[str, Any]:
         return {"kind": self._models.placement.kind, "world_size": self._models.placement.world_size}

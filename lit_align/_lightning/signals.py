@@ -64,16 +64,9 @@ def _leave(trainer: L.Trainer, number: int, message: str) -> NoReturn:
     raise SystemExit(128 + number)
 
 
-class _Signalled(BaseException):
-    """The signal that the ranks agreed on, on its way out through the work's own clean-up."""
-
-
 @contextmanager
-def stoppable(trainer: L.Trainer | None, message: str) -> Iterator[Callable[[], None]]:
-    """For long work outside the training loop. All ranks call the function that it gives, wherever they could stop."""
-    if trainer is None:
-        yield lambda: None
-        return
+def stoppable(trainer: L.Trainer, message: str) -> Iterator[Callable[[], None]]:
+    """Yield a function for long work outside the training loop. All ranks call it wherever they could stop."""
     listener = _Listener()
 
     def check() -> None:
@@ -88,6 +81,10 @@ def stoppable(trainer: L.Trainer | None, message: str) -> Iterator[Callable[[], 
         _leave(trainer, stop.args[0], message)
     finally:
         listener.release()
+
+
+class _Signalled(BaseException):
+    """The signal that the ranks agreed on, on its way out through the work's own clean-up."""
 
 
 class StopOnSignal(L.Callback):

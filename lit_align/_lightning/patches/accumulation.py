@@ -6,7 +6,6 @@ from weakref import WeakKeyDictionary
 
 import lightning as L
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
-from lightning.pytorch.strategies import DeepSpeedStrategy
 
 from lit_align._core.errors import UserError
 
@@ -85,13 +84,14 @@ def apply_to_trainer(trainer: L.Trainer, count: int, steps: int, *, may_differ: 
     if isinstance(interval := trainer.val_check_interval, int | float) and interval and not _is_all(interval):
         values["val_check_interval"] = _in_steps(interval, steps, trainer) * count
     _replaced[trainer] = {name: (getattr(trainer, name), value) for name, value in values.items()}
-    _set(trainer, values)
+    vars(trainer).update(values)
 
 
 def restore(trainer: L.Trainer) -> None:
     """Undo what an earlier fit imposed, where the user has not changed it since."""
-    if replaced := _replaced.pop(trainer, None):
-        _set(trainer, {name: theirs for name, (theirs, ours) in replaced.items() if getattr(trainer, name) == ours})
+    for name, (theirs, ours) in _replaced.pop(trainer, {}).items():
+        if getattr(trainer, name) == ours:
+            setattr(trainer, name, theirs)
 
 
 def as_given(trainer: L.Trainer, name: str) -> Any:
@@ -106,12 +106,3 @@ def _is_all(batches: float) -> bool:
 def _in_steps(batches: float, steps: int, trainer: L.Trainer) -> int:
     """A share of an epoch of `steps`, or a count of the batches that the user had in mind, as whole steps."""
     return max(1, int(batches * steps) if isinstance(batches, float) else batches // trainer.accumulate_grad_batches)
-
-
-def _set(trainer: L.Trainer, values: dict[str, Any]) -> None:
-    for name, value in values.items():
-        setattr(trainer, name, value)
-    strategy: Any = trainer.strategy
-    # It reads the Trainer only once, which an earlier `validate` or `fit` has used up. It has no public way to tell.
-    if isinstance(strategy, DeepSpeedStrategy) and strategy._config_initialized and strategy.config:  # noqa: SLF001
-        strategy.config["gradient_accumulation_steps"] = trainer.accumulate_grad_batches

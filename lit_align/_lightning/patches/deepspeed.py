@@ -55,6 +55,8 @@ def _make_engine(strategy: Any) -> None:
 
     DeepSpeed stores either all frozen weights, the reference included, or none of them.
     """
+    # Lightning reads the accumulation only once, which an earlier `validate` or `fit` has used up.
+    strategy.config["gradient_accumulation_steps"] = strategy.lightning_module.trainer.accumulate_grad_batches
     type(strategy).init_deepspeed(strategy)
     engine = strategy.deepspeed_engine
     engine._get_zero_frozen_param_attributes = partial(_of_frozen_shards, engine)  # noqa: SLF001

@@ -1,10 +1,11 @@
-"""What Lightning's own callbacks need of a module that loads late and holds a reference."""
+"""Adapts Lightning's own callbacks and its ModelParallelStrategy to the module, or refuses them."""
 
 from typing import Any
 
 import lightning as L
 from lightning.pytorch.callbacks import BaseFinetuning, ModelPruning, StochasticWeightAveraging
-from lightning.pytorch.trainer.call import _call_configure_model
+from lightning.pytorch.strategies import ModelParallelStrategy
+from torch.distributed.device_mesh import init_device_mesh
 
 from lit_align._core.errors import UserError
 from lit_align._lightning.order import Slot, callbacks_of, set_callbacks
@@ -16,7 +17,7 @@ class _ForFinetuning(L.Callback):
     slot = Slot.EARLY_LOAD
 
     def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
-        _call_configure_model(trainer)
+        pl_module.configure_model()
 
     def on_train_batch_start(self, trainer: L.Trainer, *_: Any, **__: Any) -> None:
         for config in trainer.lr_scheduler_configs:
@@ -29,7 +30,12 @@ class _ForFinetuning(L.Callback):
 
 
 def adapt(trainer: L.Trainer) -> None:
-    """Prepare the Trainer for its callbacks, or refuse one that would give a wrong result."""
+    """Prepare the Trainer for its callbacks, or refuse what would give a wrong result."""
+    strategy = trainer.strategy
+    # Once the strategy has its mesh, a size that the user gave cannot be told from Lightning's default.
+    unused = isinstance(strategy, ModelParallelStrategy) and vars(strategy)["_device_mesh"] is None
+    if unused and vars(strategy)["_tensor_parallel_size"] not in ("auto", 1):
+        raise UserError("Tensor parallelism is not supported. Leave tensor_parallel_size out: FSDP2 uses all devices.")
     callbacks = callbacks_of(trainer)
     for callback in callbacks:
         name = type(callback).__name__
@@ -39,3 +45,12 @@ def adapt(trainer: L.Trainer) -> None:
             raise UserError(f"{name} ends on weights that no validation or checkpoint saw. Use WeightAveraging.")
     if any(isinstance(each, BaseFinetuning) for each in callbacks) and _ForFinetuning not in map(type, callbacks):
         set_callbacks(trainer, [*callbacks, _ForFinetuning()])
+
+
+def give_each_rank_its_own_rows(trainer: L.Trainer) -> None:
+    """Make ModelParallelStrategy FSDP2 over all devices. By default it feeds a machine's devices the same rows."""
+    strategy = trainer.strategy
+    if isinstance(strategy, ModelParallelStrategy) and strategy.device_mesh["tensor_parallel"].size() > 1:
+        names = ("data_parallel", "tensor_parallel")
+        mesh = init_device_mesh(strategy.root_device.type, (trainer.world_size, 1), mesh_dim_names=names)
+        strategy._device_mesh = mesh  # noqa: SLF001  Lightning has no setter
