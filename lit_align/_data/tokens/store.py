@@ -1,7 +1,6 @@
 """The token cache: for each source, a memory-mapped Arrow file and a JSON file that vouches for it."""
 
 import json
-import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ import pyarrow as pa
 from lit_align._core import disk
 from lit_align._core.cache import mark_used
 from lit_align._core.disk import cache_folder, prepare_to_write
+from lit_align._core.identity import hash_of, hash_of_files
 from lit_align._data.tokens.table import SCHEMA, TokenTable
 
 VERSION = 11  # raise it with any change to the schema, or to what a row is read or tokenized as
@@ -36,12 +36,8 @@ def load_or_build(
     return loaded
 
 
-def _checksum(path: Path, counts: dict[str, Any]) -> int:
-    checksum = zlib.crc32(json.dumps(counts).encode())
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            checksum = zlib.crc32(block, checksum)
-    return checksum
+def _checksum(path: Path, counts: dict[str, Any]) -> str:
+    return hash_of([json.dumps(counts), hash_of_files([path])])
 
 
 def _load(path: Path, holds: Callable[[dict[str, Any]], bool]) -> Loaded | None:
