@@ -18,7 +18,6 @@ from lit_align._checkpoint.trust import overrides_of_trust
 from lit_align._core.batch import Batch, BatchSpec, Rows
 from lit_align._core.errors import UserError
 from lit_align._core.secrets import without_secrets
-from lit_align._core.storage import located
 from lit_align._data.batches import collate
 from lit_align._export import export
 from lit_align._generation import chat
@@ -296,11 +295,11 @@ class AlignmentModule(L.LightningModule):
             self.configure_model()
         if self._best and self._best.stands_for(self.policy):
             if self._models.placement.rank == 0:
-                self._best.export(self._models.settings, located(folder), dtype, merge=merge)
+                self._best.export(self._models.settings, folder, dtype, merge=merge)
             return
         state = self._saved_state
         origin = export.Origin(self._models.settings, state.for_card(self._present_settings()), state.for_export())
-        export.save(located(folder), self.policy, self._models.placement, origin, dtype=dtype, merge=merge)
+        export.save(folder, self.policy, self._models.placement, origin, dtype=dtype, merge=merge)
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]

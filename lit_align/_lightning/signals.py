@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 import lightning as L
 import torch
 
+from lit_align._core.errors import visible
 from lit_align._core.ranks import sum_ranks
-from lit_align._core.remote import shown
 from lit_align._lightning.order import Slot
 from lit_align._lightning.patches.fit_loop import closes_step
 from lit_align._lightning.patches.saving import finish_saving, save_latest
@@ -123,6 +123,6 @@ class StopOnSignal(L.Callback):
         _leave(
             trainer,
             number,
-            f"after step {trainer.global_step}. The checkpoint is saved as {shown(path)}\n"
+            f"after step {trainer.global_step}. The checkpoint is saved as {visible(path)}\n"
             "Resume by giving it as ckpt_path, or with `--ckpt_path last`.",
         )
