@@ -17,7 +17,6 @@ PRIVATE = {
     "lightning.pytorch.callbacks.EarlyStopping": "_should_skip_check",
     "lightning.pytorch.strategies.DeepSpeedStrategy": "_config_initialized _format_config _optimizers init_deepspeed",
     "lightning.pytorch.strategies.ModelParallelStrategy": "_device_mesh _tensor_parallel_size",
-    "lightning.fabric.utilities.cloud_io": "_load",
     "lightning.pytorch.trainer.call": "_call_configure_model",
     "pytorch_lightning.utilities.compile": "_check_mixed_imports",
     "jsonargparse._typehints": "resolve_class_path_by_name",

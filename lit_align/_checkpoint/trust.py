@@ -4,11 +4,12 @@ import os
 import pickle
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import fsspec
 import torch
 
 from lit_align._checkpoint.format import KEY
@@ -36,15 +37,13 @@ def without_trust(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def overrides_of_trust(source: Any, overrides: dict[str, Any], weights_only: bool | None) -> dict[str, Any]:
     """Return overrides for `load_from_checkpoint` that pin the run's commit, and trust only what the caller does."""
-    from lightning.fabric.utilities.cloud_io import _load
-
     given = overrides.get("model_kwargs", {_TRUST: False}) or {}
     if given.keys() != {_TRUST}:  # the caller's replace the checkpoint's
         return overrides
-    position = source.tell() if hasattr(source, "seek") else None
-    checkpoint = _load(source, map_location="meta", weights_only=weights_only)
-    if position is not None:
-        source.seek(position)
+    with nullcontext(source) if hasattr(source, "seek") else fsspec.open(os.fspath(source)) as file:
+        position = file.tell()
+        checkpoint = torch.load(file, map_location="meta", weights_only=weights_only)
+        file.seek(position)
     hparams = without_trust(checkpoint.get("hyper_parameters", {}))
     stored = dict(hparams.get("model_kwargs") or {})
     started_from = f"{overrides.get('policy', hparams.get('policy'))}@{stored.get('revision') or 'main'}"

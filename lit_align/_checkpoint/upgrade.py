@@ -1,14 +1,13 @@
 """The only code that knows what earlier releases stored. Every other reader sees today's format."""
 
 import copy
-import json
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import torch
 import yaml
 
-from lit_align._checkpoint.format import FORMAT_VERSION, KEY, NO_HOLD_OUT, DataOrigin, HoldOutRecord, ModuleState
+from lit_align._checkpoint.format import FORMAT_VERSION, KEY, DataOrigin, ModuleState
 from lit_align._core.errors import UserError
 
 _HEADER = "# lit_align format: "
@@ -99,22 +98,6 @@ def upgrade_data_state(state: dict[str, Any]) -> dict[str, Any]:
     unknown = DataOrigin(reader=0, settings={}, inputs=None, read_at=None)
     state = {"group_by_conversation": False, "mix": None, "day": None, "loop": None, "origin": unknown} | state
     return {"hold_out_rule": "copies" if state["origin"]["reader"] else "conversations"} | state
-
-
-def hold_out_beside(export: Path) -> HoldOutRecord:
-    """Return the record that an earlier release's export lacks, from the config and the report in its run's folder."""
-    config_file, report_file = (export.resolve().parent / name for name in ("config.yaml", "report.json"))
-    if export.name != "model" or not (config_file.is_file() and report_file.is_file()):
-        return NO_HOLD_OUT
-    data, report = upgrade_config(config_file).get("data", {}), json.loads(report_file.read_bytes())
-    settings = {name: data.get(name) for name in ("val_fraction", "hold_out_by", "hold_out_latest", "max_length")}
-    return HoldOutRecord(
-        settings=settings | {"hold_out_rule": "copies" if "hold_out_by" in data else "conversations"},
-        paired="desirable" not in report["data"]["train"],
-        supervised=report.get("supervised", False),
-        prompts={name: split["prompts"] for name, split in report["data"].items() if name != "test"},
-        digest=None,
-    )
 
 
 def held_out_share(origin: DataOrigin) -> float | None:

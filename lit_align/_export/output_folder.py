@@ -11,8 +11,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from lit_align._checkpoint.exports import files_by_card, hold_out_beside, quantize_in_card
 from lit_align._checkpoint.format import HoldOutRecord
-from lit_align._checkpoint.upgrade import hold_out_beside
 from lit_align._core import disk
 from lit_align._core.errors import UserError
 from lit_align._export.config_files import ModelSource
@@ -25,13 +25,6 @@ _VERDICT = "Against the model that it started from, lit_align's verdict is "
 _MODEL_FILE = re.compile(
     r"(adapter_)?config\.json|(model|pytorch_model|adapter_model)(-\d{5}-of-\d{5})?\.(safetensors|bin)(\.index\.json)?"
 )
-# An export of format 1 has no manifest, and is known by its card.
-_FORMAT_1_MARK = "made with lit_align and these settings:"
-_FORMAT_1_CARD = re.compile(
-    rf"---\n(library_name: \w+\n|base_model: .*\n|tags:\n|- .*\n)+---\n\n# Aligned with \w+\n\n.*{_FORMAT_1_MARK}\n\n"
-    r"```yaml\n((?!```).*\n)*```\n"
-)
-_FORMAT_1_FILES = ("generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 
 
 def check(folder: Path) -> None:
@@ -112,10 +105,8 @@ def how_judged(source: ModelSource) -> dict[str, Any]:
         content = json.loads(manifest.read_bytes())
         if "judged" in content:
             return content["judged"]
-    if source.find("adapter_config.json") and (path := source.find(CARD)):  # earlier exports say it in their card
-        card = path.read_text(encoding="utf-8", errors="replace")
-        if found := re.search(r"^quantize: (4bit|8bit)$", card.partition(_FORMAT_1_MARK)[2], re.MULTILINE):
-            judged["quantize"] = found[1]
+    if source.find("adapter_config.json") and (path := source.find(CARD)):
+        judged["quantize"] = quantize_in_card(path.read_text(encoding="utf-8", errors="replace"))
     return judged
 
 
@@ -168,10 +159,7 @@ def _ours(folder: Path) -> set[str]:
         ours = names & set(manifest["files"])
         return ours - {CARD} if CARD in ours and _hash(folder / CARD) != manifest["card"] else ours
     card = (folder / CARD).read_text(encoding="utf-8", errors="replace") if CARD in names else ""
-    if _FORMAT_1_MARK not in card:
-        return set()
-    ours = {name for name in names if name in _FORMAT_1_FILES or _MODEL_FILE.fullmatch(name)}
-    return ours | {CARD} if _FORMAT_1_CARD.fullmatch(card) else ours
+    return names & files_by_card(card, set(filter(_MODEL_FILE.fullmatch, names)))
 
 
 def _write_manifest(folder: Path, names: set[str], facts: dict[str, Any]) -> None:

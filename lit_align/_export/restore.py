@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from lit_align._checkpoint.weights import load_weights, matched
 from lit_align._core.errors import UserError
 from lit_align._export.weight_files import Readers, readers_of
 from lit_align._models import adapters, load, lora, sharding
@@ -24,14 +25,14 @@ def restore(settings: ModelSettings, trained: Readers | None, dtype: torch.dtype
     model: Any = build_policy(settings, Placement(), holds_reference=False)
     if not settings.adapted:
         readers = readers_of(model)
-        newer = {readers[name]: read for name, read in sharding.matched(model, trained).items()} if trained else {}
+        newer = {readers[name]: read for name, read in matched(model, trained).items()} if trained else {}
         return model, {name: newer.get(read, read) for name, read in readers.items()}
     # What the adapter replaces may be more precise than the files of its model.
     tensors = sharding.tensors(model)
     if trained:
         trained = {name: read for name, read in trained.items() if lora.START not in name}
         # A checkpoint holds a frozen weight only if the run has changed it.
-        stored = sharding.matched(model, trained).keys()
+        stored = matched(model, trained).keys()
         lora.carried(model).update(name for name in stored if not tensors[name].requires_grad)
     for name in lora.exported_names(model):
         if tensors[name].is_floating_point():
@@ -40,7 +41,7 @@ def restore(settings: ModelSettings, trained: Readers | None, dtype: torch.dtype
         _, weights = load.read_adapter(model.get_base_model(), settings.policy, settings.model_kwargs)
         adapters.fill(model, weights, settings.policy)
     if trained:
-        sharding.load_weights(model, trained)
+        load_weights(model, trained)
     return model, readers_of(model)
 
 

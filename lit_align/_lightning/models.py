@@ -13,6 +13,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 
 from lit_align._checkpoint import reading
+from lit_align._checkpoint.weights import accept_stored_names, load_weights, matched
 from lit_align._core.batch import PreparedData, Rows, Side
 from lit_align._core.errors import UserError
 from lit_align._core.plain_values import plain_value
@@ -129,13 +130,14 @@ class Models:
 
     def _load_policy(self) -> nn.Module:
         policy = build_policy(self.settings, self.placement, holds_reference=self.reference.inside_policy, trains=True)
+        policy.register_load_state_dict_pre_hook(accept_stored_names)
         self._loaded_as = self.placement
         self._untouched = True
         if self._checkpoint:
             self.note_loaded_weights()
             reading.check_models(reading.our_part(reading.read_metadata(*self._checkpoint)), self.identity())
-            readers = sharding.matched(policy, reading.read_policy(*self._checkpoint))
-            sharding.load_weights(policy, readers)
+            readers = matched(policy, reading.read_policy(*self._checkpoint))
+            load_weights(policy, readers)
             for name, weight in trained_weights(policy).items():
                 if weight.dtype in HALF and name in readers:
                     sharding.copy_into(weight, rounded(name, readers[name](), weight.dtype))

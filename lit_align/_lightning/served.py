@@ -73,5 +73,14 @@ class ServedUnderDeepSpeed(L.Callback):
 
         for name, weight in trained_weights(self._module.policy).items():
             if weight.dtype in HALF and (exact := safe_get_full_fp32_param(weight)) is not None:
-                with sharding.gathered(weight, modifier_rank=0):
-                    weight.data.copy_(convert(name, exact, weight.dtype))
+                _write(weight, convert(name, exact, weight.dtype))
+
+
+def _write(weight: Any, value: Tensor) -> None:
+    """Give a weight a value that all ranks have. ZeRO-3 holds a shard of it, and may hold it whole as well."""
+    if weight.numel():
+        weight.data.copy_(value)
+    if hasattr(weight, "ds_tensor"):
+        shard = weight.ds_tensor.data
+        piece = value.flatten()[torch.distributed.get_rank() * len(shard) :][: len(shard)]
+        shard[: len(piece)] = piece

@@ -56,8 +56,6 @@ def build_policy(
             lora.keep_start(model)
     if settings.adapted and (grown or _resized_object(settings)):
         lora.carry_ends(load.uncompiled(model))
-    if towers.names(model):
-        model.register_load_state_dict_pre_hook(towers.accept_stored_names)
     if placement.weight_dtype(frozen_base=False) != torch.float32:
         precision.cast(model, placement.compute_dtype)  # peft makes adapters in fp32, and sharding takes one dtype only
     if trains and settings.adapted:

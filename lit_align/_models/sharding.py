@@ -1,16 +1,14 @@
 """Models spread over ranks by ZeRO-3 or FSDP2: loading one without a full copy per rank, and reading one whole."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lit_align._core.errors import UserError
 from lit_align._core.ranks import from_first_rank
-from lit_align._models import towers
 
 
 @contextmanager
@@ -145,24 +143,6 @@ def release(model: nn.Module) -> None:
                 parameter.ds_tensor.data = parameter.new_empty(0)  # type: ignore[attr-defined]
         elif not hasattr(parameter, "full_tensor"):
             parameter.data = parameter.new_empty(0)
-
-
-def matched(model: nn.Module, readers: Mapping[str, Callable[[], Tensor]]) -> dict[str, Callable[[], Tensor]]:
-    """A checkpoint's weights, by the model's names. They must cover all that trains."""
-    targets = tensors(model)
-    found = {name: readers[stored] for name, stored in towers.current_names(model, list(readers)).items()}
-    covered = {id(targets[name]) for name in found.keys() & targets.keys()}
-    missing = [name for name, p in model.named_parameters() if p.requires_grad and id(p) not in covered]
-    if strays := missing + sorted(found.keys() - targets.keys()):
-        raise UserError(f"The checkpoint does not fit this model and its LoRA settings: see {strays[0]}.")
-    return found
-
-
-def load_weights(model: nn.Module, readers: Mapping[str, Callable[[], Tensor]]) -> None:
-    """Copy a checkpoint's weights into a plain or ZeRO-3 model, one at a time."""
-    targets = tensors(model)
-    for name, read in matched(model, readers).items():
-        copy_into(targets[name], read())
 
 
 @torch.no_grad()

@@ -56,31 +56,3 @@ class TextOnlyNames:
         rest = name.removeprefix(parent)
         moved = name.startswith(parent) and isinstance(getattr(self._part, rest.partition(".")[0], None), nn.Module)
         return f"{self._path}.{rest}" if moved else name
-
-
-def current_names(model: nn.Module, stored: list[str]) -> dict[str, str]:
-    """A checkpoint's names by those that the model has for them.
-
-    Earlier releases also put LoRA on towers. No gradient reached it, so it adds nothing and is left out.
-    """
-    towers = names(model)
-    if not towers:
-        return {name: name for name in stored}
-    known, translate = model.state_dict(keep_vars=True), TextOnlyNames(model)
-    kept = [name for name in stored if name in known or not inside(name, towers)]
-    return {name if name in known else translate(name): name for name in kept}
-
-
-def accept_stored_names(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """`current_names`, as a hook before `load_state_dict`."""
-    stored = {name.removeprefix(prefix): state.pop(name) for name in list(state) if name.startswith(prefix)}
-    state |= {prefix + name: stored[old] for name, old in current_names(model, list(stored)).items()}
-
-
-def drop_from_optimizers(states: list[dict[str, Any]], module: nn.Module) -> None:
-    """Earlier releases gave towers to the optimizer. They are the parameters for which it never got any state."""
-    trainable = sum(parameter.requires_grad for parameter in module.parameters())
-    for state in states:
-        group, *others = state["param_groups"]
-        if not others and len(group["params"]) > trainable:
-            group["params"] = sorted(state["state"]) or group["params"][:trainable]

@@ -9,11 +9,14 @@ from typing import Any
 from lightning.pytorch.utilities import rank_zero_warn
 from torch.utils.data import DataLoader, Dataset
 
+from lit_align._checkpoint.format import DataOrigin
+from lit_align._checkpoint.origin import users_change
 from lit_align._checkpoint.upgrade import upgrade_data_state
 from lit_align._core.batch import Batch, MicroStep, Rows
 from lit_align._core.errors import UserError
-from lit_align._data.batches.origin import origin_of, users_change
 from lit_align._data.batches.sampler import StepSampler
+from lit_align._data.settings import declared
+from lit_align._data.tokens import store
 
 
 def make_batch(split: Rows, indices: Sequence[int]) -> Batch:
@@ -101,7 +104,7 @@ class TrainLoader(DataLoader):
         rows = done // layout.accumulation * layout.step_rows
         place = {"epoch": epoch, "rows": rows, "window": layout.step_rows}
         split = self.sampler.split
-        return {"fingerprint": split.fingerprint, "origin": origin_of(split, self.settings), **self._order(), **place}
+        return {"fingerprint": split.fingerprint, "origin": self._origin(), **self._order(), **place}
 
     def load_state_dict(self, state: dict[str, Any], checkpoint: Any = "CHECKPOINT") -> None:
         state = upgrade_data_state(state)
@@ -127,6 +130,15 @@ class TrainLoader(DataLoader):
         self._reached = (epoch, done)
         self.sampler.resume(epoch, done)
 
+    def _origin(self) -> DataOrigin:
+        """Return what the rows were made from."""
+        split = self.sampler.split
+        inputs = [part.inputs for part in split.sets.values()] or [split.inputs]
+        names = [f"data.{setting.name}" for setting in declared("checkpoint")]  # which those hashes leave out
+        deciding = {name: self.settings[name] for name in names if name in self.settings}
+        deciding["data.val"] = self.settings.get("data.val") is not None  # without it, training rows are held out
+        return DataOrigin(reader=store.VERSION, settings=deciding, inputs=inputs, read_at=None)
+
     def _check_rows(self, state: dict[str, Any], checkpoint: Any) -> bool:
         """Refuse rows or an order that the user changed. Return whether a correction of ours changed them."""
         split = self.sampler.split
@@ -134,7 +146,7 @@ class TrainLoader(DataLoader):
         reordered = {name: value for name, value in self._order().items() if state[name] != value}
         if same_rows and not reordered:
             return False
-        change = users_change(state["origin"], split, self.settings)
+        change = users_change(state["origin"], self._origin(), split.files, self.settings)
         if change and not same_rows:
             raise UserError(
                 f"Cannot resume: the training data has changed since the checkpoint: {change}. Restore it, or "

@@ -14,19 +14,19 @@ from lightning.pytorch.plugins.io import AsyncCheckpointIO
 from lightning.pytorch.utilities import rank_zero_warn
 
 from lit_align._checkpoint.reading import kind, our_part, read_metadata
+from lit_align._checkpoint.shards import rearranged
 from lit_align._checkpoint.trust import known_classes_only
 from lit_align._checkpoint.upgrade import upgrade
+from lit_align._checkpoint.weights import drop_towers_from_optimizers
 from lit_align._core import disk, remote
 from lit_align._core.errors import UserError, shown
 from lit_align._core.patching import patched
 from lit_align._lightning import cluster
 from lit_align._lightning.order import Slot
 from lit_align._lightning.patches.fit_loop import closes_step
-from lit_align._lightning.patches.stored_shards import rearranged
 from lit_align._lightning.run_folder import run_folder
 from lit_align._lightning.saved_state import SavedState
 from lit_align._lightning.uploads import own_value, uploads_of
-from lit_align._models import towers
 from lit_align._models.placement import Placement
 
 _LATEST = re.compile(r"latest-step=(\d+)\.ckpt")  # not a copy that someone has put beside it
@@ -133,9 +133,7 @@ def _load_checked(
         checkpoint = load(local, weights_only=weights_only)
     upgrade(checkpoint, local)
     our_part(checkpoint)["export"] = ours["export"]  # only `read_metadata` sees which device saved the weights
-    module = trainer.lightning_module
-    if not our_part(checkpoint)["towers_frozen"] and towers.names(module.policy):
-        towers.drop_from_optimizers(checkpoint.get("optimizer_states", []), module)
+    drop_towers_from_optimizers(checkpoint, trainer.lightning_module)
     return checkpoint
 
 

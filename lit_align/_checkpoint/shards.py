@@ -17,8 +17,8 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 
 from lit_align._checkpoint.reading import kind
+from lit_align._checkpoint.weights import current_names
 from lit_align._core.patching import patched
-from lit_align._lightning.patches.deepspeed import strategy_of
 from lit_align._models import towers
 
 _POLICY = "policy."
@@ -32,8 +32,7 @@ def rearranged(trainer: L.Trainer, path: Path, metadata: dict[str, Any]) -> Abst
     policy = trainer.lightning_module.get_submodule("policy")
     if kind(path) == "fsdp":
         return patched(dcp, "load", partial(_load_by_stored_names, dcp.load, policy))
-    strategy = strategy_of(trainer)
-    engine = strategy and strategy.deepspeed_engine
+    engine: Any = getattr(trainer.strategy, "deepspeed_engine", None)
     if not (engine and engine.zero_optimization() and metadata.get("param_shapes")):
         return nullcontext()
     stored, current = _lengths(metadata["param_shapes"]), _lengths(engine._get_zero_param_shapes())  # noqa: SLF001
@@ -55,7 +54,7 @@ def _lengths(shapes: list[dict[str, torch.Size]]) -> Groups:
 def _stored_names(policy: nn.Module, stored: list[str]) -> dict[str, str]:
     """Return a checkpoint's names by those that the module has for them."""
     of_policy = [name.removeprefix(_POLICY) for name in stored if name.startswith(_POLICY)]
-    names = {_POLICY + now: _POLICY + before for now, before in towers.current_names(policy, of_policy).items()}
+    names = {_POLICY + now: _POLICY + before for now, before in current_names(policy, of_policy).items()}
     return names | {name: name for name in stored if not name.startswith(_POLICY)}
 
 
