@@ -8,7 +8,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lit_align._core.batch import BatchSpec
 from lit_align._core.errors import UserError
 from lit_align._data.batches import mixture
-from lit_align._data.batches.sampler import Balance, Shuffle, StepLayout, StepSampler
+from lit_align._data.batches.sampler import Balance, Shuffle, StepLayout
 from lit_align._data.settings import DataSettings
 from lit_align._data.tokens.split import Split
 
@@ -64,15 +64,6 @@ def warn_of_sizes(layout: StepLayout, shuffle: Shuffle, settings: DataSettings) 
         )
     if rows % 2 and shuffle.balance != "none":
         rank_zero_warn(f"A step of {rows} rows cannot be half desirable, so each is off by one. Give an even number.")
-
-
-def exceeds_default_budget(split: Split, layout: StepLayout, shuffle: Shuffle, epochs: int) -> bool:
-    """Return whether some step needs more than one pass of `MAX_TOKENS` on each rank."""
-    if split.tokens.max() * layout.batch_size <= MAX_TOKENS:
-        return False
-    sampler = StepSampler(split, layout._replace(global_batch_size=layout.step_rows, max_tokens=MAX_TOKENS), shuffle)
-    sampler.work_out_accumulation(epochs)
-    return sampler.layout.accumulation > 1
 
 
 def _weights_correct(weights: tuple[float, float], desirable_share: float) -> bool:

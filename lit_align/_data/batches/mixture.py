@@ -9,10 +9,10 @@ from functools import lru_cache
 import numpy as np
 
 from lit_align._core.errors import UserError
-from lit_align._data.batches.passes import Labelled
+from lit_align._data.tokens.split import Split
 
 
-def places(split: Labelled, length: int, *, balanced: bool) -> tuple[np.ndarray, np.ndarray]:
+def places(split: Split, length: int, *, balanced: bool) -> tuple[np.ndarray, np.ndarray]:
     """The set and the label of each place in an epoch. Unless it is balanced, the labels mean nothing."""
     assert split.shares is not None
     leans = [0] * len(split.shares)  # 1 or -1 for a set that has only one label
@@ -29,7 +29,7 @@ def places(split: Labelled, length: int, *, balanced: bool) -> tuple[np.ndarray,
     return _pattern(tuple(round(share * 1e9) for share in split.shares), tuple(leans), length)
 
 
-def require_all_drawn(split: Labelled, length: int, *, balanced: bool) -> None:
+def require_all_drawn(split: Split, length: int, *, balanced: bool) -> None:
     """Refuse a mixture whose pattern gives no place to a set, or to one label of a set."""
     parts, labels = places(split, length, balanced=balanced)
     for part, name in enumerate(split.part_names):

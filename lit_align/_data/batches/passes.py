@@ -1,47 +1,20 @@
 """Sharing rows out among forward passes, by their tokens. Every rank works out the same answer."""
 
 from bisect import bisect_left
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from heapq import heappop, heappush, heapreplace
 from itertools import pairwise
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
-from lit_align._core.batch import Row, Rows
 from lit_align._data.batches.conversations import tokens_of
+from lit_align._data.tokens.split import Split
+
+_USUAL_GROUP = 16  # rows, which are tried as a whole first
 
 
-class Labelled(Rows, Protocol):
-    """A split, with the columns that batching needs: each row's label, tokens, prompt and set."""
-
-    shares: list[float] | None  # of the sets in a mixture
-
-    @property
-    def part(self) -> np.ndarray: ...
-
-    @property
-    def part_names(self) -> list[str]: ...
-
-    @property
-    def desirable(self) -> np.ndarray: ...
-
-    @property
-    def tokens(self) -> np.ndarray: ...
-
-    @property
-    def partner_tokens(self) -> np.ndarray: ...
-
-    @property
-    def group(self) -> np.ndarray: ...
-
-    @property
-    def conversation(self) -> np.ndarray: ...
-
-    def same_rows(self, fingerprint: str) -> bool: ...
-
-
-def even_out(rows: np.ndarray, sizes: Sequence[int], split: Labelled, *, keep_labels: bool) -> list[list[int]]:
+def even_out(rows: np.ndarray, sizes: Sequence[int], split: Split, *, keep_labels: bool) -> list[list[int]]:
     """Share out a micro-step's rows, longest first to the rank with the least work, so that ranks finish together.
 
     Each rank gets as many rows of each label as its slice of `rows` holds. `sizes` are the slices' lengths.
@@ -79,14 +52,15 @@ class _Bundles(NamedTuple):
 class Packer:
     """Fills passes of at most `budget` tokens. A longer row goes alone.
 
-    With `together`, a prompt's rows share a pass where they fit, and the prompt and each distinct reply count once.
-    With `by_conversation` too, so do a conversation's.
+    Rows with one number in `groups`, as of a prompt or a conversation, share a pass where they fit. What they have in
+    common then counts once.
     """
 
-    def __init__(self, split: Labelled, budget: int, *, together: bool, by_conversation: bool = False) -> None:
-        self.split, self.budget, self.together = split, budget, together
-        self.by_conversation = by_conversation
-        self._pieces: dict[int, dict[Hashable, int]] = {}
+    def __init__(self, split: Split, budget: int, groups: np.ndarray | None) -> None:
+        self.split = split
+        self.budget = budget
+        self._groups = groups
+        self._sizes: dict[tuple[int, ...], int] = {}  # of the bundles so far, since each epoch has many of them again
 
     def tokens(self, rows: np.ndarray) -> int:
         return int(self._bundles(rows).tokens.sum())
@@ -112,7 +86,7 @@ class Packer:
         bundles = self._bundles(rows)
         targets = self._fill(bundles, count, strict=False)
         assert targets is not None
-        if balanced and not self.together:
+        if balanced and self._groups is None:
             self._balance(targets, bundles, np.where(self.split.desirable[rows], 1, -1), count)
         passes = _by_pass(rows, targets[bundles.of_row], count)
         return [passes[at] for at in np.argsort(-np.bincount(targets, bundles.tokens, count), kind="stable").tolist()]
@@ -172,56 +146,41 @@ class Packer:
             targets[table[high, first]], targets[table[low, second]] = high, low
 
     def _bundles(self, rows: np.ndarray) -> _Bundles:
+        """Return each group's rows as one bundle, or as the fewest runs of them that keep to the budget."""
         partners = self.split.partner_tokens[rows].astype(np.int64)
-        if not self.together:
+        if self._groups is None:
             return _Bundles(np.arange(len(rows)), self.split.tokens[rows].astype(np.int64), partners)
-        if self.by_conversation:
-            return self._conversation_bundles(rows, partners)
-        of_row: list[int] = []
-        pieces: list[dict[Hashable, int]] = []  # by bundle
-        seconds: list[int] = []
-        latest: dict[int, int] = {}  # by prompt, its last bundle
-        for row, prompt, second in zip(rows.tolist(), self.split.group[rows].tolist(), partners.tolist(), strict=True):
-            at, own = latest.get(prompt), self._pieces_of(row)
-            if at is None or max(sum((pieces[at] | own).values()), seconds[at] + second) > self.budget:
-                at = latest[prompt] = len(pieces)
-                pieces.append({})
-                seconds.append(0)
-            pieces[at] |= own
-            seconds[at] += second
-            of_row.append(at)
-        return _Bundles(np.array(of_row), np.array([sum(held.values()) for held in pieces]), np.array(seconds))
-
-    def _conversation_bundles(self, rows: np.ndarray, partners: np.ndarray) -> _Bundles:
-        """Return each conversation's rows as one bundle, or as the fewest runs of turns that keep to the budget."""
-        of_row = np.zeros(len(rows), np.int64)
-        sizes: list[int] = []
-        seconds: list[int] = []
         members: dict[int, list[int]] = {}
         for at in np.argsort(rows, kind="stable").tolist():
-            members.setdefault(self.split.conversation[rows[at]], []).append(at)
+            members.setdefault(self._groups[rows[at]], []).append(at)
+        of_row = np.zeros(len(rows), np.int64)
+        sizes: list[int] = []
         for places in members.values():
             while places:
-                held = [self.split[rows[at]] for at in places]
-                count = self._most_that_fit(held, partners[places])
+                count = self._most_that_fit(rows[places])
                 of_row[places[:count]] = len(sizes)
-                sizes.append(tokens_of(held[:count]))
-                seconds.append(partners[places[:count]].sum())
+                sizes.append(self._size(rows[places[:count]]))
                 places = places[count:]
-        return _Bundles(of_row, np.array(sizes), np.array(seconds))
+        return _Bundles(of_row, np.array(sizes), np.bincount(of_row, partners).astype(np.int64))
 
-    def _most_that_fit(self, rows: list[Row], partners: np.ndarray) -> int:
+    def _most_that_fit(self, rows: np.ndarray) -> int:
+        """Return how many of the first rows fit into a pass, and at least 1. The cost follows that number."""
+
         def is_too_many(count: int) -> bool:
-            return max(tokens_of(rows[:count]), partners[:count].sum()) > self.budget
+            return max(self._size(rows[:count]), self.split.partner_tokens[rows[:count]].sum()) > self.budget
 
-        if not is_too_many(len(rows)):
-            return len(rows)
-        return max(1, bisect_left(range(1, len(rows) + 1), True, key=is_too_many))
+        bound = _USUAL_GROUP
+        while not is_too_many(bound):
+            if bound >= len(rows):
+                return len(rows)
+            bound *= 2
+        return max(1, bisect_left(range(1, min(bound, len(rows))), True, key=is_too_many))
 
-    def _pieces_of(self, index: int) -> dict[Hashable, int]:
-        if index not in self._pieces:
-            self._pieces[index] = self.split[index].pieces()
-        return self._pieces[index]
+    def _size(self, rows: np.ndarray) -> int:
+        key = tuple(rows.tolist())
+        if key not in self._sizes:
+            self._sizes[key] = tokens_of([self.split[row] for row in key])
+        return self._sizes[key]
 
 
 def _by_pass(rows: np.ndarray, targets: np.ndarray, count: int) -> list[list[int]]:

@@ -7,7 +7,7 @@ the same rows however the job is spread, and the place to resume from is one num
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from heapq import nlargest
 from itertools import chain, cycle, pairwise
 from typing import Literal, NamedTuple
@@ -18,7 +18,8 @@ from torch.utils.data import DistributedSampler
 from lit_align._core.batch import MicroStep
 from lit_align._data.batches import mixture
 from lit_align._data.batches.conversations import balanced_places
-from lit_align._data.batches.passes import Labelled, Packer, even_out
+from lit_align._data.batches.passes import Packer, even_out
+from lit_align._data.tokens.split import Split
 
 Balance = Literal["oversample", "undersample", "none"]
 
@@ -50,21 +51,25 @@ class Shuffle:
     group_by_prompt: bool = False
     group_by_conversation: bool = False  # a whole conversation is one group
 
-    def length(self, split: Labelled) -> int:
+    def length(self, split: Split) -> int:
         if self.balance == "none":
             return len(split)
         desirable = int(split.desirable.sum())
         return 2 * (max if self.balance == "oversample" else min)(desirable, len(split) - desirable)
 
-    def order(self, split: Labelled, epoch: int) -> np.ndarray:
+    def groups(self, split: Split) -> np.ndarray | None:
+        """Return a number for each row, which those that stand together share. None if no rows do."""
+        if not self.group_by_prompt:
+            return None
+        return np.unique(split.conversation if self.group_by_conversation else split.group, return_inverse=True)[1]
+
+    def order(self, split: Split, epoch: int) -> np.ndarray:
+        """Return the rows of an epoch."""
         rng = np.random.default_rng([self.seed, epoch])
-        # A random rank for each prompt: sorting by it gathers a prompt's rows.
-        groups = np.arange(len(split))
-        if self.group_by_prompt:
-            groups = np.unique(split.conversation if self.group_by_conversation else split.group, return_inverse=True)[
-                1
-            ]
-        place = rng.permutation(len(split))[groups]
+        groups = self.groups(split)
+        if groups is None:
+            groups = np.arange(len(split))
+        place = rng.permutation(len(split))[groups]  # a random rank for each group: sorting by it gathers its rows
         if split.shares:
             return self._mixed(split, epoch, groups, place)
         if self.balance == "none":
@@ -77,17 +82,21 @@ class Shuffle:
             larger = ring.take(epoch * count + np.arange(count), mode="wrap")
         larger = rng.permutation(larger)
         smaller = np.concatenate([rng.permutation(smaller) for _ in range(-(-count // len(smaller)))])[:count]
-        if (
-            self.group_by_conversation
-        ):  # the early turns come first, because they need only the start of their conversation
-            place = balanced_places(groups, place, larger, smaller)
-            larger, smaller = (rows[np.lexsort((rows, place[rows]))] for rows in (larger, smaller))
-        elif self.group_by_prompt:
-            larger, smaller = (rows[np.argsort(place[rows], kind="stable")] for rows in (larger, smaller))
-            smaller = _beside(smaller, place[smaller], place[larger])
-        return np.stack([larger, smaller], 1).ravel()
+        return np.stack(self._gathered(larger, smaller, groups, place), 1).ravel()
 
-    def _mixed(self, split: Labelled, epoch: int, groups: np.ndarray, place: np.ndarray) -> np.ndarray:
+    def _gathered(
+        self, first: np.ndarray, second: np.ndarray, groups: np.ndarray, place: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the equally many rows of two labels so that, when they alternate, a group's rows lie close."""
+        if not self.group_by_prompt:
+            return first, second
+        if self.group_by_conversation:  # early turns come first, because they need only the start of their conversation
+            place = balanced_places(groups, place, first, second)
+            return first[np.lexsort((first, place[first]))], second[np.lexsort((second, place[second]))]
+        first, second = (rows[np.argsort(place[rows], kind="stable")] for rows in (first, second))
+        return first, _beside(second, place[second], place[first])
+
+    def _mixed(self, split: Split, epoch: int, groups: np.ndarray, place: np.ndarray) -> np.ndarray:
         balanced = self.balance != "none"
         parts, labels = mixture.places(split, self.length(split), balanced=balanced)
         kinds, wanted = 2 * split.part + (split.desirable & balanced), 2 * parts + (labels & balanced)
@@ -95,18 +104,11 @@ class Shuffle:
         for kind in np.unique(wanted).tolist():
             rows, slots = np.flatnonzero(kinds == kind), wanted == kind
             order[slots] = mixture.draw(rows, groups[rows], int(slots.sum()), epoch, [self.seed, kind])
-        if balanced and self.group_by_prompt:
+        if balanced:
             for part in np.unique(parts):
                 bad, good = (np.flatnonzero(wanted == 2 * part + label) for label in (0, 1))
                 bad, good = bad[: len(good)], good[: len(bad)]
-                if self.group_by_conversation:
-                    level = balanced_places(groups, place, order[good], order[bad])
-                    order[good], order[bad] = (
-                        rows[np.lexsort((rows, level[rows]))] for rows in (order[good], order[bad])
-                    )
-                    continue
-                lead, rest = (rows[np.argsort(place[rows], kind="stable")] for rows in (order[good], order[bad]))
-                order[good], order[bad] = lead, _beside(rest, place[rest], place[lead])
+                order[good], order[bad] = self._gathered(order[good], order[bad], groups, place)
         return order
 
 
@@ -122,26 +124,18 @@ def _beside(rows: np.ndarray, have: np.ndarray, want: np.ndarray) -> np.ndarray:
 class StepSampler(DistributedSampler):
     """The sampler of one `MicroStep` per micro-batch: equally many on every rank, in whole optimizer steps.
 
-    Without a `shuffle` it serves an evaluation, in the split's order. It is a `DistributedSampler` only so that a stock
-    Trainer leaves it alone and tells it the epoch.
+    Without a `shuffle` it serves an evaluation, in the split's order and with its own `groups`. It is a
+    `DistributedSampler` only so that a stock Trainer leaves it alone and tells it the epoch.
     """
 
     def __init__(
-        self,
-        split: Labelled,
-        layout: StepLayout,
-        shuffle: Shuffle | None = None,
-        *,
-        together: bool = False,
-        by_conversation: bool = False,
+        self, split: Split, layout: StepLayout, shuffle: Shuffle | None = None, groups: np.ndarray | None = None
     ) -> None:
         super().__init__(split, layout.world_size, layout.rank, shuffle=False)  # type: ignore[arg-type]
         self.split, self.layout, self.shuffler = split, layout, shuffle
         self.resume_at = (0, 0)  # an epoch, and the micro-steps of it that are done
-        self._together = shuffle.group_by_prompt if shuffle else together
-        by_conversation = shuffle.group_by_conversation if shuffle else by_conversation
-        self._new_packer = partial(Packer, split, together=self._together, by_conversation=by_conversation)
-        self._packer = self._new_packer(layout.max_tokens) if layout.max_tokens else None
+        self._groups = shuffle.groups(split) if shuffle else groups
+        self._packer = Packer(split, layout.max_tokens, self._groups) if layout.max_tokens else None
 
     def resume(self, epoch: int, done: int) -> None:
         """Start in this epoch, after so many of its micro-steps."""
@@ -196,7 +190,7 @@ class StepSampler(DistributedSampler):
         heaviest = nlargest(_CANDIDATE_STEPS, coming, key=lambda rows: tokens[rows].sum())
         longest = nlargest(_CANDIDATE_STEPS, coming, key=lambda rows: tokens[rows].max())
         passes = [rows for step in heaviest + longest for rows in self._passes(step) if rows]
-        packer = self._packer or self._new_packer(sys.maxsize if self._together else 0)
+        packer = self._packer or Packer(self.split, sys.maxsize, self._groups)
         return max(passes, key=lambda rows: packer.tokens(np.array(rows)), default=[])
 
     def __iter__(self) -> Iterator[MicroStep]:
@@ -234,10 +228,11 @@ class StepSampler(DistributedSampler):
         ranks, count = layout.world_size, layout.world_size * layout.accumulation
         if self._packer:
             return self._packer.spread(rows, count, balanced=balanced)
-        if self._together and self.split.shares and not balanced:  # the other sets' rows stand between a prompt's
+        together = self.shuffler.group_by_prompt
+        if together and self.split.shares and not balanced:  # the other sets' rows stand between a prompt's
             rows = rows[np.argsort(self.split.part[rows], kind="stable")]
         ends = np.minimum(np.arange(count + 1) * layout.step_rows // count, len(rows))
-        if ranks == 1 or self._together:
+        if ranks == 1 or together:
             return [rows[start:end].tolist() for start, end in pairwise(ends)]
         passes = []
         for at in range(0, count, ranks):
