@@ -2,7 +2,8 @@
 
 import argparse
 import json
-from dataclasses import fields
+from dataclasses import fields, replace
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,11 @@ from lit_align._core.errors import UserError, shown
 from lit_align._core.identity import hash_of
 from lit_align._core.secrets import without_secrets
 from lit_align._data.files.reader import SOURCE_ROW
-from lit_align._data.formats.example import Example
-from lit_align._data.prepare import uses_template
-from lit_align._data.prompts import SourcePrompt, read_prompts
+from lit_align._data.prepare import require_side_columns, uses_template
+from lit_align._data.prompts import keys_of, read_prompts
 from lit_align._data.settings import DataSettings
-from lit_align._data.tokens.likeness import TextKeys
+from lit_align._data.tokens.families import Keys
+from lit_align._data.tokens.hold_out import choose
 from lit_align._generation.judge import JudgeSettings
 from lit_align._generation.scored_rows import Options
 from lit_align._models.settings import ModelSettings
@@ -23,6 +24,7 @@ from lit_align._report.stats import MIN_PROMPTS
 from lit_align._sweep import jobs, rounds_page
 
 MOST_HELD_OUT = 200  # prompts, and at most a quarter of them
+_SLICE = "slice"  # the column of the rounds' own files that holds the value of `data.slice_by`
 # These say how the user's own files are read. The files that the rounds write need none of them.
 _OF_THE_SOURCE = ("val", "test", "mix", "columns", "transform", "hold_out_by", "hold_out_latest", "slice_by")
 
@@ -60,12 +62,12 @@ class _Rounds:
             raise UserError(
                 f"The rounds in {self._folder} began with other settings, data or weights. Give another --output."
             )
-        prompts, held_out = self._divide()
+        held_out = self._folder / "held_out.jsonl"
+        if not (record.is_file() and held_out.is_file()):  # rounds that have begun keep their split
+            self._divide()
+        held_prompts = held_out.read_bytes().count(b"\n")
         done: list[dict[str, Any]] = []
         result = rounds_page.publish(self._folder, key, done) if not record.is_file() else {}
-        for name, part in (("prompts", prompts), ("held_out", held_out)):
-            lines = [json.dumps(each.columns() | {SOURCE_ROW: each.row}, default=str) + "\n" for each in part]
-            disk.write_text(self._folder / f"{name}.jsonl", "".join(lines))
         for number in range(1, count + 1):
             print(f"\nRound {number} of {count}", flush=True)
             policy = jobs.newest_run(self._folder / f"round_{number - 1}") / "model" if done else self._first
@@ -74,15 +76,15 @@ class _Rounds:
                     raise UserError("The judge scores all of a prompt's replies alike, so there is nothing to learn.")
                 print("The judge now scores all of a prompt's replies alike, so the rounds end here.")
                 break
-            done.append(self._train_and_judge(number, policy, len(held_out)))
+            done.append(self._train_and_judge(number, policy, held_prompts))
             result = rounds_page.publish(self._folder, key, done)
             if done[-1]["verdict"] == "worse":
                 break
         rounds_page.announce(self._folder, result)
         return "better" if result["best"] else done[-1]["verdict"]
 
-    def _divide(self) -> tuple[list[SourcePrompt], list[SourcePrompt]]:
-        """Return the prompts to sample from, and those that no round sees. Near copies stay on one side."""
+    def _divide(self) -> None:
+        """Write the prompts to sample from, and those that no round sees."""
         data, model = self._parsed.data, self._parsed.model
         if data.train is None:
             raise UserError("There are no prompts to answer. Give data.train.")
@@ -90,22 +92,22 @@ class _Rounds:
         loading = {"tokenizer": model.tokenizer, "chat_template": model.chat_template}
         tokenizer = ModelSettings(model.policy, given_kwargs=model.model_kwargs or {}, **loading).loaded_tokenizer
         prompts = read_prompts(settings, chat=uses_template(settings, tokenizer), takes_images=True)
-        families = [_family(prompt.example) for prompt in prompts]
-        distinct = sorted(set(families))
-        count = min(MOST_HELD_OUT, len(distinct) // 4)
-        if data.val_fraction:
-            count = round(data.val_fraction * len(distinct))
-        if not MIN_PROMPTS <= count < len(distinct):
+        if not prompts:
+            raise UserError("data.train holds no prompts to answer.")
+        table = keys_of(prompts)
+        require_side_columns(settings, Keys([table]), list(prompts[0].row))
+        held = choose([table], replace(settings, val_fraction=settings.val_fraction or None), MOST_HELD_OUT)
+        if held.sum() < MIN_PROMPTS:
             raise UserError(
-                f"Of {len(distinct):,} different prompts, {count:,} would be held out, and a verdict needs "
+                f"Of {len(prompts):,} different prompts, {held.sum():,} would be held out, and a verdict needs "
                 f"{MIN_PROMPTS}. Give more prompts, or set data.val_fraction."
             )
-        held = set(distinct[:count])
-        sides = [
-            [prompt for prompt, family in zip(prompts, families, strict=True) if (family in held) == is_held]
-            for is_held in (False, True)
-        ]
-        return sides[0], sides[1]
+        lines = []
+        for prompt, value in zip(prompts, Keys([table]).side_values("slice_by"), strict=True):
+            row = prompt.columns() | {SOURCE_ROW: prompt.row}
+            lines.append(json.dumps(row | {_SLICE: value} if settings.slice_by else row, default=str) + "\n")
+        for name, mask in (("prompts", ~held), ("held_out", held)):
+            disk.write_text(self._folder / f"{name}.jsonl", "".join(compress(lines, mask)))
 
     def _sample(self, number: int, policy: str | Path) -> Path:
         """Return the file of a round's scored replies."""
@@ -142,6 +144,8 @@ class _Rounds:
             settings = {"model.reference": before, "model.policy": run / "model", "output": output}
             settings |= {"data.train": None, "data.test": self._folder / "held_out.jsonl", "report.prompts": held_out}
             settings["report.max_new_tokens"] = given.max_new_tokens or self._sampling["max_new_tokens"]
+            if self._parsed.data.slice_by:
+                settings["data.slice_by"] = _SLICE
             if not given.judge:
                 settings |= {f"report.{key}": value for key, value in self._sampling.items() if key.startswith("judge")}
             self._launch("compare", settings)
@@ -155,10 +159,3 @@ class _Rounds:
 def _scores_differ(replies: Path) -> bool:
     with replies.open("rb") as rows:
         return any(len(set(json.loads(row)["scores"]) - {None}) > 1 for row in rows)
-
-
-def _family(example: Example) -> int:
-    """Return a number that near copies of a prompt share, and the later turns of its conversation too."""
-    turns = example.as_chat().prompt
-    opening = next((at for at, turn in enumerate(turns) if turn["role"] == "user"), len(turns)) + 1
-    return TextKeys().of(Example(turns[:opening], ()))["alike"]

@@ -127,7 +127,7 @@ def _batch(sampler: StepSampler, loss: Loss) -> Iterator[str]:
     if layout.max_tokens:
         alone = int((sampler.split.tokens > layout.max_tokens).sum())
         longer = f"; {alone:,} longer rows go alone, the longest of {sampler.split.tokens.max():,}" if alone else ""
-        yield f"at most {layout.max_tokens:,} tokens a pass, {sampler.mean_tokens():,.0f} on average{longer}"
+        yield f"at most {layout.max_tokens:,} tokens a pass{longer}"
     else:
         yield f"at most {-(-layout.step_rows // (layout.world_size * layout.accumulation))} rows a pass"
     if loss.needs_kl or loss.needs_mean:

@@ -79,3 +79,13 @@ def test_rounds_stop_at_the_first_that_is_worse(rounds, tmp_path):
     result = read(tmp_path / "out")
     verdicts = [each["verdict"] for each in result["rounds"]]
     assert (done.code, result["best"]) == (3, None) and verdicts.index("worse") == len(verdicts) - 1 < 3
+
+
+def test_rounds_hold_out_the_latest_users_and_keep_each_prompts_slice(rounds, tmp_path):
+    rows = [{"question": f"Q{n}", "user": n // 5, "day": n, "topic": "ab"[n % 2]} for n in range(60)]
+    settings = {"data.hold_out_by": "user", "data.hold_out_latest": "day", "data.slice_by": "topic"}
+    settings |= {"data.train": write_rows(tmp_path / "log.jsonl", rows), "data.val_fraction": 0.3}
+    assert rounds("out", kills=(1,), **settings).code == 137
+    held = [json.loads(line) for line in (tmp_path / "out/held_out.jsonl").read_bytes().splitlines()]
+    assert [(row["prompt"], row["slice"]) for row in held] == [(row["question"], row["topic"]) for row in rows[40:]]
+    assert "names 'usr', which no row has" in rounds("other", **settings | {"data.hold_out_by": "usr"}).error

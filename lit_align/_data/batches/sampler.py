@@ -174,11 +174,6 @@ class StepSampler(DistributedSampler):
                     break
         self.layout = self.layout._replace(accumulation=count)
 
-    def mean_tokens(self) -> float:
-        """In a pass of the first epoch, under a token budget."""
-        assert self._packer is not None
-        return sum(map(self._packer.tokens, self._steps(0))) / (len(self) * self.layout.world_size)
-
     def largest_pass(self, epochs: int, steps: int | None) -> list[int]:
         """Return the rows of the pass with the most tokens, from here to the end of `epochs` or of `steps` more steps.
 
