@@ -12,7 +12,7 @@ class UserError(ValueError):
     """A mistake that the user can mend. The command line prints its message and no traceback."""
 
     def __init__(self, message: object) -> None:
-        super().__init__(shown(message))
+        super().__init__("\n".join(map(visible, str(message).split("\n"))))  # it may quote a file's name
 
 
 class StoreError(UserError):

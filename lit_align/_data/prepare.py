@@ -1,7 +1,6 @@
 """From the user's sources to prepared splits."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -38,10 +37,9 @@ from lit_align._data.tokens.table import TokenTable
 def prepare(settings: DataSettings, spec: BatchSpec, snapshots: Snapshots | None = None) -> dict[str, Split]:
     """Return the splits that have rows, among "train", "val" and "test". Named validation sets are "val/NAME"."""
     shares = settings.shares()
-    with names_as_text():
-        snapshots = take_snapshots(settings, snapshots)
-        tokenizer = tokenizer_digest(spec.tokenizer)
-        splits = {key: _load(snapshot, settings, spec, tokenizer) for key, snapshot in snapshots.items()}
+    snapshots = take_snapshots(settings, snapshots)
+    tokenizer = tokenizer_digest(spec.tokenizer)
+    splits = {key: _load(snapshot, settings, spec, tokenizer) for key, snapshot in snapshots.items()}
     train = {key: split for key, split in splits.items() if key.startswith("train")}
     if train:
         _require_mapped_columns(settings, [split.read_report for split in splits.values()])
@@ -73,7 +71,7 @@ def _require_mapped_columns(settings: DataSettings, reports: list[ReadReport]) -
     columns = [name for report in reports for name in report["columns"]]
     for name in filter(None, (settings.columns or {}).values()):
         if name not in found:
-            raise UserError(visible(f"data.columns names {name!r}, which no row has.{did_you_mean(name, columns)}"))
+            raise UserError(f"data.columns names {name!r}, which no row has.{did_you_mean(name, columns)}")
 
 
 def require_side_columns(settings: DataSettings, keys: Keys, columns: Sequence[str]) -> None:
@@ -84,7 +82,7 @@ def require_side_columns(settings: DataSettings, keys: Keys, columns: Sequence[s
             continue
         values = set(keys.side_values(setting)) - {None}
         if not values:
-            raise UserError(visible(f"data.{setting} names {name!r}, which no row has.{did_you_mean(name, columns)}"))
+            raise UserError(f"data.{setting} names {name!r}, which no row has.{did_you_mean(name, columns)}")
         if setting == "slice_by" and len(values) > MAX_SLICES:
             raise UserError(f"data.slice_by has {len(values):,} values, and takes {MAX_SLICES}. Name a coarser column.")
 
@@ -109,16 +107,6 @@ def held_out_as(record: HoldOutRecord, settings: DataSettings, spec: BatchSpec) 
 
 def validation_splits(splits: Mapping[str, Split]) -> dict[str, Split]:
     return {role: split for role, split in splits.items() if role.partition("/")[0] == "val"}
-
-
-@contextmanager
-def names_as_text() -> Iterator[None]:
-    """An error may quote the name of a file, and a control character in that must not reach the terminal."""
-    try:
-        yield
-    except UserError as error:
-        error.args = ("\n".join(map(visible, str(error).split("\n"))),)
-        raise
 
 
 def uses_template(settings: DataSettings, tokenizer: Any) -> bool:

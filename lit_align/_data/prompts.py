@@ -18,7 +18,7 @@ from lit_align._data.formats.columns import Columns, Seen
 from lit_align._data.formats.example import BadRow, Dropped, Example, Found
 from lit_align._data.formats.parser import Parser
 from lit_align._data.formats.whole_source import Learned
-from lit_align._data.prepare import names_as_text, uses_template
+from lit_align._data.prepare import uses_template
 from lit_align._data.settings import DataSettings
 from lit_align._data.tokens.encoder import Encoder, refuse_formatted
 from lit_align._data.tokens.families import Keys
@@ -55,18 +55,17 @@ def read_prompts(settings: DataSettings, *, chat: bool, takes_images: bool) -> l
     """Return the different prompts of `settings.train`, in order. `chat` says whether there is a chat template."""
     prompts: dict[str, SourcePrompt] = {}
     parser = Parser(settings, "prompts", chat=chat, learned=Learned(), takes_images=takes_images)
-    with names_as_text():
-        for value in settings.sources("train").values():
-            reader, seen = Reader(open_source(value, "train", settings.encoding), settings, keeps_raw=True), Seen()
-            for record in reader:
-                with reader.at(record.place, seen):
-                    for prompt in _prompts_of(record, reader.parsed(record, parser, seen), seen):
-                        prompts.setdefault(prompt_key(prompt.example), prompt)
-            for file, line, cause in list(seen.of("malformed"))[:1]:
-                count, first = len(seen.of("malformed")), f"{reader.source.files[file]}:{line}: {cause}"
-                rank_zero_warn(visible(f"{count:,} malformed rows are skipped. The first is {first}"))
-            for reason, count in list(seen.of("unread").items())[:10]:
-                rank_zero_warn(f"{count:,} prompts are left out: {reason}")
+    for value in settings.sources("train").values():
+        reader, seen = Reader(open_source(value, "train", settings.encoding), settings, keeps_raw=True), Seen()
+        for record in reader:
+            with reader.at(record.place, seen):
+                for prompt in _prompts_of(record, reader.parsed(record, parser, seen), seen):
+                    prompts.setdefault(prompt_key(prompt.example), prompt)
+        for file, line, cause in list(seen.of("malformed"))[:1]:
+            count, first = len(seen.of("malformed")), f"{reader.source.files[file]}:{line}: {cause}"
+            rank_zero_warn(visible(f"{count:,} malformed rows are skipped. The first is {first}"))
+        for reason, count in list(seen.of("unread").items())[:10]:
+            rank_zero_warn(f"{count:,} prompts are left out: {reason}")
     return list(prompts.values())
 
 

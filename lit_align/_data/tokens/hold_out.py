@@ -106,9 +106,7 @@ def _first_times(keys: Keys, member: np.ndarray, count: int, settings: DataSetti
     times = keys.side_values("hold_out_latest")
     if None in times:
         column, record = settings.hold_out_latest, keys["record"][times.index(None)] + 1
-        raise UserError(
-            visible(f"Row {record:,} of data.train has no time in {column!r}, which data.hold_out_latest needs in all.")
-        )
+        raise UserError(f"Row {record:,} of data.train has no time in {column!r}, which data.hold_out_latest needs.")
     first = np.full(count, np.inf)
     np.minimum.at(first, member, times)
     return first
