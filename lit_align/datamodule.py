@@ -19,7 +19,7 @@ from lit_align._data.batches.batching import BATCH_SIZE, MAX_TOKENS
 from lit_align._data.batches.hparams import plain_settings
 from lit_align._data.batches.loader import FixedBatches, TrainLoader, loader_arguments
 from lit_align._data.batches.sampler import Shuffle, StepLayout, StepSampler
-from lit_align._data.prepare import names_as_text, prepare, validation_splits
+from lit_align._data.prepare import prepare, validation_splits
 from lit_align._data.settings import DataSettings, takes_data_settings
 from lit_align._data.snapshot import Snapshots, of_files, take_snapshots
 from lit_align._data.tokens.hold_out import record_of
@@ -48,7 +48,6 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
         self.hparams.update(without_secrets(plain_settings(given)))
         self._log_hyperparams = True
         self.splits: dict[str, Split] = {}
-        self._sizes_are_open = not (self.settings.batch_size or self.global_batch_size or self.max_tokens)
         self._given_spec = spec
         self._spec: BatchSpec | None = None  # what `splits` were made for
         self._snapshots: Snapshots = {}  # and from
@@ -91,28 +90,31 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
     def _settle_accumulation(self, trainer: L.Trainer) -> None:
         accumulation.restore(trainer)
         self._worked_out = None
-        if self._sizes_are_open and self.max_tokens in (None, MAX_TOKENS):
-            self.max_tokens = MAX_TOKENS if self._needs_default_budget(trainer) else None
-        if self.global_batch_size or self.max_tokens:
-            sampler = self._train_sampler()
-            accumulation.apply_to_trainer(
-                trainer, sampler.layout.accumulation, sampler.steps, may_differ=not self.global_batch_size
-            )
-            self._worked_out = sampler.layout
+        self.max_tokens = self.settings.max_tokens and int(self.settings.max_tokens)
+        by_default = self._may_need_default_budget(trainer)
+        if by_default:
+            self.max_tokens = MAX_TOKENS
+        if not (self.global_batch_size or self.max_tokens):
+            return
+        sampler = self._train_sampler()
+        if by_default and sampler.layout.accumulation == 1:  # no step exceeds it
+            self.max_tokens = None
+            return
+        accumulation.apply_to_trainer(
+            trainer, sampler.layout.accumulation, sampler.steps, may_differ=not self.global_batch_size
+        )
+        self._worked_out = sampler.layout
 
-    def _needs_default_budget(self, trainer: L.Trainer) -> bool:
-        if self.batch_size != BATCH_SIZE or self.global_batch_size or not accumulation.is_open(trainer):
+    def _may_need_default_budget(self, trainer: L.Trainer) -> bool:
+        if self.settings.batch_size or self.batch_size != BATCH_SIZE or self.global_batch_size or self.max_tokens:
             return False
-        split, shuffle, layout = self._split("train"), self._shuffle(), self._layout()
-        epochs = accumulation.epochs_to_check(trainer, len(split), StepSampler(split, layout, shuffle).steps)
-        return batching.exceeds_default_budget(split, layout, shuffle, epochs)
+        return accumulation.is_open(trainer) and self._split("train").tokens.max() * BATCH_SIZE > MAX_TOKENS
 
     def prepare_splits(self, stage: str | None, spec: BatchSpec | None = None) -> None:
         """Read and tokenize what is not yet there, and refuse data that the stage cannot use. It is not public."""
         spec = spec or self._find_spec()
         if spec is not self._spec:
-            with names_as_text():
-                self._snapshots = take_snapshots(self.settings, self._snapshots if self._spec is None else None)
+            self._snapshots = take_snapshots(self.settings, self._snapshots if self._spec is None else None)
             self.splits = prepare(self.settings, spec, self._snapshots)
             self.hold_out = record_of(self.splits, self.settings, spec) if self.settings.val is None else None
             self._spec = spec
@@ -226,7 +228,8 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
     def _in_order(self, name: str) -> Any:
         split, settings = self._split(name), self.settings
         together = batching.keeps_together(split, self._find_spec(), settings)
-        sampler = StepSampler(split, self._layout(), together=together, by_conversation=settings.group_by_conversation)
+        groups = Shuffle(0, "none", together, settings.group_by_conversation).groups(split)
+        sampler = StepSampler(split, self._layout(), groups=groups)
         overfits = self.trainer and self.trainer.overfit_batches  # type: ignore[attr-defined]
         return FixedBatches(sampler) if overfits else DataLoader(**loader_arguments(sampler, settings.num_workers))
 
