@@ -14,9 +14,9 @@ import pytest
 import torch
 
 from lit_align import AlignmentModule, PreferenceDataModule
-from lit_align._data.batches.loader import make_batch
 from lit_align._scoring import Scorer, varlen
 from tests import families, tiny
+from tests.data.helpers import make_batch
 from tests.ranks import Ranks, run
 from tests.scoring.cases import MODELS, requests, with_gradients
 

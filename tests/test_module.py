@@ -11,10 +11,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lit_align import AlignmentModule, PreferenceDataModule
 from lit_align._core.errors import UserError
-from lit_align._data.batches.loader import make_batch
 from lit_align.callbacks import Export, Summary
 from lit_align.losses import BCO, DPO, KTO, SimPO
 from tests import tiny
+from tests.data.helpers import make_batch
 from tests.ranks import run_arguments
 from tests.single import fit, logp, trainer
 

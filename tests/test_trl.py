@@ -8,9 +8,9 @@ from datasets import Dataset
 from lightning.pytorch.callbacks import LambdaCallback
 
 from lit_align import AlignmentModule, PreferenceDataModule
-from lit_align._data.batches.loader import make_batch
 from lit_align.losses import DPO, KTO, SFT, PairedLoss
 from tests import tiny
+from tests.data.helpers import make_batch
 from tests.losses import oracle
 
 

@@ -94,10 +94,6 @@ class Row(NamedTuple):
     def tokens(self) -> int:
         return len(self.prompt) + sum(len(reply.ids) for reply in self.replies)
 
-    def pieces(self) -> dict[Hashable, int]:
-        """Return the lengths of the prompt and the replies, by keys that rows share where they share the work."""
-        return {key: length for reply in self.replies for key, length in pieces_of((self.prompt, reply)).items()}
-
     def side(self, side: Side) -> Completion:
         """The reply stands in for a missing partner, so that every rank makes the same calls. Its score is not used."""
         return getattr(self, side) or self.reply

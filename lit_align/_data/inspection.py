@@ -18,7 +18,6 @@ from lit_align._core.batch import BatchSpec
 from lit_align._core.errors import UserError, shown, visible
 from lit_align._core.identity import hash_of_files
 from lit_align._core.output import writing
-from lit_align._data.batches.loader import make_batch
 from lit_align._data.plan import describe_power, judged_splits, power_of
 from lit_align._data.tokens.read_report import ReadReport, by_label
 from lit_align._data.tokens.split import Split
@@ -129,7 +128,7 @@ def _repeats(split: Split) -> dict[str, int]:
 
 
 def _examples(split: Split, tokenizer: Any) -> list[dict[str, Any]]:
-    """The first row of each label, then rows with other prompts, decoded from a batch as the model gets it."""
+    """The first row of each label, then rows with other prompts, decoded as the model gets it."""
     labels, prompts = (np.unique(values, return_index=True)[1].tolist() for values in (split.desirable, split.group))
     indices = sorted(list(dict.fromkeys(labels + sorted(prompts)))[:_EXAMPLES])
 
@@ -137,7 +136,7 @@ def _examples(split: Split, tokenizer: Any) -> list[dict[str, Any]]:
         return tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
     examples = []
-    for row in make_batch(split, indices).rows:
+    for row in (split[index] for index in indices):
         label = "desirable" if row.desirable else "undesirable"
         named = {"chosen": row.reply, "rejected": row.rejected} if row.rejected else {label: row.reply}
         replies = {}

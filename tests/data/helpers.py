@@ -4,7 +4,7 @@ import json
 from functools import cache
 from itertools import groupby
 
-from lit_align._core.batch import BatchSpec
+from lit_align._core.batch import Batch, BatchSpec, MicroStep
 from lit_align._data.prepare import prepare
 from lit_align._data.settings import DataSettings
 from lit_align._models.tokenizer import load_tokenizer
@@ -26,6 +26,11 @@ def splits(source, *, paired=False, sft=False, tok=None, max_positions=None, **s
 
 def train(source, **options):
     return splits(source, **options)["train"]
+
+
+def make_batch(split, indices):
+    """A batch that is a whole optimizer step on one rank."""
+    return Batch.at(split, MicroStep(split.fingerprint, len(split), (tuple(map(int, indices)),), len(indices), 1), 0)
 
 
 def trl(split):

@@ -1,7 +1,7 @@
 """DataLoaders over a sampler's steps, and the place in an epoch to resume from."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from operator import itemgetter
 from typing import Any
@@ -17,11 +17,6 @@ from lit_align._core.errors import UserError
 from lit_align._data.batches.sampler import StepSampler
 from lit_align._data.settings import declared
 from lit_align._data.tokens import store
-
-
-def make_batch(split: Rows, indices: Sequence[int]) -> Batch:
-    """A batch that is a whole optimizer step on one rank."""
-    return Batch.at(split, MicroStep(split.fingerprint, len(split), (tuple(map(int, indices)),), len(indices), 1), 0)
 
 
 class _Batches(Dataset):
