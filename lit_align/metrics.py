@@ -19,6 +19,7 @@ __all__ = ["PairedMetrics", "RewardAUROC", "UnpairedMetrics"]
 # A smaller margin is a tie. Before step 1, rounding alone would decide, and differently on each layout.
 _ROUNDING = 1e-5
 _MEANS = ("loss", "rewards/chosen", "rewards/rejected", "logps/chosen", "logps/rejected")
+_OF_A_STEP = ("kl_share", "tokens_per_second")  # what the module adds in training
 
 
 def _all_reduce(state: Tensor, group: Any = None) -> list[Tensor]:
@@ -79,7 +80,7 @@ class _Means(_Summed):
     def _add(self, values: dict[str, Tensor | None], masks: dict[str, Tensor]) -> None:
         rows = []
         for name in self._names:
-            value = values[name]
+            value = values.get(name)
             if value is None:
                 rows.append(self.state.new_zeros(2))
                 continue
@@ -87,6 +88,13 @@ class _Means(_Summed):
             mask = masks[name] if name in masks else torch.ones_like(value, dtype=torch.bool)
             rows.append(torch.stack([value.where(mask, 0).sum(), mask.sum(dtype=value.dtype)]))
         self.state = self.state + torch.stack(rows)
+
+    def add_sum(self, name: str, total: Tensor | float, count: float) -> None:
+        """Add to one mean's sum and count. This serves the module, and is no part of the public interface."""
+        sums = torch.zeros_like(self.state)
+        sums[self._names.index(name), 0] = total
+        sums[self._names.index(name), 1] = count
+        self.state = self.state + sums
 
     def compute(self) -> dict[str, Tensor]:
         """The counts, and the mean of everything that was seen at least once on some rank."""
@@ -107,7 +115,7 @@ class UnpairedMetrics(_Means):
     Keyword arguments go to `torchmetrics.Metric`.
     """
 
-    _names = (*_MEANS, "kl_raw")
+    _names = (*_MEANS, *_OF_A_STEP, "kl_raw")
 
     def update(
         self,
@@ -147,7 +155,7 @@ class PairedMetrics(_Means):
     Keyword arguments go to `torchmetrics.Metric`.
     """
 
-    _names = (*_MEANS, "rewards/accuracies")
+    _names = (*_MEANS, *_OF_A_STEP, "rewards/accuracies")
 
     def update(
         self,

@@ -27,7 +27,7 @@ from lit_align._lightning.life_cycle import LifeCycle
 from lit_align._lightning.models import Models
 from lit_align._lightning.optimizer import Optimization, Schedule, checked_rate
 from lit_align._lightning.optimizer_choice import OptimizerName
-from lit_align._lightning.patches import old_package, trainer_setup
+from lit_align._lightning.patches import trainer_setup
 from lit_align._lightning.run_state import RunState
 from lit_align._lightning.saved_state import SavedState
 from lit_align._lightning.scoring import Scoring
@@ -38,7 +38,7 @@ from lit_align._models.placement import Placement, keeping_buffers
 from lit_align._models.settings import ModelSettings
 from lit_align._models.spec import make_spec
 from lit_align._objective.objective import Objective
-from lit_align._objective.scores import BatchScores, name_scores, predictions, sides_of
+from lit_align._objective.scores import BatchScores, predictions, sides_of
 from lit_align.losses import Loss
 from lit_align.losses._description import describe_loss, make_loss
 
@@ -94,7 +94,6 @@ class AlignmentModule(L.LightningModule):
         processor_kwargs: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        old_package.explain_mixed_imports()
         self.loss = make_loss(loss)
         if reference is not None and not self.loss.needs_reference:
             raise UserError(f"{type(self.loss).__name__} uses no reference, so drop model.reference.")
@@ -178,25 +177,22 @@ class AlignmentModule(L.LightningModule):
         """
         run.check_batch(self._trainer, batch)
         scoring = self._start_scoring(inside_step=True)
-        self._models.reference.notice_changes()
-        rows = batch if batch.micro_step else collate.complete(batch, self.loss, self.policy)
         training = self.training and torch.is_grad_enabled()
+        evaluating = self._trainer is not None and self._trainer.state.stage not in (None, "train")
+        complete = batch if batch.micro_step else collate.complete(batch, self.loss, self.policy)
+        rows = self._objective.baseline.thin_partners(self.loss, complete, self._step) if training else complete.rows
+        with self._models.as_served(self.policy, trained=self._objective.trained) if evaluating else nullcontext():
+            scores = scoring.score(batch, rows)
         if training:
             self._best = None
-            rows = self._objective.baseline.with_partners(self.loss, rows, self._step)
-        evaluating = self._trainer is not None and self._trainer.state.stage not in (None, "train")
-        with self._models.as_served(self.policy, trained=self._objective.trained) if evaluating else nullcontext():
-            scores = name_scores(rows, *scoring.score(rows), batch.extra_names)
-        if training:
-            self._objective.note_training(self.loss, batch, rows.rows, scores)
+            self._objective.note_training(batch, rows, scores)
         return scores
 
     def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> Any:
         """Callbacks get the batch's scores as `outputs`."""
         scores = self.score(batch)
-        self._objective.evaluations[dataloader_idx].add(
-            batch, scores, len(collate.as_examples(batch.rows[-1:], self.loss))
-        )
+        last_row = len(collate.as_examples(batch.rows[-1:], self.loss))
+        self._objective.evaluations.add(dataloader_idx, batch, scores, last_row)
         return scores
 
     test_step = validation_step

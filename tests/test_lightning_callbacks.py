@@ -10,7 +10,6 @@ from lit_align._core.errors import UserError
 from lit_align.callbacks import Export
 from lit_align.losses import DPO
 from tests import single, tiny
-from tests.ranks import Process
 
 
 class LastLayerLater(shipped.BaseFinetuning):
@@ -77,19 +76,3 @@ def test_the_module_its_checkpoint_and_its_export_hold_the_same_weights(llama, t
 def test_a_compiled_module_is_pointed_to_its_own_setting(llama):
     with pytest.raises(UserError, match="compile=True"):
         single.fit(torch.compile(AlignmentModule(llama), backend="eager"), tiny.pairs(4), max_steps=1)
-
-
-def test_the_old_package_is_refused_in_a_line(llama):
-    script = f"""
-import pytest, pytorch_lightning as pl
-from lit_align import AlignmentModule, PreferenceDataModule
-
-class Host(pl.LightningModule):
-    training_step = configure_optimizers = lambda *_: None
-
-for module in (AlignmentModule({llama!r}), Host()):
-    with pytest.raises(ValueError, match="is built on lightning.pytorch"):
-        pl.Trainer(barebones=True).fit(module, datamodule=PreferenceDataModule("demo"))
-"""
-    process = Process(["-c", script])
-    assert process.wait() == 0, process.output

@@ -18,7 +18,6 @@ PRIVATE = {
     "lightning.pytorch.strategies.DeepSpeedStrategy": "_config_initialized _format_config _optimizers init_deepspeed",
     "lightning.pytorch.strategies.ModelParallelStrategy": "_device_mesh _tensor_parallel_size",
     "lightning.pytorch.trainer.call": "_call_configure_model",
-    "pytorch_lightning.utilities.compile": "_check_mixed_imports",
     "jsonargparse._typehints": "resolve_class_path_by_name",
     "deepspeed.runtime.engine.DeepSpeedEngine": "_get_zero_frozen_param_attributes load_module_state_dict "
     "scale_wrt_gas _get_zero_param_shapes",

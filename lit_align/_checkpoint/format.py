@@ -18,12 +18,11 @@ class BaselineState(TypedDict):
     kl_watch: dict[str, Any]
 
 
-class TableState(TypedDict):
-    """The reference's scores of one split. Each tensor has a line for each row and a column for each side."""
+class StoredScores(TypedDict):
+    """The log-probs that a reference has given."""
 
-    table: Tensor
-    cells: Tensor  # whether the score is known
-    keys: Tensor  # a hash of the prompt and the reply, or 0
+    keys: Tensor  # for each, a hash of the prompt and the reply
+    values: Tensor
 
 
 class ModuleState(TypedDict):
@@ -42,7 +41,7 @@ class ModuleState(TypedDict):
     rates: list[float]  # the peak learning rate of each parameter group
     loss: str  # its class
     baseline: BaselineState
-    scores: dict[str, TableState]
+    scores: dict[str, StoredScores]  # by a hash of all that decides them, beside the tokens
     validation: Validation  # of these very weights, for the report
     extent: dict[str, Any]  # the `steps` so far, the `rows` of each split, and the `hold_out`
     export: dict[str, Any]  # the precision and the chat template that the weights were trained with

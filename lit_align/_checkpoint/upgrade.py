@@ -1,6 +1,7 @@
 """The only code that knows what earlier releases stored. Every other reader sees today's format."""
 
 import copy
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -8,7 +9,9 @@ import torch
 import yaml
 
 from lit_align._checkpoint.format import FORMAT_VERSION, KEY, DataOrigin, ModuleState
+from lit_align._core.batch import Request, Rows, Side
 from lit_align._core.errors import UserError
+from lit_align._core.identity import hash_of
 
 _HEADER = "# lit_align format: "
 CONFIG_HEADER = f"{_HEADER}{FORMAT_VERSION}\n"
@@ -81,16 +84,25 @@ def upgrade_module_state(state: dict[str, Any], hparams: dict[str, Any]) -> Modu
         rates=state.get("rates", [state["learning_rate"]]),
         loss=state.get("loss") or hparams["loss"]["class_path"],
         baseline={"totals": state["baseline"], "kl_watch": state.get("kl_watch", {})},
-        scores={
-            name: {
-                "table": table["table"],
-                "cells": table.get("cells", table["known"][:, None].expand(table["table"].shape)),
-                "keys": table.get("keys", torch.zeros_like(table["table"], dtype=torch.int64)),
-            }
-            for name, table in state["scores"].items()
-        },
+        scores=state["scores"],
         export={"precision": "32-true", "chat_template": None, "template_is_file": False},
     )
+
+
+def scores_in_table(
+    scores: Mapping[str, Any], reference: list[Any], split: Rows, sides: Sequence[Side]
+) -> Iterator[tuple[Request, float]]:
+    """Yield the reference's scores that an earlier release kept for a split, in a table of its rows and sides.
+
+    `reference` is all that decides a score, with the model's fingerprint first.
+    """
+    stored = scores.get(hash_of([reference[0], split.fingerprint, len(sides), *reference[1:]]))
+    if stored is None:
+        return
+    known = stored["cells"] if "cells" in stored else stored["known"][:, None].expand(stored["table"].shape)
+    for (index, side), value in zip(known.nonzero().tolist(), stored["table"][known].tolist(), strict=True):
+        row = split[index]
+        yield (row.prompt, row.side(sides[side])), value
 
 
 def upgrade_data_state(state: dict[str, Any]) -> dict[str, Any]:

@@ -5,7 +5,6 @@ from typing import Any
 
 import lightning as L
 from lightning.pytorch.utilities import rank_zero_warn
-from torch.utils.data import DistributedSampler
 
 from lit_align._lightning.order import Slot, callbacks_of
 from lit_align._objective.evaluation import summarize
@@ -38,18 +37,16 @@ class EvaluationLog(L.Callback):
         logs = [callback for callback in callbacks_of(trainer) if isinstance(callback, EvaluationLog)]
         if len(logs) > 1 and self.module is not pl_module:  # a host holds several modules
             stage += "/" + next(name for name, held in pl_module.named_modules() if held is self.module)
+        device = trainer.strategy.root_device
         sets = []
         for number, (name, loader) in enumerate(_by_name(loaders).items()):
-            evaluation = self._objective.evaluations[number]
-            if evaluation.micro_step is None and _ends_on_a_repeat(loader, evaluation.rows):
-                evaluation.drop_last_row()
-            if evaluated := evaluation.finish(trainer.strategy.root_device, trainer.world_size):
-                sets.append(evaluated)
+            scores = self._objective.evaluations.finish(number, loader, self._loss, device, trainer.world_size)
+            if scores is not None:
+                sets.append(scores)
                 if name is not None:
-                    self._log(pl_module, f"{stage}/{name}", evaluated.scores, on_bar=False)
-        self._objective.evaluations.end(sets, has_reference=self._loss.needs_reference)
+                    self._log(pl_module, f"{stage}/{name}", scores, on_bar=False)
         if sets:
-            self._log(pl_module, stage, joined([evaluated.scores for evaluated in sets]), on_bar=True)
+            self._log(pl_module, stage, joined(sets), on_bar=True)
 
     def _log(self, pl_module: L.LightningModule, prefix: str, scores: BatchScores, *, on_bar: bool) -> None:
         for name, value in summarize(self._loss, scores).items():
@@ -68,11 +65,3 @@ def _by_name(loaders: Any) -> dict[Any, Any]:
     if not isinstance(loaders, list | tuple):
         return {None: loaders}
     return {None: loaders[0]} if len(loaders) == 1 else dict(enumerate(loaders))
-
-
-def _ends_on_a_repeat(loader: Any, rows: int) -> bool:
-    """torch's DistributedSampler evens the ranks out by repeating rows, which would then count twice."""
-    sampler: Any = getattr(loader, "sampler", None)
-    if not isinstance(sampler, DistributedSampler) or rows != len(sampler):
-        return False
-    return rows > len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]

@@ -36,7 +36,7 @@ class StepMonitor(L.Callback):
         self._zero = strategy.deepspeed_engine if strategy and strategy.deepspeed_engine.zero_optimization() else None
 
     def _begin_step(self, trainer: L.Trainer) -> None:
-        self._totals = StepTotals(self._loss, trainer.strategy.root_device)
+        self._totals = StepTotals(self._loss, trainer.strategy.root_device, trainer.world_size)
         self._seconds = 0.0
         self._grad_norm: float | None = None  # before clipping
 
@@ -72,8 +72,7 @@ class StepMonitor(L.Callback):
         self._objective.count_into(None)
 
     def _log(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        metrics, tokens = self._totals.reduce(trainer.world_size)
-        values = metrics | {"lr": self._rate, "tokens_per_second": tokens / self._seconds, "grad_norm": self._grad_norm}
+        values = self._totals.reduce(self._seconds) | {"lr": self._rate, "grad_norm": self._grad_norm}
         names = {f"train/{name}": value for name, value in values.items() if value is not None}
         for name in self._logged - names.keys():  # Lightning would repeat a mean's last value where it has none
             trainer.fit_loop._results.pop(f"on_train_batch_end.{name}", None)  # noqa: SLF001  no public way to unlog

@@ -1,27 +1,20 @@
 """The policy and its reference where they run, ready to score batches."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
 
-from lit_align._core.batch import Batch, Side
+from lit_align._core.batch import Batch, Row, Side
 from lit_align._core.errors import UserError
 from lit_align._core.ranks import on_all_ranks
 from lit_align._models.placement import Placement
+from lit_align._objective.scores import BatchScores, rows_with, scores_of_rows
 from lit_align._reference.frozen_model import FILLER
-from lit_align._reference.reference import Reference, by_side
+from lit_align._reference.reference import Reference
 from lit_align._scoring import Scorer
 from lit_align._scoring.check import probe
-
-
-class BatchLogps(NamedTuple):
-    """A batch's log-probs, by side."""
-
-    policy: dict[Side, Tensor]
-    reference: dict[Side, Tensor]  # empty for a loss that needs no reference
-    router_loss: Tensor | None  # of a mixture of experts
 
 
 @dataclass(frozen=True)
@@ -34,22 +27,27 @@ class Scoring:
     sides: tuple[Side, ...]
     placement: Placement
 
-    def score(self, batch: Batch) -> BatchLogps:
-        """Return the batch's log-probs. All ranks must call this together."""
-        requests = {side: [(row.prompt, row.side(side)) for row in batch.rows_for(side)] for side in self.sides}
+    def score(self, batch: Batch, rows: Sequence[Row]) -> BatchScores:
+        """Return the scores of a batch's `rows`, which say whose partners count. All ranks must call this together."""
         if not (batch.micro_step and batch.micro_step.continues_step):
             self.forget_images()
-        # The reference comes first, so that its memory is free again before the policy's activations pile up.
-        reference = self.reference.logps(batch, requests)
+        self.reference.notice_changes()
+        requests = {side: [(row.prompt, row.side(side)) for row in rows_with(side, rows)] for side in self.sides}
         trained = [request for side in self.sides if side != "partner" for request in requests[side]]
         partners = requests.get("partner", [])
+
+        def by_side(logps: Tensor) -> dict[Side, Tensor]:
+            return dict(zip(requests, logps.split([len(side) for side in requests.values()]), strict=True))
+
+        # The reference comes first, so that its memory is free again before the policy's activations pile up.
+        ref_logps = by_side(self.reference.logps(batch, trained + partners)) if self.reference.needed else {}
         first_pass = trained or [FILLER]
         second_pass = partners
         if "partner" in self.sides and not partners and self.placement.sharded:
             second_pass = [(first_pass[0][0], FILLER[1])]
         scored = self.scorer.score(self.policy, first_pass, second_pass)
-        logps = torch.cat([scored.main[: len(trained)], scored.detached[: len(partners)]])
-        return BatchLogps(by_side(logps, requests), reference, scored.router_loss)
+        logps = by_side(torch.cat([scored.main[: len(trained)], scored.detached[: len(partners)]]))
+        return replace(scores_of_rows(rows, logps, ref_logps, batch.extra_names), router_loss=scored.router_loss)
 
     def forget_images(self) -> None:
         """Let go of the features of the last step's images."""

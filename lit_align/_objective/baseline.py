@@ -1,14 +1,15 @@
 """What an unpaired loss compares each reply with."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 
 import torch
 from torch import Tensor
 
 from lit_align._checkpoint.format import BaselineState
-from lit_align._core.batch import Batch, MicroStep
+from lit_align._core.batch import Batch, MicroStep, Row
 from lit_align._core.ranks import sum_ranks
-from lit_align._objective.kl_watch import KLWatch
+from lit_align._objective.kl_watch import KLWatch, watched_rows
 from lit_align._objective.scores import BatchScores, ReplyScores, baseline_sample
 from lit_align.losses import Loss
 
@@ -36,12 +37,14 @@ class Baseline:
         self._watch = KLWatch(**state["kl_watch"])
         self._open = []
 
-    def with_partners(self, loss: Loss, batch: Batch, step: int | None) -> Batch:
-        """A training batch, marked with the rows whose partners are worth scoring."""
-        if not is_adaptive(loss):
-            return batch
+    def thin_partners(self, loss: Loss, batch: Batch, step: int | None) -> Sequence[Row]:
+        """Return a training batch's rows, without the partners that are not worth scoring."""
         self._settle(loss, step)
-        return Batch(batch.rows, batch.micro_step, batch.rank, self._watch.watched(batch))
+        if not (is_adaptive(loss) and self._watch.resting):
+            return batch.rows
+        watched = watched_rows(batch)
+        numbered = zip(batch.index or range(len(batch)), batch.rows, strict=True)
+        return [row if number in watched else row._replace(partner=None) for number, row in numbered]
 
     def in_training(
         self, loss: Loss, scores: BatchScores, micro_step: MicroStep | None, world_size: int, step: int | None

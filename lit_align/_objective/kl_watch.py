@@ -41,14 +41,13 @@ class KLWatch:
             variance = max(0, self.squares - self.count * mean**2) / (self.count - 1)
             self.resting = mean + STANDARD_ERRORS * math.sqrt(variance * (1 / rows + 1 / self.count)) < -MARGIN
 
-    def watched(self, batch: Batch) -> frozenset[int] | None:
-        """The rows whose partners are scored, or None for all. They depend on the step's rows alone."""
-        if not self.resting:
-            return None
-        step = batch.micro_step
-        if step is None:
-            return _few_of(tuple(range(len(batch))))
-        return _few_of(step.step_index or sum(step.rows_by_rank, ()))
+
+def watched_rows(batch: Batch) -> frozenset[int]:
+    """Return the rows whose partners a resting step scores: by index, or else by position. No layout changes them."""
+    step = batch.micro_step
+    if step is None:
+        return _few_of(tuple(range(len(batch))))
+    return _few_of(step.step_index or sum(step.rows_by_rank, ()))
 
 
 @lru_cache(maxsize=1)  # all micro-steps of a step ask for the same

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,43 +10,43 @@ from lit_align._core.batch import Batch, MicroStep, Row
 from lit_align._core.ranks import sum_ranks, to_device
 from lit_align._objective.baseline import Baseline, baseline_of, is_adaptive
 from lit_align._objective.evaluation import Evaluations
-from lit_align._objective.scores import BatchScores, ReplyScores, finite, losses, new_metrics, record
+from lit_align._objective.scores import BatchScores, combined, finite, losses, new_metrics, record, rows_with
 from lit_align.losses import Loss
 
 
 class StepTotals:
     """What one rank saw in one optimizer step. Nothing here waits for the device before `reduce`."""
 
-    def __init__(self, loss: Loss, device: torch.device) -> None:
-        self._metrics = new_metrics(loss).to(device)
-        self._loss = self._metrics.state.new_zeros(2)  # a sum over micro-steps, and their count
-        self._counts = np.zeros(3)  # tokens, rows, and partners that were scored
-        self._adaptive = is_adaptive(loss)
+    def __init__(self, loss: Loss, device: torch.device, world_size: int) -> None:
+        self._loss, self._world_size = loss, world_size
+        self._metrics = new_metrics(loss, world_size).to(device)
+        self._scored: dict[Batch, tuple[Sequence[Row], BatchScores]] = {}  # in this micro-step
         self._finite: list[tuple[list[str], Tensor]] = []
-        self._seen: list[Batch] = []  # in this micro-step
         self._router_loss: Tensor | float = 0.0
+        self._tokens = 0
 
-    def add_scores(self, loss: Loss, batch: Batch, rows: Sequence[Row], scores: BatchScores) -> None:
-        """A subclass may score a batch twice, and it counts once."""
-        if not any(batch is seen for seen in self._seen):
-            self._seen.append(batch)
-            partners = scores.partners if isinstance(scores, ReplyScores) else None
-            self._counts += sum(row.tokens for row in rows), len(rows), len(partners.logp) if partners else 0
+    def add_scores(self, batch: Batch, rows: Sequence[Row], scores: BatchScores) -> None:
+        """Note a batch's scores. A subclass may score a batch twice, and it counts once."""
+        if batch not in self._scored:
+            self._scored[batch] = rows, combined(Tensor.detach, scores)
             self._finite.append(([row.source for row in rows], finite(scores)))
-            record(self._metrics, loss, scores.detached())
 
     def add_losses(self, values: Tensor, router_loss: Tensor) -> None:
-        """Of the batch that was scored last."""
+        """Note the losses of the batch that was scored last."""
         if self._finite and len(self._finite[-1][0]) == len(values):
             self._finite.append((self._finite[-1][0], values.isfinite()))
         self._router_loss = router_loss
 
     def end_micro_step(self, loss: Tensor | None) -> None:
-        """`loss` is what `training_step` returned. The router's part is not logged."""
+        """Add the micro-step to the metrics. `loss` is what `training_step` returned, with the router's part."""
+        for rows, scores in self._scored.values():
+            record(self._metrics, self._loss, scores)
+            self._tokens += sum(row.tokens for row in rows)
+            if is_adaptive(self._loss):
+                self._metrics.add_sum("kl_share", len(rows_with("partner", rows)), len(rows))
         if loss is not None:
-            value = (loss.reshape(()) - self._router_loss).to(self._loss)
-            self._loss = self._loss + torch.stack([value, torch.ones_like(value)])
-        self._seen, self._router_loss = [], 0.0
+            self._metrics.add_sum("loss", loss.reshape(()) - self._router_loss, 1)
+        self._scored, self._router_loss = {}, 0.0
 
     def nan_unless_finite(self, loss: Tensor) -> Tensor:
         """The loss, or NaN if a score in this step was not finite."""
@@ -57,16 +56,10 @@ class StepTotals:
         """Each row's source, and whether it scored finite."""
         return [row for sources, flags in self._finite for row in zip(sources, flags.tolist(), strict=True)]
 
-    def reduce(self, world_size: int) -> tuple[dict[str, Tensor], float]:
-        """The metrics and the tokens of all ranks, in one all-reduce."""
-        state = self._metrics.state
-        packed = torch.cat([state.flatten(), self._loss, to_device(self._counts, state.device, state.dtype)])
-        *_, loss, micro_steps, tokens, rows, partners = sum_ranks(packed, world_size).tolist()
-        state.copy_(packed[: state.numel()].view_as(state))
-        values = self._metrics.compute() if tokens else {}
-        if self._adaptive and rows:
-            values["kl_share"] = state.new_tensor(partners / rows)
-        return ({"loss": state.new_tensor(loss / micro_steps)} if micro_steps else {}) | values, tokens
+    def reduce(self, seconds: float) -> dict[str, Tensor]:
+        """Return the metrics over all ranks, from one all-reduce. `seconds` is how long the step took on this one."""
+        self._metrics.add_sum("tokens_per_second", self._tokens, seconds / self._world_size)
+        return self._metrics.compute()
 
 
 class Objective:
@@ -89,11 +82,12 @@ class Objective:
         """Add what is scored and differentiated from now on to these totals, or to none."""
         self._step = totals
 
-    def note_training(self, loss: Loss, batch: Batch, rows: Sequence[Row], scores: BatchScores) -> None:
+    def note_training(self, batch: Batch, rows: Sequence[Row], scores: BatchScores) -> None:
+        """Note that the weights are about to change, and count the scores into the step."""
         self.trained = True
         self.evaluations.forget()
         if self._step is not None:
-            self._step.add_scores(loss, batch, rows, scores)
+            self._step.add_scores(batch, rows, scores)
 
     def loss(
         self,

@@ -1,13 +1,13 @@
 """A batch's scores by name, and what a loss makes of them row by row."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from lit_align._core.batch import Batch, Row, Side
+from lit_align._core.batch import Row, Side
 from lit_align._core.errors import UserError
 from lit_align._core.ranks import to_device
 from lit_align.losses import Loss, PairedLoss, Scores
@@ -17,41 +17,43 @@ Metrics = PairedMetrics | UnpairedMetrics
 
 
 @dataclass
-class _Named:
-    """What the scores of pairs and of single replies have in common."""
-
-    router_loss: Tensor | None = field(default=None, kw_only=True)  # of a mixture of experts, times its coefficient
-
-    def _map(self, function: Callable[[Tensor], Tensor], without: str = "") -> Self:
-        names = [each.name for each in fields(self) if each.name not in ("router_loss", without)]
-        return replace(self, router_loss=None, **{name: _mapped(getattr(self, name), function) for name in names})
-
-    def detached(self, device: torch.device | str | None = None, rows: int | None = None) -> Self:
-        """The first `rows`, or all, without their gradient."""
-        return self._map(lambda tensor: tensor.detach()[:rows].to(device))
-
-    def in_order(self, order: Tensor) -> Self:
-        return self._map(lambda tensor: tensor[order], without="partners")
-
-
-@dataclass
-class PairScores(_Named):
+class PairScores:
     """The scores of a batch of pairs."""
 
     chosen: Scores
     rejected: Scores
+    router_loss: Tensor | None = None  # of a mixture of experts, times its coefficient
 
 
 @dataclass
-class ReplyScores(_Named):
+class ReplyScores:
     """The scores of a batch of labelled replies."""
 
     replies: Scores
     desirable: Tensor
-    partners: Scores | None = None  # of other prompts' replies, for the KL estimate: perhaps fewer, or none
+    partners: Scores | None = None  # of other prompts' replies, if the loss has a KL estimate: perhaps fewer, or none
+    router_loss: Tensor | None = None
 
 
 BatchScores = PairScores | ReplyScores
+
+
+def combined(function: Callable[..., Tensor], *parts: Any) -> Any:
+    """Return scores whose every tensor is `function` of that tensor in each of the parts, with no router's loss."""
+    first = parts[0]
+    if first is None:
+        return None
+    if isinstance(first, Tensor):
+        return function(*parts)
+    if isinstance(first, dict):
+        names = [name for name in first if name != "router_loss"]
+        return {name: combined(function, *(part[name] for part in parts)) for name in names}
+    return type(first)(**combined(function, *map(vars, parts)))
+
+
+def joined(parts: Sequence[BatchScores]) -> BatchScores:
+    """Return several batches' scores as one."""
+    return combined(lambda *tensors: torch.cat(tensors), *parts)
 
 
 def sides_of(loss: Loss) -> tuple[Side, ...]:
@@ -61,18 +63,9 @@ def sides_of(loss: Loss) -> tuple[Side, ...]:
     return ("reply", "partner") if loss.needs_kl else ("reply",)
 
 
-def name_scores(
-    batch: Batch,
-    logps: Mapping[Side, Tensor],
-    ref_logps: Mapping[Side, Tensor],
-    router_loss: Tensor | None,
-    extra_names: Sequence[str] = (),
-) -> BatchScores:
-    """Return a batch's log-probs as the scores that a loss takes."""
-    scores = scores_of_rows(batch.rows, logps, ref_logps, extra_names)
-    if isinstance(scores, ReplyScores) and "partner" in logps and any(row.partner for row in batch.rows):
-        scores = replace(scores, partners=_side_scores(batch.rows_for("partner"), "partner", logps, ref_logps, ()))
-    return replace(scores, router_loss=router_loss)
+def rows_with(side: Side, rows: Sequence[Row]) -> list[Row]:
+    """Return the rows of which that side is scored."""
+    return [row for row in rows if getattr(row, side) is not None]
 
 
 def scores_of_rows(
@@ -81,47 +74,19 @@ def scores_of_rows(
     ref_logps: Mapping[Side, Tensor],
     extra_names: Sequence[str] = (),
 ) -> BatchScores:
-    """Return the scores of the rows' own replies. `extra_names` serve a rank that has no rows."""
+    """Return the rows' log-probs as the scores that a loss takes. `extra_names` serve a rank that has no rows."""
     names = list(rows[0].extra or ()) if rows else extra_names
-    first = _side_scores(rows, "reply", logps, ref_logps, names)
-    if "rejected" in logps:
-        return PairScores(first, _side_scores(rows, "rejected", logps, ref_logps, names))
-    return ReplyScores(first, to_device([bool(row.desirable) for row in rows], first.logp.device, torch.bool))
-
-
-def _side_scores(
-    rows: Sequence[Row],
-    side: Side,
-    logps: Mapping[Side, Tensor],
-    ref_logps: Mapping[Side, Tensor],
-    names: Sequence[str],
-) -> Scores:
-    logp = logps[side]
-    length = to_device([int(row.side(side).scored.sum()) for row in rows], logp.device, torch.float32)
-    extra = {name: to_device([(row.extra or {})[name] for row in rows], logp.device, torch.float32) for name in names}
-    return Scores(logp, ref_logps[side] if ref_logps else torch.zeros_like(logp), length, extra)
-
-
-def joined(parts: Sequence[BatchScores]) -> BatchScores:
-    """Several batches' scores as one."""
-
-    def join(values: list[Any]) -> Any:
-        values = [value for value in values if value is not None]
-        if not values or isinstance(values[0], Tensor):
-            return torch.cat(values) if values else None
-        if isinstance(values[0], dict):
-            return {name: join([value[name] for value in values]) for name in values[0]}
-        names = [each.name for each in fields(values[0]) if each.name != "router_loss"]
-        return type(values[0])(**{name: join([getattr(value, name) for value in values]) for name in names})
-
-    return join(list(parts))
-
-
-def _mapped(value: Scores | Tensor | None, function: Callable[[Tensor], Tensor]) -> Any:
-    if isinstance(value, Scores):
-        extra = {name: function(column) for name, column in value.extra.items()}
-        return Scores(function(value.logp), function(value.ref_logp), function(value.length), extra)
-    return None if value is None else function(value)
+    device = logps["reply"].device
+    scores = {}
+    for side, logp in logps.items():
+        scored = rows_with(side, rows)
+        length = to_device([int(row.side(side).scored.sum()) for row in scored], device, torch.float32)
+        extra = {name: to_device([(row.extra or {})[name] for row in scored], device, torch.float32) for name in names}
+        scores[side] = Scores(logp, ref_logps[side] if ref_logps else torch.zeros_like(logp), length, extra)
+    if "rejected" in scores:
+        return PairScores(scores["reply"], scores["rejected"])
+    desirable = to_device([bool(row.desirable) for row in rows], device, torch.bool)
+    return ReplyScores(scores["reply"], desirable, scores.get("partner"))
 
 
 def own_replies(scores: BatchScores) -> dict[str, Scores]:
@@ -142,7 +107,7 @@ def finite(scores: BatchScores) -> Tensor:
 
 def baseline_sample(loss: Loss, scores: ReplyScores) -> Tensor:
     """The log-ratios whose mean an unpaired loss compares with. There may be none."""
-    if loss.needs_kl and scores.partners is not None:
+    if scores.partners is not None:
         return scores.partners.log_ratio.detach()
     if loss.needs_mean:
         return scores.replies.log_ratio.detach()
@@ -165,9 +130,9 @@ def losses(loss: Loss, scores: BatchScores, baseline: Tensor | None) -> Tensor:
     return values - loss.sft_weight * desirable * replies.logp / replies.length if loss.sft_weight else values
 
 
-def new_metrics(loss: Loss) -> Metrics:
-    """They sync nothing: whoever holds them knows which ranks belong to the job."""
-    return (PairedMetrics if isinstance(loss, PairedLoss) else UnpairedMetrics)(sync_on_compute=False)
+def new_metrics(loss: Loss, world_size: int = 1) -> Metrics:
+    """Return the metrics of a loss. The job's size says whether they sync: a process group may be left over."""
+    return (PairedMetrics if isinstance(loss, PairedLoss) else UnpairedMetrics)(sync_on_compute=world_size > 1)
 
 
 def record(metrics: Metrics, loss: Loss, scores: BatchScores, values: Tensor | None = None) -> None:
@@ -179,14 +144,6 @@ def record(metrics: Metrics, loss: Loss, scores: BatchScores, values: Tensor | N
         assert isinstance(metrics, UnpairedMetrics)
         kl = baseline_sample(loss, scores) if loss.needs_kl else None
         metrics.update(loss.reward(scores.replies), scores.desirable, logps=scores.replies.logp, loss=values, kl=kl)
-
-
-def labelled_rewards(loss: Loss, scores: BatchScores) -> tuple[Tensor, Tensor]:
-    """Each reply's reward, and whether it is desirable or chosen."""
-    if isinstance(scores, ReplyScores):
-        return loss.reward(scores.replies), scores.desirable
-    rewards = torch.cat([loss.reward(scores.chosen), loss.reward(scores.rejected)])
-    return rewards, torch.arange(len(rewards), device=rewards.device) < len(scores.chosen.logp)
 
 
 def predictions(loss: Loss, scores: BatchScores, index: Sequence[int] | None) -> list[dict[str, Any]]:

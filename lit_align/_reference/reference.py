@@ -1,15 +1,20 @@
-"""The reference's scores: from its table, its cache or its model, whichever has them first."""
+"""The reference's scores: from its memory, its cache or its model, whichever has them first."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 
-from lit_align._checkpoint.format import TableState
+from lit_align._checkpoint.format import StoredScores
+from lit_align._checkpoint.upgrade import scores_in_table
 from lit_align._core.batch import Batch, PreparedData, Request, Rows, Side
 from lit_align._core.errors import UserError
+from lit_align._core.identity import hash_of
+from lit_align._core.ranks import gather_ranks, patient_group
 from lit_align._core.secrets import without_secrets
 from lit_align._models import sharding, vocabulary
 from lit_align._models.load import is_name, load_config
@@ -17,7 +22,7 @@ from lit_align._models.placement import Placement
 from lit_align._models.settings import ModelSettings
 from lit_align._reference.cache import ScoreCache
 from lit_align._reference.frozen_model import FrozenModel
-from lit_align._reference.table import ScoreMemory, ScoreTable
+from lit_align._reference.memory import ScoreMemory, key_of
 from lit_align._reference.watch import WeightWatch
 from lit_align._scoring import Scorer
 
@@ -30,11 +35,12 @@ class Reference:
         self.caches = needed and settings.cache_reference
         self._settings = settings
         self._sides = sides
-        self._memory = ScoreMemory(sides)
-        self._placement = Placement()
+        self._memory = ScoreMemory("")
+        self._cache: ScoreCache | None = None  # from `needs_model` until it is filled
+        self._loaded: dict[str, StoredScores] = {}  # a checkpoint's, until the run starts
         self._fingerprint = ""
-        self._to_fill: dict[str, ScoreCache] = {}
-        self._splits: dict[str, Rows] = {}  # by fingerprint
+        self._placement = Placement()
+        self._hosts: ProcessGroup | None = None  # in which ranks tell each other what they lack, without their devices
         self._frozen = FrozenModel(None, inside_policy=False)
         self._scorer = Scorer(self._placement.device)
         self._watch = WeightWatch(None)
@@ -55,13 +61,17 @@ class Reference:
         self._watch = WeightWatch(None)
         self._placement = placement
         self._fingerprint = fingerprint
+        if self.needed and (name := hash_of(self._rests_on())) != self._memory.name:
+            self._memory = ScoreMemory(name)
 
     def needs_model(self, splits: Sequence[Rows]) -> bool:
         """Return whether the run needs a second model. It does not if the cache holds the scores of all its splits."""
-        caches = {split.fingerprint: self._cache(split) for split in splits if self.caches}
-        self._to_fill = {name: cache for name, cache in caches.items() if not cache.load()}
-        all_cached = bool(caches) and not self._to_fill
-        return self.needed and not self.inside_policy and not all_cached
+        self._cache = None
+        if self.caches and splits:
+            self._cache = ScoreCache(self._memory, splits, self._sides, self._placement)
+            if not len(self._cache.missing()):
+                return False
+        return self.needed and not self.inside_policy
 
     def start(self, policy: nn.Module, second: nn.Module | None, scorer: Scorer, data: PreparedData | None) -> None:
         """Score with these models from now on. They must be where they will run."""
@@ -69,7 +79,9 @@ class Reference:
         self._frozen = self.in_models(policy, second, budget)
         self._scorer = scorer
         self._watch = WeightWatch(None if self.inside_policy else second, self._placement)
-        self._splits = {split.fingerprint: split for split in data.splits.values()} if data else {}
+        self._take_loaded(data.splits.values() if data else ())
+        self._memory.move_to(scorer.device)
+        self._hosts = patient_group(self._placement.world_size) if scorer.device.type == "cuda" else None
 
     def in_models(self, policy: nn.Module, second: nn.Module | None, budget: int | None = None) -> FrozenModel:
         """Return the reference as it lies in a module's two models."""
@@ -80,32 +92,29 @@ class Reference:
         """Forget the remembered scores if the second model's weights have changed. All ranks call this together."""
         if self._watch.changed():
             self.note_own_weights()
-            self._memory = ScoreMemory(self._sides)
+            self._memory = ScoreMemory(self._memory.name)
 
     def note_own_weights(self) -> None:
         """Note that the second model differs from its source, so that checkpoints must hold it."""
         self.changed = True
 
-    def logps(self, batch: Batch, requests: Mapping[Side, list[Request]]) -> dict[Side, Tensor]:
+    def logps(self, batch: Batch, requests: Sequence[Request]) -> Tensor:
         """Return the log-probs of a batch's requests. A row of a prepared split is scored only once."""
-        if not self.needed:
-            return {}
         if batch.micro_step is None:
-            return by_side(self._score([request for side in requests.values() for request in side]), requests)
-        name = batch.micro_step.fingerprint
-        table = self._table(name, batch.micro_step.size)
-        return table.lookup(batch, self._splits.get(name), self._score, self._scorer.device)
+            return self._score(requests)
+        keys = [key_of(*request) for request in requests]
+        lacking = [key for key in keys if key not in self._memory]
+        by_rank = gather_ranks(lacking, len(batch.micro_step.rows_by_rank), self._hosts)
+        self._memory.learn(by_rank, batch.rank, dict(zip(keys, requests, strict=True)), self._score)
+        return self._memory.values(keys)
 
     def fill_cache(self, data: PreparedData, between: Callable[[], None], *, quiet: bool) -> None:
         """Score and store what is not known. A checkpoint may have brought scores since `needs_model`."""
-        for split in data.splits.values():
-            table = self._table(split.fingerprint, len(split))
-            cache = self._to_fill.pop(split.fingerprint, None)
-            if cache is None:
-                cache = self._cache(split)
-                if table.known.all() or cache.load():
-                    continue
-            cache.fill(self._score_and_forget, data, between, quiet=quiet)
+        splits = list(data.splits.values())
+        cache, self._cache = self._cache, None
+        if cache is None or cache.splits != splits:
+            cache = ScoreCache(self._memory, splits, self._sides, self._placement)
+        cache.fill(self._score_and_forget, data, between, quiet=quiet)
 
     def free(self, *, inside_step: bool) -> None:
         """Give back the second model's memory."""
@@ -118,11 +127,22 @@ class Reference:
         self._frozen.forget()
         self._watch = WeightWatch(None)
 
-    def state_dict(self) -> dict[str, TableState]:
-        return self._memory.state_dict()
+    def state_dict(self) -> dict[str, StoredScores]:
+        """Return the scores for a checkpoint, so that a resumed run neither scores again nor rounds differently."""
+        return {self._memory.name: self._memory.state_dict()} | self._loaded
 
-    def load_state_dict(self, state: dict[str, TableState]) -> None:
-        self._memory.load_state_dict(state)
+    def load_state_dict(self, state: dict[str, StoredScores]) -> None:
+        self._loaded = dict(state)
+
+    def _take_loaded(self, splits: Iterable[Rows]) -> None:
+        """Remember those of a checkpoint's scores that this reference gave."""
+        loaded, self._loaded = self._loaded, {}
+        if stored := loaded.get(self._memory.name):
+            self._memory.add(stored["keys"].tolist(), stored["values"])
+        for split in splits if loaded else ():
+            found = scores_in_table(loaded, self._rests_on(), split, self._sides)
+            by_key = {key_of(*request): value for request, value in found}
+            self._memory.add(list(by_key), torch.tensor(list(by_key.values())))
 
     def _score(self, requests: Sequence[Request]) -> Tensor:
         return self._frozen.logps(self._scorer, requests)
@@ -137,15 +157,9 @@ class Reference:
         if self._scorer.features:
             self._scorer.features.forget()
 
-    def _table(self, fingerprint: str, size: int) -> ScoreTable:
-        return self._memory.table(self._rests_on(), fingerprint, size)
-
-    def _cache(self, split: Rows) -> ScoreCache:
-        return ScoreCache(self._table(split.fingerprint, len(split)), split, self._rests_on(), self._placement)
-
     @cached_property
     def _grown_to(self) -> int | None:
-        """The size that the tokenizer makes the reference's vocabulary grow to, if it does."""
+        """The size that the tokenizer makes the reference's vocabulary grow to. New rows change every score."""
         settings = self._settings
         with suppress(UserError):  # a user's own loader needs no tokenizer
             config = load_config(settings.reference_source, **settings.reference_kwargs)
@@ -156,16 +170,11 @@ class Reference:
         """Return all that decides a reply's score, beside its tokens."""
         settings, placement = self._settings, self._placement
         options = {key: value for key, value in without_secrets(settings.given_kwargs).items() if key != "cache_dir"}
-        if settings.quantize == "8bit":  # earlier releases scored with another threshold
-            options["llm_int8_threshold"] = 0.0
-        if self._grown_to:  # each new row takes a share of every token's probability
+        if self._grown_to:
             options["vocab_size"] = self._grown_to
         if settings.processor_kwargs:
             options["processor_kwargs"] = settings.processor_kwargs
+        if settings.quantize == "8bit":
+            options["llm_int8_threshold"] = 0.0
         weights = placement.weight_dtype(frozen_base=self.inside_policy)
         return [self._fingerprint, placement.precision, weights, settings.quantize, options]
-
-
-def by_side(logps: Tensor, requests: Mapping[Side, list[Request]]) -> dict[Side, Tensor]:
-    """Split the log-probs of all sides' requests into each side's."""
-    return dict(zip(requests, logps.split([len(side) for side in requests.values()]), strict=True))
