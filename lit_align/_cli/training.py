@@ -19,7 +19,6 @@ from lit_align._core.errors import UserError
 from lit_align._core.ranks import is_first_rank
 from lit_align._lightning.memory import FreeAtTheEnd
 from lit_align._lightning.order import slot_of
-from lit_align._lightning.patches.fit_loop import last_validation
 from lit_align._lightning.patches.saving import LatestCheckpoint
 from lit_align._lightning.patches.validation import ValidationSchedule
 from lit_align._lightning.run_folder import RunLock, abandoned_folder, continue_in, drop_copy, finished_report
@@ -119,7 +118,7 @@ def _resumed_log(checkpoint: Path, weights_only: bool | None) -> ResumedLog:
     stored = read_metadata(checkpoint, weights_only)
     step = stored["global_step"]
     loop = stored.get(PreferenceDataModule.__name__, {}).get("loop")
-    return ResumedLog(checkpoint, step, last_validation(loop, step))
+    return ResumedLog(checkpoint, step, loop["validated_at"] if loop else step - 1)
 
 
 def _callbacks_of_fit(job: Job, config: dict[str, Any]) -> list[L.Callback]:

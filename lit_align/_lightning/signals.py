@@ -14,7 +14,8 @@ from lit_align._core.errors import visible
 from lit_align._core.ranks import sum_ranks
 from lit_align._lightning.order import Slot
 from lit_align._lightning.patches.fit_loop import closes_step
-from lit_align._lightning.patches.saving import finish_saving, save_latest
+from lit_align._lightning.patches.saving import save_latest
+from lit_align._lightning.uploads import uploads_of
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
@@ -119,7 +120,7 @@ class StopOnSignal(L.Callback):
 
     def _stop(self, trainer: L.Trainer, number: int) -> None:
         path = save_latest(trainer)
-        finish_saving(trainer)
+        uploads_of(trainer).finish(trainer)
         _leave(
             trainer,
             number,

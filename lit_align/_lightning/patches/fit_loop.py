@@ -95,8 +95,3 @@ def _set_counters(trainer: L.Trainer, epoch: int, done: int) -> None:
         tracker.load_state_dict(dict.fromkeys(("ready", "started", "processed", "completed"), count))
     inner.batch_progress.is_last_batch = done == trainer.num_training_batches
     inner._batches_that_stepped = trainer.global_step
-
-
-def last_validation(saved: dict[str, Any] | None, step: int) -> int:
-    """The step under which a checkpoint's last validation was logged."""
-    return saved["validated_at"] if saved else step - 1

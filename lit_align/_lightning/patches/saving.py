@@ -36,8 +36,6 @@ def make_safe(trainer: L.Trainer, state: SavedState) -> None:
     """Wrap the strategy's save and load, so that it holds for every checkpoint callback."""
     strategy = trainer.strategy
     _wrap(trainer, "save_checkpoint", _save_current, state)
-    if background := _background_writer(trainer):  # its files are finished in its own thread
-        _wrap(background.checkpoint_io, "save_checkpoint", _write_whole)
     _wrap(strategy, "save_checkpoint", _save_anywhere, trainer)
     _wrap(strategy, "remove_checkpoint", _remove_anywhere, trainer)
     _wrap(strategy, "load_checkpoint", _load_checked, trainer, state)
@@ -58,37 +56,21 @@ def _wrap(owner: Any, name: str, wrapper: Callable, *arguments: Any) -> None:
     setattr(owner, name, partial(wrapper, original, *arguments))
 
 
-def _in_one_file(trainer: L.Trainer) -> bool:
-    placement = Placement.of(trainer)
-    return placement.deepspeed is None and not placement.fsdp
-
-
-def _background_writer(trainer: L.Trainer) -> AsyncCheckpointIO | None:
-    plugin = trainer.strategy.checkpoint_io if _in_one_file(trainer) else None
-    return plugin if isinstance(plugin, AsyncCheckpointIO) else None
-
-
-def _write_whole(save: Callable, checkpoint: dict[str, Any], path: Any, **kwargs: Any) -> None:
-    with disk.replacing(Path(path)) as staged:
-        save(checkpoint, staged, **kwargs)
-
-
 def _save_anywhere(
     save: Callable, trainer: L.Trainer, checkpoint: dict[str, Any], filepath: Any, **kwargs: Any
 ) -> None:
     target = remote.located(trainer.strategy.broadcast(remote.name_of(remote.located(filepath))))
-    background, sharded = _background_writer(trainer), not _in_one_file(trainer)
+    placement = Placement.of(trainer)
+    sharded = placement.deepspeed is not None or placement.fsdp
 
     def write(path: Path) -> None:
         save(checkpoint, path, **kwargs)
-        if background:
-            background.teardown()
+        if not sharded and isinstance(trainer.strategy.checkpoint_io, AsyncCheckpointIO):
+            trainer.strategy.checkpoint_io.teardown()  # waits until the file is whole
 
     try:
         if remote.is_copy(target):
             uploads_of(trainer).save(trainer, write, target, sharded=sharded)
-        elif background:
-            save(checkpoint, target, **kwargs)
         else:
             if sharded:
                 cluster.require_shared(trainer, target.parent)
@@ -122,7 +104,7 @@ def _load_checked(
     load: Callable, trainer: L.Trainer, state: SavedState, path: Any, weights_only: bool | None = None
 ) -> dict[str, Any]:
     """Sharded strategies load before any hook runs, and fail on a mismatch in ways that name no cause."""
-    finish_saving(trainer)
+    uploads_of(trainer).finish(trainer)
     local = remote.located(path)
     metadata = read_metadata(local, weights_only)
     ours = our_part(metadata)
@@ -137,17 +119,8 @@ def _load_checked(
     return checkpoint
 
 
-def finish_saving(trainer: L.Trainer) -> None:
-    """Wait until the last checkpoint is whole. All ranks call this together."""
-    if background := _background_writer(trainer):
-        background.teardown()  # waits for it; the next save starts it again
-    uploads_of(trainer).finish(trainer)
-
-
 def remove_checkpoints(trainer: L.Trainer, paths: Iterable[Path]) -> None:
     """Remove checkpoints once the last one is whole. What the first rank gives counts."""
-    if background := _background_writer(trainer):
-        background.teardown()
     for path in paths if trainer.is_global_zero else ():
         _remove_anywhere(disk.remove, trainer, path)
 
@@ -156,8 +129,6 @@ def save_latest(trainer: L.Trainer) -> Path:
     """Save a checkpoint to resume from, and return its path. An earlier one goes only when the new one is whole."""
     path = run_folder(trainer) / "checkpoints" / f"latest-step={trainer.global_step}.ckpt"
     trainer.save_checkpoint(path, weights_only=False)
-    if background := _background_writer(trainer):
-        background.teardown()
     keep = next((c.keep for c in trainer.checkpoint_callbacks if isinstance(c, LatestCheckpoint)), 1)
     steps = {file: int(found[1]) for file in path.parent.glob("*") if (found := _LATEST.fullmatch(file.name))}
     kept = sorted((file for file in steps if steps[file] <= trainer.global_step), key=steps.__getitem__)[-keep:]
