@@ -44,12 +44,6 @@ def test_scores_as_thumbs():
     assert "data.label_threshold" in split.warnings[0]
 
 
-def test_a_ranked_list_of_outputs_is_a_pair_and_says_so():
-    split = train([{"instruction": "Q", "input": "", "output": ["good", "bad"]}], paired=True, chat_format="plain")
-    assert trl(split) == [{"prompt": "Q", "chosen": "good", "rejected": "bad"}]
-    assert "the first is taken as the better one" in split.warnings[0]
-
-
 @pytest.mark.parametrize(
     ("source", "options", "message"),
     [

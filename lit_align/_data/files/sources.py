@@ -121,19 +121,14 @@ class Files(Source):
         self.paths = [part.path for part in parts]
         self._role = role
         self._encoding = encoding
-        self._index: dict[tuple[Part, str | None], int] = {}  # into `files`, by the part and its sheet's title
         self._contents: dict[Path, Content] = {}
         self._copies: dict[Path, Path] = {}  # that are read in place of the files, while those are frozen
-        names: list[str] = []
+        self._places: list[tuple[Part, str | None]] = []  # for each of `files`, its part and its sheet's title
         for part in parts:
             titles = sheet_titles(part.path) if suffix_of(part.path) in (".xlsx", ".xlsm") else []
-            self._index[part, None] = len(names)
-            names.append(str(part.path))
-            for title in titles if len(titles) > 1 else ():
-                self._index[part, title] = len(names)
-                names.append(f"{part.path}:{title}")
-        self._folders = {number: part.path.parent for (part, _), number in self._index.items()}
-        super().__init__(name, names)
+            self._places += [(part, title) for title in (None, *(titles if len(titles) > 1 else ()))]
+        self._index = {place: number for number, place in enumerate(self._places)}
+        super().__init__(name, [f"{part.path}:{title}" if title else str(part.path) for part, title in self._places])
 
     def digest(self) -> str:
         digests = []
@@ -146,7 +141,7 @@ class Files(Source):
         return " ".join(digests)
 
     def folder_of(self, file: int) -> Path:
-        return self._folders[file]
+        return self._places[file][0].path.parent
 
     def _content(self, path: Path) -> Content:
         """Return what the file held when we first looked."""

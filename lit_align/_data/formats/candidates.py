@@ -71,12 +71,10 @@ def read_generated(fields: Fields, replies: list[Any]) -> dict[str, Generated] |
 
 def _list(fields: Fields, column: str) -> list[Any]:
     value = decoded(fields[column])
-    if isinstance(value, list):
-        return value
-    if column != "completions":
-        return [value]
-    with fields.reading(column):
-        raise BadRow(f"expected a list of replies, and found {quote(value)}")
+    if column == "completions" and not isinstance(value, list):
+        with fields.reading(column):
+            raise BadRow(f"expected a list of replies, and found {quote(value)}")
+    return value if isinstance(value, list) else [value]
 
 
 def _reply(fields: Fields, column: str, item: Any) -> Any:

@@ -92,7 +92,9 @@ class Parser:
         if "chosen" in fields or "rejected" in fields:
             return self._pair(fields)
         if "completion" in fields and (fields.filled("prompt") or not _is_log(fields)):
-            return self._listed(fields) or self._single(fields)
+            if (fields.filled("scores") or fields.filled("ranks")) and isinstance(decoded(fields["completion"]), list):
+                return self._scored(fields, read_candidates(fields, "completion"))
+            return self._single(fields)
         if "completions" in fields and not _is_log(fields):
             return self._scored(fields, read_candidates(fields, "completions"))
         if "messages" in fields:
@@ -136,22 +138,6 @@ class Parser:
         replies = _need(fields, "chosen", "rejected")
         example = self._example(fields, replies)
         return f"{_family(fields, 'chosen')} pairs", [example]
-
-    def _listed(self, fields: Fields) -> Parsed | None:
-        """A row whose one column for the reply holds several."""
-        value = fields["completion"]
-        alpaca = "instruction" in fields and not any(map(fields.has_column, ("label", "score", "scores", "ranks")))
-        marked = fields.filled("scores") or fields.filled("ranks")
-        replies = decoded(value) if fields.in_table and (marked or (alpaca and self.use != "replies")) else value
-        if not isinstance(replies, list) or len(replies) < 2:
-            return None
-        if not all(isinstance(reply, str) and not chat.looks_like_turns(reply) for reply in replies):
-            return None
-        if alpaca and len(replies) == 2:
-            fields.remark(f"{fields.name('completion')!r} lists two replies, and the first is taken as the better one")
-            return "Alpaca rankings", [self._example(fields, replies)]
-        candidates = read_candidates(fields, "completion") if marked else None
-        return candidates and self._scored(fields, candidates)
 
     def _scored(self, fields: Fields, candidates: Candidates) -> Parsed:
         name = f"replies {'ranked' if candidates.ranked else 'scored'} by {candidates.by}"
