@@ -85,3 +85,8 @@ def test_only_the_module_touches_its_parts():
     parts = {"_models", "_objective", "_optimization", "_saved_state", "_scoring"}
     reaches = [node for _, node in parsed() if isinstance(node, ast.Attribute) and node.attr in parts]
     assert reaches and all(ast.unparse(node.value) == "self" for node in reaches)
+
+
+def test_few_files_know_that_a_path_may_be_the_copy_of_a_url():
+    imports = [(file, ast.unparse(node)) for file, node in parsed() if isinstance(node, ast.ImportFrom)]
+    assert 0 < len({file for file, text in imports if "_core" in text and "remote" in text}) <= 10
