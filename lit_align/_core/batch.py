@@ -154,14 +154,12 @@ class Batch:
         rows: Sequence[Row],
         micro_step: MicroStep | None = None,
         rank: int = 0,
-        watched: frozenset[int] | None = None,
         split: Rows | None = None,
     ) -> None:
         self.rows = rows
         self.micro_step = micro_step  # None for the rows of a user's own DataLoader
         self.rank = rank
         self.extra_names = tuple(split[0].extra or ()) if split is not None and not rows else ()  # for want of a row
-        self.watched = watched  # the rows whose partners are scored, if not all: by index, or else by position
 
     @staticmethod
     def at(split: Rows, micro_step: MicroStep, rank: int) -> "Batch":
@@ -171,14 +169,6 @@ class Batch:
     def index(self) -> tuple[int, ...] | None:
         """Where each row stands in its split. None for the rows of a user's own DataLoader."""
         return None if self.micro_step is None else self.micro_step.rows_by_rank[self.rank]
-
-    def scores_side(self, number: int, side: Side) -> bool:
-        return side != "partner" or self.watched is None or number in self.watched
-
-    def rows_for(self, side: Side) -> list[Row]:
-        """The rows of which that side is scored."""
-        numbers = self.index or range(len(self))
-        return [row for number, row in zip(numbers, self.rows, strict=True) if self.scores_side(number, side)]
 
     def __len__(self) -> int:
         return len(self.rows)
