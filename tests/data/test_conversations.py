@@ -2,6 +2,8 @@
 
 import random
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -12,11 +14,16 @@ from lit_align import AlignmentModule, PreferenceDataModule
 from lit_align._core.batch import Batch
 from lit_align._core.errors import UserError
 from lit_align._data.formats.example import Example
+from lit_align._chat.templates import Template
+from lit_align._data.prepare import prepare
+from lit_align._data.settings import DataSettings
+from lit_align._data.tokens import as_generated, render
 from lit_align._data.tokens.encoder import Encoder
 from lit_align._scoring import Scorer
 from lit_align._scoring.plan import Plan
 from lit_align.losses import KTO
 from tests import families, single, tiny
+from tests import vision
 from tests.data.helpers import bot, scored, system, train, trl, user, with_tools
 from tests.data.test_templates import TEMPLATES, calls, real, result
 from tests.scoring.test_families import alone
@@ -242,6 +249,48 @@ def test_work_and_room_are_linear_in_the_turns(monkeypatch):
     short, long = (cost_of([chat(exchanges)], monkeypatch) for exchanges in (50, 500))
     assert long[0] < 12 * short[0] and long[1] < 12 * short[1]
     assert len(set(long[2].conversation)) == 1
+
+
+def unrated(exchanges):
+    return [{"role": turn["role"], "content": turn["content"]} for turn in chat(exchanges, words=1)["messages"]]
+
+
+@pytest.mark.parametrize("kind", ["unrated", "with an image"])
+def test_rendering_is_linear_in_the_turns(kind, monkeypatch, tmp_path):
+    counts, own = [], Template._render
+    monkeypatch.setattr(
+        Template, "_render", lambda self, turns, *rest: counts.append(len(turns)) or own(self, turns, *rest)
+    )
+    spec = replace(AlignmentModule(vision.save(tmp_path)).batch_spec, max_positions=None, supervised=kind == "unrated")
+    costs = []
+    for exchanges in (50, 500):
+        row = {"messages": unrated(exchanges)} if spec.supervised else chat(exchanges, words=1) | {"image": vision.png(0)}
+        split = prepare(DataSettings([row], val_fraction=0), spec)["train"]
+        costs.append(sum(counts) - sum(costs))
+    assert costs[1] < 14 * costs[0]
+    last = len(split) - 2 if len(split) > 1 else 0
+    alone = Encoder(spec.tokenizer, 10**6, vision=spec.vision).encode(split.example(last))
+    assert split[last].prompt.ids.tolist() == alone.prompt
+    assert len(split[last].prompt.images) == (kind == "with an image")
+
+
+@pytest.mark.parametrize("name", [name for name in TEMPLATES if not name.endswith("_training")][::3])
+def test_a_long_unrated_chat_is_scored_as_it_is_turn_by_turn(name, monkeypatch):
+    turns = unrated(20)[1:]
+    turns[9] |= {"weight": 0}
+
+    def rows():
+        encoder = Encoder(real(name), 10**6)
+        example = Example(turns[:1], (turns[1:],))
+        return [encoder.encode(part)[:2] for part in as_generated.stretches(example, encoder)]
+
+    whole = rows()
+    for module in (render, as_generated):
+        monkeypatch.setattr(module, "NEARBY", 3)
+    in_blocks = rows()
+    for module in (render, as_generated):
+        monkeypatch.setattr(module, "NEARBY", 100)
+    assert whole == in_blocks == rows()
 
 
 def test_a_prompt_is_tokenized_and_stored_once_for_all_its_replies(monkeypatch):

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
-from lit_align._data.formats.example import BadRow, Example, Generated, Text, is_scored
+from lit_align._data.formats.example import BadRow, Example, Generated, Text, Turn, is_scored
 from lit_align._data.tokens.encoder import Encoder, ReplyTokens, Tokens, behind_one_prompt
+from lit_align._data.tokens.render import NEARBY, recent
 
 
 def stretches(example: Example, encoder: Encoder) -> list[Example]:
@@ -32,14 +33,23 @@ def _of_reply(example: Example, encoder: Encoder) -> Iterator[Example]:
     def part(start: int, end: int) -> Example:
         return example._replace(prompt=example.prompt + reply[:start], completions=(reply[start : end + 1],))
 
+    def rendered(context: list[Turn], turn: Turn) -> tuple[str, str]:
+        """Return the text of a turn behind its context: whole, and up to the turn's end."""
+        (alone,) = encoder.render(example._replace(prompt=context, completions=([turn],)), set())
+        return alone.text, alone.text[: alone.spans[-1][1]] + (alone.missing_end or "")
+
     start = previous = 0
-    written = ""
+    written, context = "", example.prompt  # which is what stands before `previous`, or its last part
     for at in (at for at, turn in enumerate(reply) if is_scored(turn)):
-        (alone,) = encoder.render(part(at, at), set())
-        if not alone.text.startswith(written):
+        if len(context) > 2 * NEARBY and written:
+            context = recent(context, len(context) - NEARBY)
+            _, written = rendered(context, reply[previous])
+        context = context + reply[previous:at]
+        text, ended = rendered(context, reply[at])
+        if not text.startswith(written):
             yield part(start, previous)
             start = at
-        previous, written = at, alone.text[: alone.spans[-1][1]] + (alone.missing_end or "")
+        previous, written = at, ended
     yield part(start, previous)
 
 

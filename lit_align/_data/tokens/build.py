@@ -9,7 +9,6 @@ from tqdm.auto import tqdm
 
 from lit_align._chat.templates import REASONING
 from lit_align._core.errors import UserError, did_you_mean, visible
-from lit_align._core.images import keys_in
 from lit_align._data.files.reader import Reader, Record
 from lit_align._data.formats.candidates import make_pairs
 from lit_align._data.formats.columns import Seen
@@ -163,7 +162,7 @@ class Builder:
                     seen["formatted", self.encoder.looks_formatted(example, chat=self.parser.chat)] += 1
                 example = example.as_chat() if self.parser.chat else example
                 whole = sampled_tokens(example, self.encoder)
-                if whole is None and shortcuts and not (self.encoder.vision and keys_in(example.prompt)):
+                if whole is None and shortcuts:
                     whole = long_prompts.tokens(example, is_last=at == last)
                 outcome = self.encoder.fit(example, whole)
             # Each row to make: its text, which of the fitted replies it holds, and which side of a pair it is.

@@ -7,6 +7,7 @@ template that writes each turn from its neighbours. So some rows are also encode
 import json
 from typing import Any
 
+from lit_align._core.images import keys_in
 from lit_align._data.formats.example import Example, Text
 from lit_align._data.tokens.encoder import Encoder, ReplyTokens, Tokens
 from lit_align._data.tokens.sharing import common_length
@@ -66,7 +67,8 @@ class LongPrompts:
         kept = len(known.prompt) - (len(old.prompt) - same)
         if kept < 0 or known.prompt[kept:] != old.prompt[same:]:
             return None
-        return Tokens(known.prompt[:kept] + new.prompt[same:], new.replies, new.flags | (known.flags & _OF_PROMPT))
+        flags = new.flags | (known.flags & _OF_PROMPT)
+        return Tokens(known.prompt[:kept] + new.prompt[same:], new.replies, flags, tuple(keys_in(prompt)))
 
     def _behind_same_prompt(self, example: Example, before: Example, known: Tokens) -> Tokens | None:
         """Return the tokens of other replies to the last prompt. Each reply is encoded once, behind a stand-in."""
@@ -82,7 +84,7 @@ class LongPrompts:
                 is_usual = alone.prompt == self._short_prompt and alone.flags <= known.flags
                 self._replies[key] = alone.replies[0] if is_usual else None
             replies.append(self._replies[key])
-        return None if None in replies else Tokens(known.prompt, replies, known.flags)
+        return None if None in replies else known._replace(replies=replies)
 
 
 _OF_PROMPT = {"text left out", "template kwargs unused"}  # flags that stay true as a conversation goes on

@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import pairwise
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
@@ -11,6 +12,8 @@ from lit_align._data.formats.example import BadRow, Example, Turn, is_scored
 _PIECES = re.compile(r"<[^<>\s]+>|\w+|.", re.DOTALL)  # tags and words, which a boundary must not split
 _WORD = "Zq7xKv9"  # stands in for a text, and comes through any quoting unchanged
 _PICK_ANOTHER = "set model.chat_template to one that has them, such as chatml"
+
+NEARBY = 16  # turns. In a long conversation, a template is taken to write each turn from so many around it
 
 Span = tuple[int, int]
 
@@ -32,11 +35,43 @@ def render(template: Template, example: Example, flags: set[str]) -> list[Render
     """Each reply of a conversation, behind its generation prompt. What is worth a warning is added to `flags`."""
     try:
         chat = _Chat(template, example, flags)
-        return [chat.with_reply(reply) for reply in example.completions]
+        return [_in_blocks(chat, example, reply) or chat.with_reply(reply) for reply in example.completions]
     except TemplateError as error:
         raise BadRow(
             f"the chat template refuses it ({error}); change such rows with data.transform, or set model.chat_template"
         ) from error
+
+
+def recent(turns: list[Turn], before: int) -> list[Turn]:
+    """Return the system turns that lead a conversation, and its turns from the last question up to `before` on."""
+    lead = next((at for at, turn in enumerate(turns) if turn["role"] not in ("system", "developer")), 0)
+    start = next((at for at in range(before, lead, -1) if turns[at]["role"] == "user"), lead)
+    return turns[:lead] + turns[start:]
+
+
+def _in_blocks(chat: "_Chat", example: Example, reply: list[Turn]) -> Rendered | None:
+    """Return a reply of many turns, as SFT makes of a whole chat, at a cost that is linear in their number.
+
+    Each block of turns is rendered behind its own question. The result counts only if it is the text of the whole.
+    """
+    answers = [at for at in range(1, len(reply)) if (reply[at - 1]["role"], reply[at]["role"]) == ("user", "assistant")]
+    if len(answers) <= NEARBY:
+        return None
+    text, spans, masked = chat.opening, list[Span](), list[Span]()
+    flags: set[str] = set()
+    for start, end in pairwise([0, *answers[NEARBY::NEARBY], len(reply)]):
+        context = recent(chat.prompt + reply[:start], len(chat.prompt) + start - 1)
+        # The next block's first turn is there only to show where this block ends.
+        block = _Chat(chat.template, example._replace(prompt=context), flags).with_reply(reply[start : end + 1])
+        own = block.spans if end == len(reply) else block.spans[:-1]
+        shift = len(text) - own[0][0]
+        spans += [(first + shift, last + shift) for first, last in own]
+        masked += [(first + shift, last + shift) for first, last in own if (first, last) in block.masked]
+        text += block.text[own[0][0] : None if end == len(reply) else block.spans[-1][0]]
+    if text != chat.text(chat.prompt + reply):
+        return None
+    chat.flags.update(flags)
+    return Rendered(text, spans, block.missing_end, tuple(masked))
 
 
 class _Chat:
@@ -47,10 +82,10 @@ class _Chat:
         self.tools, self.options = example.tools, example.template_kwargs
         self.restored: dict[str, str] = {}  # reply texts that the template would erase, by their stand-ins
         try:
-            self.opening = self._text(self.prompt, opening=True)
+            self.opening = self.text(self.prompt, opening=True)
         except TemplateError:  # a template that takes no system turn need not be shown an empty one
             self.prompt = [turn for turn in self.prompt if turn["role"] != "system" or turn["content"].strip()]
-            self.opening = self._text(self.prompt, opening=True)
+            self.opening = self.text(self.prompt, opening=True)
         if self.tools and self._loses_tools(self.tools):
             raise BadRow(
                 f"the chat template leaves out tools; {_PICK_ANOTHER}, or do without: data.columns: {{tools: null}}"
@@ -86,7 +121,7 @@ class _Chat:
         masked = tuple(span for span, at in zip(spans, speaking, strict=True) if not is_scored(turns[at]))
         return Rendered(self.opening + said, spans, missing_end, masked)
 
-    def _text(self, turns: list[Turn], *, opening: bool = False) -> str:
+    def text(self, turns: list[Turn], *, opening: bool = False) -> str:
         text = self.template.text(turns, self.tools, self.options, opening=opening)
         for stand_in, content in self.restored.items():
             text = text.replace(stand_in, content)
@@ -99,7 +134,7 @@ class _Chat:
                 continue
             # The template may only have edited the turn, as SmolLM3's takes `/no_think` out of it.
             marked = [*turns[:at], turn | {"content": _WORD}, *turns[at + 1 :]]
-            if _WORD not in self._text(marked, opening=opening):
+            if _WORD not in self.text(marked, opening=opening):
                 raise BadRow(
                     f"the chat template leaves out a {turn['role']} turn; set model.chat_template to one that shows "
                     "it, such as chatml, or move its text with data.transform"
@@ -124,19 +159,19 @@ class _Chat:
             turn | {"tool_calls": [*map(renamed, turn["tool_calls"])]} if "tool_calls" in turn else turn
             for turn in turns
         ]
-        text = self._text(before + turns, opening=opening) if names else ""
+        text = self.text(before + turns, opening=opening) if names else ""
         return not all(name in text for name in names)
 
     def _whole(self, reply: list[Turn]) -> tuple[list[Turn], str]:
         """The conversation and its text, with all that can be kept of what the assistant says."""
         turns = self.prompt + reply
-        text = self._text(turns)
+        text = self.text(turns)
         for at, turn in enumerate(reply, len(self.prompt)):
             if turn["role"] != "assistant":
                 continue
             if not _shown(reasoning := _reasoning(turn), text) and not (turn["content"] and "tool_calls" in turn):
                 turns[at] = turn | dict.fromkeys(REASONING, reasoning)  # the template may know it by another name
-                text = self._text(turns)
+                text = self.text(turns)
             if not _shown(turn["content"], text):  # templates of reasoning models erase `<think>` from a finished turn
                 text = self._literally(turns, at)
                 self.flags.add("reply restored")
@@ -147,11 +182,11 @@ class _Chat:
         stand_in = f"\ue003{len(self.restored)}\ue004"
         content: str = turns[at]["content"]
         turns[at] = turns[at] | {"content": stand_in}
-        if stand_in not in self._text(turns):
+        if stand_in not in self.text(turns):
             what = "text beside tool calls" if "tool_calls" in turns[at] else "replies"
             raise BadRow(f"the chat template leaves out {what}; {_PICK_ANOTHER}")
         self.restored[stand_in] = self.restored.get(content, content)
-        return self._text(turns)
+        return self.text(turns)
 
     def _behind_opening(self, turns: list[Turn], text: str) -> tuple[list[Turn], str, int, str]:
         """For a template that writes the prompt differently once a reply follows.
@@ -176,7 +211,7 @@ class _Chat:
             self.flags.add("opening differs")
             text = self._literally(turns, first)
         else:
-            text = self._text(turns)
+            text = self.text(turns)
         return turns, text, self._parting(turns, first, text)[0], ""
 
     def _parting(self, turns: list[Turn], at: int, text: str) -> tuple[int, str]:
@@ -187,8 +222,8 @@ class _Chat:
         marked = [
             turn | {"content": turn["content"] + MARK} if turn["role"] != "assistant" else turn for turn in turns[:at]
         ]
-        head = self._text(marked, opening=True).rpartition(MARK)[2]
-        rest = self._text(marked + turns[at:]).rpartition(MARK)[2]
+        head = self.text(marked, opening=True).rpartition(MARK)[2]
+        rest = self.text(marked + turns[at:]).rpartition(MARK)[2]
         if not text.endswith(rest):
             raise BadRow("the reply cannot be found in what the chat template writes; set model.chat_template")
         shared = len("".join(commonprefix([_PIECES.findall(head), _PIECES.findall(rest[: len(head) + 64])])))
@@ -196,7 +231,7 @@ class _Chat:
         return len(text) - len(rest) + shared, head[shared:]
 
     def _start(self, turns: list[Turn], at: int, text: str) -> int:
-        opening = self._text(turns[:at], opening=True)
+        opening = self.text(turns[:at], opening=True)
         if text.startswith(opening):
             return len(opening)
         self.flags.add("boundary moved")
@@ -206,11 +241,11 @@ class _Chat:
         """The end of a turn that others follow: its last end token before anyone else speaks."""
         marked = [turn | {"content": MARK} if turn["role"] != "assistant" else turn for turn in turns[at + 1 :]]
         start, stop = within
-        stop = min(stop, len(commonprefix([text, self._text(turns[: at + 1] + marked)])))
+        stop = min(stop, len(commonprefix([text, self.text(turns[: at + 1] + marked)])))
         if found := [text.rindex(end, start, stop) + len(end) for end in self.template.ends if end in text[start:stop]]:
             return max(found)
         self.flags.add("turn not ended")
-        return max(start, min(stop, len(commonprefix([text, self._text(turns[: at + 1])]))))
+        return max(start, min(stop, len(commonprefix([text, self.text(turns[: at + 1])]))))
 
     def _last_end(self, turn: Turn, text: str, start: int) -> tuple[int, str | None]:
         """The end of the last turn, and the end token to add if the template writes none."""
