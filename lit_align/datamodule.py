@@ -229,7 +229,11 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
         split, settings = self._split(name), self.settings
         together = batching.keeps_together(split, self._find_spec(), settings)
         groups = Shuffle(0, "none", together, settings.group_by_conversation).groups(split)
-        sampler = StepSampler(split, self._layout(), groups=groups)
+        layout = self._layout()
+        if name == "predict" and (split.conversation != split.group).any():  # each conversation is then fed once
+            groups = Shuffle(0, "none", True, True).groups(split)
+            layout = layout._replace(max_tokens=max(layout.max_tokens or batching.MAX_TOKENS, int(split.tokens.max())))
+        sampler = StepSampler(split, layout, groups=groups)
         overfits = self.trainer and self.trainer.overfit_batches  # type: ignore[attr-defined]
         return FixedBatches(sampler) if overfits else DataLoader(**loader_arguments(sampler, settings.num_workers))
 

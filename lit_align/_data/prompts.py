@@ -10,13 +10,14 @@ from lightning.pytorch.utilities import rank_zero_warn
 
 from lit_align._core.batch import BatchSpec, Prompt, prompt_of
 from lit_align._core.errors import UserError, visible
-from lit_align._core.images import with_parts
+from lit_align._core.images import keys_in, with_parts
 from lit_align._data.files.locate import open_source
 from lit_align._data.files.reader import Reader, Record
 from lit_align._data.formats.candidates import prompt_key
 from lit_align._data.formats.columns import Columns, Seen
 from lit_align._data.formats.example import BadRow, Dropped, Example, Found
 from lit_align._data.formats.parser import Parser
+from lit_align._data.formats.pictures import by_path
 from lit_align._data.formats.whole_source import Learned
 from lit_align._data.prepare import uses_template
 from lit_align._data.settings import DataSettings
@@ -76,7 +77,8 @@ def _prompts_of(record: Record, parsed: list[list[Found]], seen: Seen) -> Iterat
                 seen["unread", found.unread] += 1
             elif isinstance(found, Example) and any(turn["content"].strip() for turn in found.as_chat().prompt):
                 example = found._replace(completions=())
-                yield SourcePrompt(example, record.source_row(at), record.place.record, record.side_values[at])
+                row = by_path(record.source_row(at)) if keys_in(example.prompt) else record.source_row(at)
+                yield SourcePrompt(example, row, record.place.record, record.side_values[at])
 
 
 def keys_of(prompts: Sequence[SourcePrompt]) -> pa.Table:

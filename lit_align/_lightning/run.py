@@ -14,6 +14,8 @@ from lit_align._lightning.patches import deepspeed
 from lit_align._lightning.scoring import Scoring
 from lit_align._lightning.signals import stoppable
 
+PREDICTED_TURNS = 31  # of a prompt, in a prediction. Each rated turn of a long chat would otherwise repeat all of it
+
 
 def prepared_data(trainer: L.Trainer | None) -> PreparedData | None:
     data = getattr(trainer, "datamodule", None)
@@ -70,4 +72,5 @@ def with_sources(trainer: L.Trainer | None, batch: Batch, records: list[dict[str
     split: Any = next((split for split in known if split.fingerprint == name), None)
     if split is None:
         return records
-    return [record | split.origin(record["index"]) | split.example(record["index"]).to_trl() for record in records]
+    texts = (split.example(record["index"], PREDICTED_TURNS).to_trl() for record in records)
+    return [record | split.origin(record["index"]) | own for record, own in zip(records, texts, strict=True)]

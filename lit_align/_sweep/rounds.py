@@ -102,12 +102,12 @@ class _Rounds:
                 f"Of {len(prompts):,} different prompts, {held.sum():,} would be held out, and a verdict needs "
                 f"{MIN_PROMPTS}. Give more prompts, or set data.val_fraction."
             )
-        lines = []
-        for prompt, value in zip(prompts, Keys([table]).side_values("slice_by"), strict=True):
-            row = prompt.columns() | {SOURCE_ROW: prompt.row}
-            lines.append(json.dumps(row | {_SLICE: value} if settings.slice_by else row, default=str) + "\n")
+        sliced = list(zip(prompts, Keys([table]).side_values("slice_by"), strict=True))
         for name, mask in (("prompts", ~held), ("held_out", held)):
-            disk.write_text(self._folder / f"{name}.jsonl", "".join(compress(lines, mask)))
+            with disk.replacing(self._folder / f"{name}.jsonl") as staged, staged.open("w") as file:
+                for prompt, value in compress(sliced, mask):  # one at a time, since a row holds its images
+                    row = prompt.columns() | {SOURCE_ROW: prompt.row}
+                    print(json.dumps(row | {_SLICE: value} if settings.slice_by else row, default=str), file=file)
 
     def _sample(self, number: int, policy: str | Path) -> Path:
         """Return the file of a round's scored replies."""

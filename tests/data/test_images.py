@@ -3,6 +3,8 @@
 import base64
 import io
 import json
+import pickle
+from pathlib import Path
 
 import datasets
 import fsspec
@@ -15,6 +17,7 @@ from lit_align import AlignmentModule
 from lit_align._core import disk, images
 from lit_align._core.errors import UserError
 from lit_align._data.prepare import prepare
+from lit_align._data.prompts import read_prompts
 from lit_align._data.settings import DataSettings
 from lit_align.losses import KTO
 from tests import vision
@@ -261,3 +264,12 @@ def test_a_typed_image_token_stays_text(read):
     prompt = read([row("What does <image> mean?")])["train"][0].prompt
     assert not prompt.images
     assert vision.processor("smolvlm").image_token_id not in prompt.ids
+
+
+def test_prompts_to_sample_from_hold_no_copy_of_an_image():
+    part = {"type": "image", "source": {"type": "base64", "data": BASE64}}
+    rows = [{"prompt": "A", "image": CAT}, {"prompt": "B", "images": [URL]}, {"prompt": [user([part, QUESTION])]}]
+    prompts = read_prompts(DataSettings([each | {"id": 7} for each in rows]), chat=True, takes_images=True)
+    assert len(pickle.dumps(prompts)) < len(CAT)
+    assert [Path(prompts[0].row["image"]).read_bytes(), prompts[0].row["id"]] == [CAT, 7]
+    assert all(URL in json.dumps(prompt.columns()) for prompt in prompts)

@@ -1,12 +1,12 @@
 """Finds a row's images, stores them, and leaves a mark for each in its text."""
 
 import base64
-import binascii
 import io
 import re
 import uuid
 import warnings
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,7 @@ _IMAGE_COLUMN = re.compile(r"(input_)?(image|img|picture|photo|screenshot)s?_?(p
 _IMAGE_VALUE = re.compile(r"(?i)data:image/|.*\.(png|jpe?g|webp|gif|bmp|tiff?|avif)(\?.*)?$")
 # Starts a mark while its row is read. No row can hold it, so a mark that the row's own text spells is told apart.
 _NEW_MARK = f"\ufdd4{uuid.uuid4()}"
+_LONGEST_NAME = 1000  # a longer text may be an image itself
 _is_known = Columns(None).knows
 _WITH_PROMPTS = (
     "prompt",
@@ -149,16 +150,11 @@ class RowImages:
         if isinstance(given, bytes):
             return given
         if hasattr(given, "save"):  # of pillow
-            buffer = io.BytesIO()
-            given.save(buffer, "TIFF" if given.mode == "CMYK" else "PNG", exif=given.getexif())
-            return buffer.getvalue()
+            return _saved(given)
         if not isinstance(given, str | Path) or not str(given):
             raise BadRow(f"expected an image's path, bytes or data URL, and found {quote(given)}")
         if found := re.match(r"data:[^,]*;base64,", str(given)):
-            try:
-                return base64.b64decode(str(given)[found.end() :])
-            except binascii.Error:
-                raise BadRow("an image's data URL is not base64") from None
+            return _decoded(str(given)[found.end() :])
         name = str(given).removeprefix("file://")
         if "://" in name:
             raise BadRow(
@@ -197,6 +193,36 @@ def _is_image(value: Any) -> bool:
     if isinstance(value, str):
         return bool(_IMAGE_VALUE.match(value[:4096]))
     return isinstance(value, bytes) or hasattr(value, "getexif")
+
+
+def by_path(value: Any) -> Any:
+    """Return a raw row, or a value in one, with each image that it holds replaced by that one's path in the cache."""
+    if isinstance(value, Mapping):
+        return {key: by_path(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [by_path(item) for item in value]
+    with suppress(BadRow):
+        if isinstance(value, str) and len(value) > _LONGEST_NAME:  # a data URL, or bare base64
+            content = _decoded(value.rpartition(";base64,")[2])
+        else:
+            content = _saved(value) if hasattr(value, "save") else value
+        if isinstance(content, bytes) and (path := images.path_of(images.key_of(content))).is_file():
+            return str(path)
+    return value
+
+
+def _decoded(text: str) -> bytes:
+    try:
+        return base64.b64decode(text)
+    except ValueError:
+        raise BadRow("an image's data URL is not base64") from None
+
+
+def _saved(image: Any) -> bytes:
+    """Return a pillow image as a file."""
+    buffer = io.BytesIO()
+    image.save(buffer, "TIFF" if image.mode == "CMYK" else "PNG", exif=image.getexif())
+    return buffer.getvalue()
 
 
 def path_inside(root: str | None, folder: Path, name: str) -> Path | None:

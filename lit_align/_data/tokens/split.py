@@ -62,9 +62,9 @@ class Split:
         """Whether that is this split's fingerprint under any loss: only one with a KL term hashes the partners."""
         return fingerprint in (self.fingerprint, replace(self, needs_kl=not self.needs_kl).fingerprint)
 
-    def example(self, index: int) -> Example:
-        """Return a row's texts, before truncation."""
-        return self.table.example(int(self.rows[index]))
+    def example(self, index: int, last_turns: int | None = None) -> Example:
+        """Return a row's texts, before truncation. With `last_turns`, its prompt has at most so many."""
+        return self.table.example(int(self.rows[index]), last_turns)
 
     def origin(self, index: int) -> dict[str, Any]:
         """`file`, `line` and the 0-based `record` of the source; `side` for half a pair, `turn` for a rated turn.
@@ -72,7 +72,7 @@ class Split:
         The record's own id columns come with them.
         """
         origin = {name: self._cell(name, index) for name in ("file", "line", "record", "side")}
-        origin |= {"file": self._file(index), "turn": self.example(index).turn}
+        origin |= {"file": self._file(index), "turn": self.example(index, last_turns=1).turn}
         origin |= json.loads(self._cell("own_ids", index) or "{}")
         return {name: value for name, value in origin.items() if value is not None}
 

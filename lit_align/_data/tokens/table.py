@@ -168,9 +168,10 @@ class TokenTable:
         scored, first = self.cell("scored", at), self.cell("first_length", at)
         return Completion(self.cell("ids", at)[-len(scored) :][:first].astype(np.int64), scored[:first])
 
-    def example(self, at: int) -> Example:
-        """Return a row's texts, before truncation."""
-        tools, *turns = map(json.loads, self._whole_list("texts", at))
+    def example(self, at: int, last_turns: int | None = None) -> Example:
+        """Return a row's texts, before truncation. With `last_turns`, its prompt has at most so many."""
+        texts = self._whole_list("texts", at)
+        tools, *turns = map(json.loads, [texts[0], *texts[1:][-(last_turns or 0) :]])
         example = Example(*json.loads(self.cell("example", at)))
         prompt = turns[0] if isinstance(example.completions[0], str) else turns
         return example._replace(prompt=prompt, completions=tuple(example.completions), tools=tools)
