@@ -17,6 +17,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -145,7 +146,8 @@ def _faked(job: Job) -> Iterator[LiveBytes]:
             stack.enter_context(patch.object(sharding, "_fill_from_rank_zero", lambda *_: None))
         stack.enter_context(patch.object(torch.UntypedStorage, "resize_", resized))
         stack.enter_context(patch.dict(head.CHUNK, clear=True))
-        stack.enter_context(patch.object(norms, "kernel", FusedNorm.apply))
+        fused = SimpleNamespace(rms_norm=lambda hidden, _, weight, eps: FusedNorm.apply(hidden, weight, eps))
+        stack.enter_context(patch.object(norms, "F", fused))
         stack.enter_context(patch.object(checkpointing, "has_accelerator", lambda: True))
         stack.enter_context(patch.object(head, "_product", lambda a, b: torch.ops.aten.mm.dtype(a, b, torch.float32)))
         stack.enter_context(patch.object(head, "_factor", lambda tile, dtype: tile.to(dtype)))

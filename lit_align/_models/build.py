@@ -38,8 +38,6 @@ def build_policy(
     continued = settings.starts_from_adapter
     options = _in_training_dtype(settings.model_kwargs, settings, placement) if trains else settings.model_kwargs
     model, grown = _open(settings.policy, options, settings, placement, trains=trains)
-    if settings.quantize:
-        quantized.warn_of_experts(model)
     with sharding.zero3_paused(placement.zero3):
         if continued:
             if grown or _new_tokens(settings):
@@ -61,8 +59,6 @@ def build_policy(
     if trains and settings.adapted:
         precision.join_saved_modules(model)
         precision.skip_input_casts(model)
-        if settings.gradient_checkpointing not in (True, "offload"):
-            lora_checks.check_expert_copies(model, placement.compute_dtype)
     if trains:
         frozen.record(load.uncompiled(model), buffers=settings.adapted)
     if settings.gradient_checkpointing:

@@ -4,11 +4,10 @@ import copy
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import nn
 
 from lit_align._core.errors import UserError
-from lit_align._models import sharding, towers
+from lit_align._models import towers
 
 # These adapters treat each token alone, and leave the base as it is.
 _KINDS = ("LORA", "IA3", "LOHA", "LOKR", "OFT", "BOFT", "HRA", "VERA", "FOURIERFT")
@@ -23,7 +22,6 @@ _NEITHER = {
     *("task_type", "peft_type", "peft_version", "auto_mapping", "base_model_name_or_path", "revision"),
     *("inference_mode", "lora_dropout", "fan_in_fan_out", "runtime_config", "megatron_core", "qalora_group_size"),
 }
-MOST_COPIED_BYTES = 4e9
 # peft applies these initializations again whenever it loads the adapter, and each rewrites the base's weights.
 _REWRITE_BASE = ("pissa", "olora", "corda", "astra", "loftq")
 
@@ -60,17 +58,6 @@ def check_shardable(config: Any, source: Any) -> None:
         raise UserError(
             f"The adapter '{source}' has init_lora_weights {start}, which ZeRO-3 and FSDP2 cannot load. Use DDP or "
             f"ZeRO-2, or merge it first:\n  lit-align export --model.policy {source} --merge --output merged"
-        )
-
-
-def check_expert_copies(model: nn.Module, dtype: torch.dtype) -> None:
-    """Refuse LoRA on large experts without checkpointing: peft adds it to a whole copy, which backward keeps."""
-    wrappers: list[Any] = [part for part in model.modules() if type(part).__name__ == "ParamWrapper"]
-    size = dtype.itemsize * sum(sharding.size(part.get_param()) for part in wrappers)
-    if size > MOST_COPIED_BYTES:
-        raise UserError(
-            f"LoRA on the experts would keep a copy of all of them on each device: {size / 1e9:.1f} GB. Set "
-            "model.gradient_checkpointing to true, which keeps one layer's, or drop target_parameters."
         )
 
 

@@ -9,7 +9,6 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 
 from lit_align._core.errors import UserError
-from lit_align._models import sharding
 from lit_align._models.placement import Placement
 
 # Formats for serving. Their kernels have no backward, and transformers can unpack them while it loads.
@@ -76,15 +75,3 @@ def keep_exact(model: nn.Module) -> None:
         # With `llm_int8_threshold`, an outlier in any row of a pass changes how that column is computed for all rows.
         if type(module).__name__ == "Linear8bitLt" and hasattr(module, "state"):
             module.state.threshold = 0.0  # type: ignore[union-attr,assignment]
-
-
-def warn_of_experts(model: nn.Module) -> None:
-    """bitsandbytes quantizes linear layers, and transformers keeps a layer's experts in one tensor of its own."""
-    experts = [weight for name, weight in model.named_parameters() if "experts" in name and weight.dim() == 3]
-    if experts:
-        share = sum(weight.numel() for weight in experts) / sum(map(sharding.size, model.parameters()))
-        rank_zero_warn(
-            f"model.quantize leaves the experts unquantized: {share:.0%} of this model's weights, which take "
-            f"{sum(weight.nbytes for weight in experts) / 1e9:.1f} GB on each device. To spread them over devices, "
-            "drop model.quantize and use LoRA under ZeRO-3 or FSDP2."
-        )

@@ -45,9 +45,4 @@ def _forward(norm: Any, own: Callable[..., Tensor], hidden: Tensor, *args: Any, 
     if args or kwargs or norm.weight.dtype != hidden.dtype or norm.weight.shape != hidden.shape[-1:]:
         return own(norm, hidden, *args, **kwargs)
     with torch.autocast(hidden.device.type, enabled=False):  # autocast would make the result fp32
-        return kernel(hidden, norm.weight, norm.variance_epsilon)
-
-
-def kernel(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    """Return the norm over the last dimension."""
-    return F.rms_norm(hidden, weight.shape, weight, epsilon)
+        return F.rms_norm(hidden, norm.weight.shape, norm.weight, norm.variance_epsilon)

@@ -78,7 +78,7 @@ class Pass:
                 use_cache=False,
                 **options,
             )
-        stream.stop_remembering()  # backward may run the layers again
+        stream.stop_remembering()
         # Only now: a sharded model does not survive an error in the middle of its forward pass.
         if self.unknown:
             raise UserError(f"Packing cannot honour what this model's attention is given: {sorted(self.unknown)}.")
@@ -140,9 +140,9 @@ class Pass:
         self.windows.append(sliding_window)
         if stream.remembering:
             count = sum(stream.lengths[: stream.trunks])
-            stream.remember([x[:, :, :count].detach().clone() for x in (key, value)])
+            stream.memories.append([x[:, :, :count].detach().clone() for x in (key, value)])
         elif stream.first:
-            key, value = (torch.cat(pair, 2) for pair in zip(stream.recall(), (key, value), strict=True))
+            key, value = (torch.cat(pair, 2) for pair in zip(stream.memories.pop(0), (key, value), strict=True))
         if module in self.parts.tempered:
             query = layers.tempered(module, query, stream.positions)
         scale = query.size(-1) ** -0.5 if scaling is None else scaling

@@ -49,23 +49,13 @@ class Stream:
     counts: list[int]  # scored tokens of each distinct request
     order: list[int]  # for each request, which of those it is
     trunks: int  # how many of the segments are trunks
+    memories: list[Any]  # the trunks' keys, values and states, in the layers' order. One pass adds, the next takes
+    remembering: bool  # whether a later pass will go on from these trunks
     memo: dict[Any, Any] = field(default_factory=dict)  # masks and indices, made once for all layers
-    remembering: bool = False  # whether a later pass will go on from these trunks
-    memories: list[Any] = field(default_factory=list)  # for it: their keys, values and states, in the layers' order
-
-    def start_remembering(self) -> None:
-        """Keep what a later pass will need of the trunks."""
-        self.remembering = True
 
     def stop_remembering(self) -> None:
+        """Note that the forward pass is over. Backward may run its layers again."""
         self.remembering = False
-
-    def remember(self, memory: Any) -> None:
-        self.memories.append(memory)
-
-    def recall(self) -> Any:
-        """What the same layer remembered in the pass that fed the trunks."""
-        return self.memories.pop(0)
 
     @property
     def lengths(self) -> list[int]:
@@ -101,6 +91,7 @@ class Plan:
     def __init__(self, prompts: Sequence[Prompt], device: torch.device, long: Sequence[bool] = ()) -> None:
         self.device = device
         self.trunks: list[Segment] = []
+        self._memories: list[Any] = []
         self._paths: dict[tuple[bytes, bool], tuple[int, ...]] = {}
         self._continuations: dict[bool, Continuations] = {}
         for kind in (False, True):
@@ -119,7 +110,7 @@ class Plan:
                 else:
                     groups.setdefault(_key(prompt.ids[:-1][start : start + SHORTEST_SHARED]), []).append(prompt)
             for group in groups.values():
-                end = _common_length(group)
+                end = _common_length(group, start)
                 pending.append((group, end, (*path, len(self.trunks))))
                 self.trunks.append(Segment(group[0].ids[start:end], start, path, long, group[0]))
 
@@ -127,7 +118,10 @@ class Plan:
     def trunk_tokens(self) -> int:
         return sum(len(trunk.ids) for trunk in self.trunks)
 
-    def stream(self, requests: Sequence[Request], *, feed_trunks: bool, long: Sequence[bool] = ()) -> Stream:
+    def stream(
+        self, requests: Sequence[Request], *, feed_trunks: bool, long: Sequence[bool] = (), remember: bool = False
+    ) -> Stream:
+        """Return one pass's input. With `remember`, its layers keep what a later pass will need of the trunks."""
         segments = list(self.trunks)
         branches: dict[tuple[bytes, ...], int] = {}
         order, keep, targets = [], [], []
@@ -154,7 +148,8 @@ class Plan:
         columns = ([_fed_ids(s) for s in fed], [s.position + np.arange(len(s.ids)) for s in fed], keep, targets)
         tokens, positions, kept, wanted = (to_device(np.concatenate(column), self.device) for column in columns)
         counts = [len(places) for places in keep]
-        return Stream(segments, first, tokens[None], positions[None], kept, wanted, counts, order, len(self.trunks))
+        tensors = tokens[None], positions[None], kept, wanted
+        return Stream(segments, first, *tensors, counts, order, len(self.trunks), self._memories, remember)
 
     def _places(self, prompt: Prompt, long: bool) -> np.ndarray:
         """Return where each of a prompt's tokens but its last lies in a stream that feeds the trunks."""
@@ -174,8 +169,9 @@ def _key(ids: np.ndarray) -> bytes:
     return ids.astype(np.int32, copy=False).tobytes()
 
 
-def _common_length(prompts: list[Prompt]) -> int:
+def _common_length(prompts: list[Prompt], start: int) -> int:
+    """Return where prompts that are equal up to `start` first differ, or where the shortest has one token left."""
     shortest = min(len(prompt) for prompt in prompts) - 1
-    table = np.stack([prompt.ids[:shortest] for prompt in prompts])
+    table = np.stack([prompt.ids[start:shortest] for prompt in prompts])
     differences = np.flatnonzero((table != table[0]).any(axis=0))
-    return int(differences[0]) if len(differences) else shortest
+    return start + int(differences[0]) if len(differences) else shortest

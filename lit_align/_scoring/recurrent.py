@@ -49,9 +49,9 @@ def _convolve(stream: Stream, own: Callable, hidden: Tensor, weight: Tensor, *ar
         stream.memo["convolution", reach] = _with_lead_ins(stream, reach)
     tails, spread, back = stream.memo["convolution", reach]
     tokens = hidden[0].T
-    earlier = stream.recall() if stream.first else tokens[:0]
+    earlier = stream.memories.pop(0) if stream.first else tokens[:0]
     if stream.remembering:
-        stream.remember(tokens.detach()[tails])
+        stream.memories.append(tokens.detach()[tails])
     wide = torch.cat([tokens.new_zeros(1, tokens.size(1)), earlier, tokens]).index_select(0, spread)
     return own(wide.T[None], weight, *args, **options)[0].T.index_select(0, back).T[None]
 
@@ -127,7 +127,7 @@ def _scan(
     lengths, first = stream.lengths, stream.first
     # One split, not a slice each: the gradient of a slice is as large as the whole stream.
     parts = [dict(enumerate(x[0].split(lengths[first:]), first)) for x in inputs]
-    states: dict[int, Tensor] = dict(enumerate(stream.recall())) if first else {}
+    states: dict[int, Tensor] = dict(enumerate(stream.memories.pop(0))) if first else {}
     outputs: dict[int, Tensor] = {}
     for segments, parents, bounds in stream.memo["waves"]:
         starts = torch.stack([states[at] for at in parents]) if parents else None
@@ -143,7 +143,7 @@ def _scan(
             if at < stream.trunks:
                 states[at] = end
     if stream.remembering:
-        stream.remember([states[at].detach().clone() for at in range(stream.trunks)])
+        stream.memories.append([states[at].detach().clone() for at in range(stream.trunks)])
     return torch.cat([outputs[at] for at in sorted(outputs)])[None]
 
 

@@ -77,9 +77,9 @@ class Scorer:
         both = [*requests, *detached]
         long = longrope.long_rows(model, both)
         plan = Plan([prompt for prompt, _ in both], self.device, long)
-        stream = plan.stream(requests, feed_trunks=True, long=long[: len(requests)])
-        if detached and plan.trunks:
-            stream.start_remembering()
+        stream = plan.stream(
+            requests, feed_trunks=True, long=long[: len(requests)], remember=bool(detached and plan.trunks)
+        )
         if model not in self.parts:
             self.parts[model] = Parts(model, fused_norms=self.varlen)
         parts = self.parts[model]
@@ -87,8 +87,6 @@ class Scorer:
         if not detached:
             return [first]
         later = plan.stream(detached, feed_trunks=False, long=long[len(requests) :])
-        later.memories.extend(stream.memories)
-        stream.memories.clear()
         with torch.no_grad():
             return [first, Pass(model, parts, later, attend, features).run(head)]
 

@@ -130,14 +130,6 @@ def test_mxfp4_is_unpacked_and_its_experts_train(tmp_path):
     assert_same_logps(load_model(tmp_path / "unpacked"), model)
 
 
-def test_qlora_says_that_experts_stay_unquantized(tmp_path):
-    pytest.importorskip("bitsandbytes")
-    model = families.FAMILIES["qwen3_moe"]()
-    share = sum(p.numel() for name, p in model.named_parameters() if ".experts." in name) / model.num_parameters()
-    with pytest.warns(UserWarning, match=f"experts unquantized: {share:.0%}"):
-        AlignmentModule(families.save(tmp_path, "qwen3_moe"), lora={}, quantize="4bit").configure_model()
-
-
 def test_an_export_holds_one_file_at_a_time(tmp_path):
     base = families.save(tmp_path / "base", "qwen3_moe", num_hidden_layers=8, tie_word_embeddings=True)
     copies, held, on_host = weakref.WeakSet(), [], weight_files.on_host

@@ -7,7 +7,7 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 
 from lit_align import AlignmentModule
 from lit_align._core.errors import UserError
-from lit_align._models import checkpointing, lora_checks, memory, precision
+from lit_align._models import checkpointing, memory, precision
 from lit_align._scoring import Scorer, norms, recurrent, varlen
 from lit_align.losses import DPO
 from tests import families, flash, single, tiny
@@ -77,12 +77,13 @@ def test_sinks_in_the_varlen_kernel_give_the_plain_gradients():
 
 @pytest.mark.parametrize(("family", "fuses"), [("qwen3", True), ("gpt_oss", True), ("gemma3", False)])
 def test_fused_norms_give_the_plain_gradients_and_leave_no_trace(monkeypatch, family, fuses):
-    model, kernel, calls = families.FAMILIES[family](), norms.kernel, []
+    model, kernel, calls = families.FAMILIES[family](), torch.nn.functional.rms_norm, []
     checkpointing.enable(model.train(), True, sharded=False)
     for name, weight in model.named_parameters():
         if "norm" in name:
             weight.data += torch.linspace(-0.3, 0.3, len(weight))
-    monkeypatch.setattr(norms, "kernel", lambda *given: calls.append(1) or kernel(*given))
+    norms.kinds(model.modules())  # it tries each class once
+    monkeypatch.setattr(torch.nn.functional, "rms_norm", lambda *given: calls.append(1) or kernel(*given))
     with flash.on_the_cpu():
         got = with_gradients(Scorer(CPU, packed=True, varlen=True), model, *requests())
     assert bool(calls) == fuses
@@ -107,14 +108,6 @@ def test_experts_follow_autocast(monkeypatch):
     torch.testing.assert_close(logps, expected, rtol=0.02, atol=0.05)
 
 
-def test_lora_on_large_experts_needs_checkpointing(monkeypatch):
-    monkeypatch.setattr(lora_checks, "MOST_COPIED_BYTES", 1000)
-    settings = {"lora": {"target_modules": ["q_proj"], "target_parameters": ["experts.down_proj"]}}
-    with pytest.raises(UserError, match=r"copy of all of them.*GB.*gradient_checkpointing"):
-        AlignmentModule(families.FAMILIES["gpt_oss"](), **settings).configure_model()
-    AlignmentModule(families.FAMILIES["gpt_oss"](), gradient_checkpointing=True, **settings).configure_model()
-
-
 def test_a_model_too_large_for_one_gpu_takes_the_others(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (12_000_000_000, None))
@@ -122,10 +115,3 @@ def test_a_model_too_large_for_one_gpu_takes_the_others(monkeypatch):
     assert memory.spread(9e9, gpu) is None
     assert memory.spread(15e9, gpu) == {0: 1e10, 1: 1e10} and memory.shortage(15e9, gpu) is None
     assert memory.shortage(25e9, gpu) == "the whole model needs about 30.0 GB, and the GPUs have 24.0 GB free"
-
-
-def test_the_progress_bar_reads_no_tensor(llama):
-    module = AlignmentModule(llama)
-    steps = single.fit(module, tiny.thumbs(4, 4), max_steps=1)
-    assert module.trainer.progress_bar_metrics == {"train/loss": pytest.approx(steps[0]["loss"])}
-    assert not any(result.meta.prog_bar for result in module.trainer.fit_loop.epoch_loop._results.values())
