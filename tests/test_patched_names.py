@@ -7,17 +7,15 @@ import re
 import pytest
 
 PRIVATE = {
-    "lightning.pytorch.loops.fit_loop._FitLoop": "_restarting _combined_loader _results _can_stop_early setup_data "
-    "on_iteration_done on_run_start on_advance_start advance on_advance_end on_run_end epoch_progress max_batches",
-    "lightning.pytorch.loops.training_epoch_loop._TrainingEpochLoop": "_batches_that_stepped _skip_next_val "
-    "_should_accumulate _should_check_val_fx update_lr_schedulers batch_progress on_advance_end reset",
+    "lightning.pytorch.loops.fit_loop._FitLoop": "_combined_loader _results setup_data on_iteration_done run done "
+    "epoch_progress",
+    "lightning.pytorch.loops.training_epoch_loop._TrainingEpochLoop": "_batches_that_stepped _should_accumulate "
+    "_should_check_val_fx batch_progress on_advance_end reset restarting",
     "lightning.pytorch.Trainer": "_logger_connector",
     "lightning.pytorch.trainer.connectors.logger_connector._LoggerConnector": "update_train_step_metrics",
-    "lightning.pytorch.LightningModule": "_trainer _compiler_ctx _set_hparams _to_hparams_dict _log_hyperparams",
-    "lightning.pytorch.callbacks.EarlyStopping": "_should_skip_check",
-    "lightning.pytorch.strategies.DeepSpeedStrategy": "_config_initialized _format_config _optimizers init_deepspeed",
+    "lightning.pytorch.LightningModule": "_trainer _compiler_ctx _set_hparams _log_hyperparams",
+    "lightning.pytorch.strategies.DeepSpeedStrategy": "_format_config init_deepspeed",
     "lightning.pytorch.strategies.ModelParallelStrategy": "_device_mesh _tensor_parallel_size",
-    "lightning.pytorch.trainer.call": "_call_configure_model",
     "jsonargparse._typehints": "resolve_class_path_by_name",
     "deepspeed.runtime.engine.DeepSpeedEngine": "_get_zero_frozen_param_attributes load_module_state_dict "
     "scale_wrt_gas _get_zero_param_shapes",

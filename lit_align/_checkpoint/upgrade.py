@@ -56,7 +56,7 @@ def upgrade(checkpoint: dict[str, Any], path: Path | None = None, *, from_gpu: b
     dated = config_file or path  # a run writes its config.yaml at its first batch
     for state in checkpoint.values():
         if isinstance(state, dict) and {"fingerprint", "window"} <= state.keys():  # under the DataModule's class name
-            state |= upgrade_data_state(state)
+            state |= upgrade_data_state(state, checkpoint["global_step"])
             if data_settings and dated:
                 state["origin"]["settings"] = dotted(data=data_settings, model=hparams)
                 state["origin"]["read_at"] = dated.stat().st_mtime
@@ -80,7 +80,7 @@ def upgrade_module_state(state: dict[str, Any], hparams: dict[str, Any]) -> Modu
         reference_changed=False,
         layout=state["layout"],
         towers_frozen=state.get("towers_frozen", False),
-        optimization=state["optimization"],
+        optimization=state["optimization"] and {"warmup": 10, "lr_floor": 0.0} | state["optimization"],
         rates=state.get("rates", [state["learning_rate"]]),
         loss=state.get("loss") or hparams["loss"]["class_path"],
         baseline={"totals": state["baseline"], "kl_watch": state.get("kl_watch", {})},
@@ -105,10 +105,11 @@ def scores_in_table(
         yield (row.prompt, row.side(sides[side])), value
 
 
-def upgrade_data_state(state: dict[str, Any]) -> dict[str, Any]:
+def upgrade_data_state(state: dict[str, Any], step: int = 0) -> dict[str, Any]:
     """Return the DataModule's state in today's format."""
     unknown = DataOrigin(reader=0, settings={}, inputs=None, read_at=None)
-    state = {"group_by_conversation": False, "mix": None, "day": None, "loop": None, "origin": unknown} | state
+    loop = {"epoch": 0, "batches": 0, "accumulation": 1, "due": "nothing", "validated_at": step - 1, "metrics": {}}
+    state = {"group_by_conversation": False, "mix": None, "day": None, "loop": loop, "origin": unknown} | state
     return {"hold_out_rule": "copies" if state["origin"]["reader"] else "conversations"} | state
 
 

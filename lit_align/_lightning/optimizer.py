@@ -50,8 +50,6 @@ class Optimization:
 
     def _check_resumable(self, before: Mapping[str, Any]) -> None:
         """Refuse a change from a checkpoint's `description`, which restoring the optimizer's state would undo."""
-        if before:  # the first checkpoints had no choice of these two
-            before = {"warmup": WARMUP_STEPS, "lr_floor": 0.0, **before}
         for name, now in self.description.items():
             if before.get(name, now) != now:
                 raise UserError(

@@ -91,12 +91,10 @@ class Position(L.Callback):
         self._restored = state
         start_at(trainer, lambda: self._start(trainer, state["loop"]))
 
-    def _start(self, trainer: L.Trainer, saved: dict[str, Any] | None) -> Start:
+    def _start(self, trainer: L.Trainer, saved: dict[str, Any]) -> Start:
         """Return where the loop starts, in the batches of today's layout."""
         epoch, done = self.loader.sampler.resume_at if self.loader else (0, 0)
         self._epoch, self._batches, self._due = epoch, done, Due.NOTHING
-        if saved is None:
-            return Start(epoch, done, done, unfinished=False)
         trainer.callback_metrics.update({n: v.to(trainer.strategy.root_device) for n, v in saved["metrics"].items()})
         self._validated_at = saved["validated_at"]
         # A step that was begun is done again, but not the validations inside it.
