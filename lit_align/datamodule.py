@@ -25,6 +25,7 @@ from lit_align._data.snapshot import Snapshots, of_files, take_snapshots
 from lit_align._data.tokens.hold_out import record_of
 from lit_align._data.tokens.render import writes_the_date
 from lit_align._data.tokens.split import Split
+from lit_align._data.unrated import Unrated, unrated_turns
 from lit_align._lightning.patches import accumulation
 from lit_align._lightning.position import Position
 
@@ -51,6 +52,7 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
         self._given_spec = spec
         self._spec: BatchSpec | None = None  # what `splits` were made for
         self._snapshots: Snapshots = {}  # and from
+        self._unrated: Unrated | None = None  # beside them, once somebody has asked
         self._worked_out: StepLayout | None = None  # for the Trainer's fit, if the accumulation is ours to choose
         self._position = Position()
 
@@ -117,7 +119,7 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
             self._snapshots = take_snapshots(self.settings, self._snapshots if self._spec is None else None)
             self.splits = prepare(self.settings, spec, self._snapshots)
             self.hold_out = record_of(self.splits, self.settings, spec) if self.settings.val is None else None
-            self._spec = spec
+            self._spec, self._unrated = spec, None
             for warning in dict.fromkeys(w for split in self.splits.values() for w in split.warnings):
                 rank_zero_warn(warning)
         if stage == "predict" and "predict" not in self.splits:
@@ -133,6 +135,18 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
             self._split("test")
         if stage == "fit":
             self._shuffle()
+
+    def unrated(self) -> Unrated:
+        """Return a sample of the turns that nobody rated, on each side of the hold-out. It is not public."""
+        if self._spec is None:
+            self.prepare_splits(None)
+        assert self._spec is not None
+        if self._unrated is None:
+            self._unrated = unrated_turns(self.settings, self._spec, self.splits, self._snapshots)
+        return self._unrated
+
+    def anchor_rows(self) -> Split | None:
+        return self.unrated().train
 
     def forget_rows(self) -> None:
         """Have the sources read again. It is not public."""

@@ -125,6 +125,10 @@ class PreparedData:
     max_tokens: int | None = None  # in one forward pass
     hold_out: Mapping[str, Any] | None = None  # how the training data was divided, for the run to store
 
+    def anchor_rows(self) -> Rows | None:
+        """Return a sample of the unrated turns that may be trained on, if there are any. All ranks get the same."""
+        return None
+
     def largest_pass(self) -> Sequence[Row]:
         """Return the rows of the largest training pass that the Trainer will make. All ranks get the same."""
         return []

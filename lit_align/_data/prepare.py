@@ -32,6 +32,7 @@ from lit_align._data.tokens.render import writes_the_date
 from lit_align._data.tokens.split import Split
 from lit_align._data.tokens.store import Loaded, Write, load_or_build
 from lit_align._data.tokens.table import TokenTable
+from lit_align._data.tokens.unrated import Draw, UnratedBuilder
 
 
 def prepare(settings: DataSettings, spec: BatchSpec, snapshots: Snapshots | None = None) -> dict[str, Split]:
@@ -39,7 +40,7 @@ def prepare(settings: DataSettings, spec: BatchSpec, snapshots: Snapshots | None
     shares = settings.shares()
     snapshots = take_snapshots(settings, snapshots)
     tokenizer = tokenizer_digest(spec.tokenizer)
-    splits = {key: _load(snapshot, settings, spec, tokenizer) for key, snapshot in snapshots.items()}
+    splits = {key: load_split(snapshot, settings, spec, tokenizer) for key, snapshot in snapshots.items()}
     train = {key: split for key, split in splits.items() if key.startswith("train")}
     if train:
         _require_mapped_columns(settings, [split.read_report for split in splits.values()])
@@ -62,7 +63,8 @@ def prepare(settings: DataSettings, spec: BatchSpec, snapshots: Snapshots | None
             train[key] = kept
             if held is not None:
                 held_out["val" + key.removeprefix("train")] = held
-    return {"train": train["train"] if "train" in train else _join(train, shares)} | held_out | others
+    sets = {key.partition("/")[2]: split for key, split in train.items()}
+    return {"train": sets[""] if "" in sets else join(sets, shares)} | held_out | others
 
 
 def _require_mapped_columns(settings: DataSettings, reports: list[ReadReport]) -> None:
@@ -115,13 +117,20 @@ def uses_template(settings: DataSettings, tokenizer: Any) -> bool:
     return bool(tokenizer.chat_template) and settings.chat_format != "plain"
 
 
-def _load(snapshot: Snapshot, settings: DataSettings, spec: BatchSpec, tokenizer: str) -> Split:
-    """Return a source's rows from the token cache, which is filled if need be. `tokenizer` is that one's identity."""
+def load_split(
+    snapshot: Snapshot, settings: DataSettings, spec: BatchSpec, tokenizer: str, unrated: Draw | None = None
+) -> Split:
+    """Return a source's rows, or its `unrated` turns, from the token cache, which is filled if need be.
+
+    `tokenizer` is that one's identity.
+    """
     source = snapshot.source
     limit = settings.token_limit(spec.max_positions)
     cuts = settings.max_length is not None
     chat = uses_template(settings, spec.tokenizer)
     use: Use = "replies" if spec.supervised else "pairs" if spec.paired else "labels"
+    if unrated:
+        use = "prompts"
     formatted = settings.chat_format == "plain"
     day = settings.day if writes_the_date(spec.tokenizer) else None
 
@@ -130,8 +139,9 @@ def _load(snapshot: Snapshot, settings: DataSettings, spec: BatchSpec, tokenizer
         encoder = Encoder(
             spec.tokenizer, limit, day, spec.chat_template_kwargs, cuts=cuts, formatted=formatted, vision=spec.vision
         )
+        parts = Reader(source, settings), parser, encoder
         with source.frozen():
-            return Builder(Reader(source, settings), parser, encoder).build(write)
+            return (UnratedBuilder(*parts, unrated) if unrated else Builder(*parts)).build(write)
 
     def load(learned: Learned) -> Loaded:
         try:
@@ -140,6 +150,8 @@ def _load(snapshot: Snapshot, settings: DataSettings, spec: BatchSpec, tokenizer
             return load(again.learned)
 
     options = [plain_value(settings.values("tokens")), limit, chat, day, settings.has_named_sets]
+    if unrated:
+        options += [unrated.count, sorted(unrated.rated)]
     inputs = hash_of([snapshot.identity, tokenizer, use, spec.chat_template_kwargs])
     key = hash_of([inputs, options, spec.vision and spec.vision.identity])
     table, counts = load(Learned())
@@ -200,9 +212,8 @@ def _source_rows(source: Source, settings: DataSettings, records: Collection[int
         return {record.place.record: record.source_row(0) for record in islice(wanted, len(records))}
 
 
-def _join(train: dict[str, Split], shares: list[float] | None) -> Split:
-    """Named training sets as one split."""
-    sets = {key.removeprefix("train/"): split for key, split in train.items()}
+def join(sets: dict[str, Split], shares: list[float] | None) -> Split:
+    """Return named sets as one split."""
     parts = list(sets.values())
     table = TokenTable(*(split.table.paths[0] for split in parts))
     notes = []

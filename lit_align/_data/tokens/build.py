@@ -58,21 +58,29 @@ class Builder:
                 seen.update(part.seen)
                 held.extend(part.held)
                 written.append(part.rows.select(one_label.COLUMNS))
-                learned = Learned(*map(max, self.parser.learned, Learned.from_rows(seen)))
-                if learned != self.parser.learned:
-                    raise ReadAgain(learned)
+                self._read_again_if_needed(seen)
 
         run(self._read, self.reader)
         refuse_guesses(seen, source.name)
         run(self._tokenize, self._settle(held, seen))
         left_out = _leave_out(pa.Table.from_batches(written), seen) if written and self.use == "labels" else []
         refuse_formatted(seen["formatted", True], seen["formatted", True] + seen["formatted", False], source.name)
-        counts = counts_of(seen)
+        counts = self._counts(seen, left_out)
         if not counts["kept"]:
             raise UserError(self._why_empty(counts))
+        return counts
+
+    def _read_again_if_needed(self, seen: Seen) -> None:
+        learned = Learned(*map(max, self.parser.learned, Learned.from_rows(seen)))
+        if learned != self.parser.learned:
+            raise ReadAgain(learned)
+
+    def _counts(self, seen: Seen, left_out: list[int]) -> dict[str, Any]:
+        """Return what the token cache keeps beside the rows."""
+        counts = counts_of(seen)
         unused = [name for name in counts["columns"] if not (seen["used", name] or self.reader.side.reads(name))]
         return counts | {
-            "remarks": [*source.remarks, *((None, text) for text in seen.of("remark"))],
+            "remarks": [*self.reader.source.remarks, *((None, text) for text in seen.of("remark"))],
             "together": max(seen.of("pairs of a prompt"), default=0) > 1,
             "left_out": left_out,
             "images": list(seen.of("image")),

@@ -58,7 +58,7 @@ def copies(keys: Keys) -> np.ndarray:
 
 def families(keys: Keys, starts: np.ndarray) -> np.ndarray:
     """Return a number for each row, which copies, a user's rows and those with equal `starts` share."""
-    return _lowest(starts, [(starts, keys.rows), *_copy_links(keys), _owners(keys)])
+    return _lowest(starts, [(starts, keys.rows), *_copy_links(keys), owners_of(keys)])
 
 
 def parted_at_greetings(keys: Keys, family: np.ndarray) -> np.ndarray:
@@ -70,7 +70,7 @@ def parted_at_greetings(keys: Keys, family: np.ndarray) -> np.ndarray:
     greets = _greetings(keys) & (sizes[member] > _OVERSIZED * len(family))
     if not greets.any():
         return family
-    owners, owned = _owners(keys)
+    owners, owned = owners_of(keys)
     own = np.full(len(family), _NO_FAMILY)
     own[owned] = owners
     starts = np.where(greets, own, conversations(keys, greets))
@@ -82,7 +82,7 @@ def parted_at_greetings(keys: Keys, family: np.ndarray) -> np.ndarray:
 
 def _greetings(keys: Keys) -> np.ndarray:
     """Return which rows ask what several users ask, or lead to a prompt that conversations go on from in many ways."""
-    question, (owners, owned) = keys["question"], _owners(keys)
+    question, (owners, owned) = keys["question"], owners_of(keys)
     earlier, rows = keys.items("earlier")
     goes_on = np.flatnonzero(rows[:-1] == rows[1:])
     question_of = dict(zip(keys["group"].tolist(), question.tolist(), strict=True))
@@ -120,7 +120,7 @@ def _lowest(numbers: np.ndarray, links: list[Link]) -> np.ndarray:
             return numbers
 
 
-def _owners(keys: Keys) -> Link:
+def owners_of(keys: Keys) -> Link:
     """Return the links between rows with one value in `data.hold_out_by`."""
     owners = keys.side_values("hold_out_by")
     named = [row for row, owner in enumerate(owners) if owner is not None]
