@@ -12,6 +12,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 gc.set_threshold(200_000)
 
 import pytest  # noqa: E402
+import torch  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
 
 from tests import tiny  # noqa: E402
@@ -22,6 +23,11 @@ settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+
+if not torch.cuda.is_available():  # distributed/test_simulated_cuda.py runs these in processes that have devices
+    collect_ignore = ["test_gpu.py", "simulated"]
+elif not os.environ.get("SIMULATED_GPUS"):
+    collect_ignore = ["simulated"]
 
 
 def pytest_addoption(parser):

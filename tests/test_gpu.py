@@ -1,12 +1,10 @@
-"""The checks of `scripts/gpu.sh`. Without a GPU the runs take a CPU, and what only CUDA can show is skipped.
+"""The checks of `scripts/gpu.sh`. CI runs them on simulated CUDA.
 
 They also run without conftest.py, on a machine that lacks the packages which only other tests need.
 """
 
 import json
 import math
-from contextlib import closing
-from functools import partial
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -17,11 +15,10 @@ from lit_align import AlignmentModule, PreferenceDataModule
 from lit_align._scoring import Scorer, varlen
 from tests import families, tiny
 from tests.data.helpers import make_batch
-from tests.ranks import Ranks, run
+from tests.ranks import run
 from tests.scoring.cases import MODELS, requests, with_gradients
 
-GPU = torch.cuda.is_available()
-needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 CUDA = torch.device("cuda", 0)
 
 
@@ -30,14 +27,12 @@ def llama(tmp_path_factory):
     return tiny.save(tmp_path_factory.mktemp("llama"))
 
 
-@needs_gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_the_kernel_aligns_its_mask_bottom_right(dtype):
     assert varlen.disagreement(CUDA, dtype) is None
     assert varlen.disagreement(CUDA, dtype, with_sinks=True) is None
 
 
-@needs_gpu
 @pytest.mark.parametrize("kind", MODELS)
 def test_the_gpu_path_in_bf16_follows_the_padded_one_in_fp32(kind):
     model = tiny.model(kind, **MODELS[kind]).to(CUDA)
@@ -50,7 +45,6 @@ def test_the_gpu_path_in_bf16_follows_the_padded_one_in_fp32(kind):
     assert (gradients - want_gradients).norm() < 0.1 * want_gradients.norm()
 
 
-@needs_gpu
 def test_a_micro_step_never_waits_for_the_gpu(llama):
     module = AlignmentModule(llama)
     data = PreferenceDataModule(tiny.thumbs(6, 6), val_fraction=0, spec=module.batch_spec)
@@ -79,15 +73,8 @@ RUNS = {
 }
 
 
-@pytest.fixture(scope="module")
-def perform():
-    """Runs a job: on a GPU in this process, and on a CPU in a rank, so that no process group is left behind here."""
-    with closing(Ranks(1)) as rank:
-        yield lambda job: job() if GPU else rank.run(job)[0]
-
-
 @pytest.mark.parametrize("name", RUNS)
-def test_a_run_trains_resumes_generates_and_exports(name, llama, perform, tmp_path):
+def test_a_run_trains_resumes_generates_and_exports(name, llama, tmp_path):
     policy, rows = llama, tiny.thumbs(8, 8)
     if name == "hybrid":
         policy = families.save(tmp_path / "model", "qwen3_5")
@@ -99,13 +86,13 @@ def test_a_run_trains_resumes_generates_and_exports(name, llama, perform, tmp_pa
     options = {"model.policy": policy, "data.train": tmp_path / "rows.parquet"}
     pq.write_table(pa.Table.from_pylist(tiny.thumbs(2, 2, seed=1)), tmp_path / "new.parquet")
     options["data.val"] = {"seen": str(options["data.train"]), "new": str(tmp_path / "new.parquet")}
-    options |= {"trainer.accelerator": "cuda" if GPU else "cpu", "ckpt_path": "last"}
+    options |= {"trainer.accelerator": "cuda", "ckpt_path": "last"}
     options |= {"model.optimizer": None, "model.learning_rate": 3e-3} | RUNS[name]
-    for steps in (2, 20 if GPU else 4):  # fp16 skips steps until its loss scale has settled
+    for steps in (2, 20 if name == "fp16" else 4):  # fp16 skips steps until its loss scale has settled
         generating = {"report.prompts": 2, "report.max_new_tokens": 4} if steps > 2 else {}
-        result = perform(partial(run, tmp_path, options | generating | {"trainer.max_steps": steps}))
+        result = run(tmp_path, options | generating | {"trainer.max_steps": steps})
         assert result.error is None, result.error
-    assert ("variable-length attention" if GPU else "packed") in result.printed
+    assert "variable-length attention" in result.printed
     assert result.series("val/seen/rewards/margins")[-1] > 0 and all(map(math.isfinite, result.series("train/loss")))
     assert all(tensor.numel() and tensor.isfinite().all() for tensor in result.weights.values())
     report = json.loads((result.folder / "report.json").read_text())
