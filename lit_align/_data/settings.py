@@ -135,6 +135,9 @@ class DataSettings:
     rating_covers: Literal["turn", "exchange"] = setting(
         "turn", "What a turn's rating is for: that turn, or the whole exchange with its tool calls."
     )
+    signals: list[Literal["retry", "edit"]] | None = setting(
+        None, "What counts as a label beside the ratings in a chat log: retry, edit, or both. By default neither."
+    )
     chat_format: Literal["auto", "chat", "plain"] = setting(
         "auto", "Whether plain prompts go through the chat template."
     )
@@ -154,6 +157,8 @@ class DataSettings:
         for name in ("hold_out_by", "hold_out_latest"):
             if getattr(self, name) and self.val is not None:
                 raise UserError(f"data.{name} has no effect beside data.val. Set one of the two to null.")
+        if not set(self.signals or ()) <= {"retry", "edit"}:
+            raise UserError(f"data.signals must be a list of retry and edit, as in [retry], not {self.signals!r}.")
         if isinstance(self.extra_columns, str):
             raise UserError(f"data.extra_columns must be a list of names, as in [{self.extra_columns}].")
         if self.val_fraction is not None and not 0 <= self.val_fraction < 1:

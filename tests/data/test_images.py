@@ -60,9 +60,18 @@ def in_file(folder, *rows):
         row([user([{"type": "image", "source": {"type": "base64", "data": BASE64}}, QUESTION])], [bot("A")]),
         row([user([{"type": "image", "source_type": "base64", "data": BASE64}, QUESTION])], [bot("A")]),
         row([user([{"type": "image", "base64": BASE64}, QUESTION])], [bot("A")]),
+        *(
+            {"input": json.dumps([{"role": "user", "parts": [block, QUESTION]}]), "output": "A", "label": True}
+            for block in (
+                {"type": "blob", "modality": "image", "content": BASE64},
+                {"type": "input_image", "image_url": URL},
+                {"inlineData": {"mimeType": "image/png", "data": BASE64}},
+                {"image": {"format": "png", "source": {"bytes": BASE64}}},
+                {"type": "file", "mediaType": "image/png", "url": URL},
+            )
+        ),
         row() | {"image": "pictures/../pictures/cat.png", "avatar": "dog.png"},
     ],
-    ids=range(13),
 )
 def test_each_spelling_gives_the_same_prompt(read, given, tmp_path):
     expected = read([row() | {"image": CAT}])["train"][0].prompt

@@ -11,6 +11,7 @@ from lit_align._data.files.sources import Records, Source
 from lit_align._data.files.tables import Wanted
 from lit_align._data.formats.cells import ArrowRow
 from lit_align._data.formats.columns import Columns, Seen, ids_of, is_id
+from lit_align._data.formats.envelopes import is_trace_column
 from lit_align._data.formats.example import BadRow, Found, quote
 from lit_align._data.formats.exports import is_export_column
 from lit_align._data.formats.parser import Parser
@@ -74,7 +75,15 @@ class Reader:
     def _needs(self, column: str) -> bool:
         if self.transform is not None or self.keeps_raw:
             return True
-        tests = (self.columns.knows, is_id, self.side.reads, is_export_column, is_image_column, may_rate)
+        tests = (
+            self.columns.knows,
+            is_id,
+            self.side.reads,
+            is_export_column,
+            is_image_column,
+            is_trace_column,
+            may_rate,
+        )
         return any(test(column) for test in tests)
 
     def _record(self, origin: RecordOrigin, row: Any) -> Record:

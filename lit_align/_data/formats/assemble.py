@@ -61,7 +61,7 @@ def read_messages(fields: Fields) -> list[Turn]:
     """Return the conversation that leads to the last of the row's messages."""
     with fields.reading("messages") as value:
         tree = Tree(value)
-        return list(tree.path(len(tree.turns) - 1))
+        return list(tree.path(len(tree.raw) - 1))
 
 
 def read_tools(fields: Fields) -> list[Any] | None:

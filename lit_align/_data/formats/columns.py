@@ -259,6 +259,17 @@ class Fields:
         """From now on that name means `value`, which was taken out of the column `like`."""
         self._found[ours], self._read[ours] = self._found[like], value
 
+    def adopt(self, ours: str, column: str, value: Any) -> None:
+        """From now on that name means `value`, which lies in `column`, and is still to be checked."""
+        self._found[ours] = _Path(column, []), value
+
+    def lacks(self, ours: str) -> bool:
+        """Return whether the row has no such value, and the user neither named nor hid its column."""
+        return not self.filled(ours) and ours not in self._mapping
+
+    def unchecked(self, ours: str) -> Any:
+        return self._found[ours][1]
+
     def take_unchecked(self, ours: str) -> Any:
         """Return a value that may be no text, and hide its column."""
         path, value = self._found.pop(ours)

@@ -1,73 +1,57 @@
-"""One logged message, in any API's dialect, as our turn.
+"""One logged message, in any API's dialect, as our turns.
 
 Each step takes the keys that it reads out of the message. If what is left carries content, the turn is marked as
 unread, and every row that holds it is dropped and counted.
 """
 
+import json
+from copy import deepcopy
 from typing import Any
 
 from lit_align._data.formats.cells import as_list, decoded
 from lit_align._data.formats.example import UNREAD, BadRow, Turn, quote
 from lit_align._data.formats.labels import as_number
+from lit_align._data.formats.messages import ROLES, Message, speaker_of, with_plain_keys
 from lit_align._data.formats.unread import snake_case, unread_key
 
-ROLES = {
-    **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
-    **dict.fromkeys(("human", "prompter"), "user"),
-    **dict.fromkeys(("gpt", "chatgpt", "bot", "ai", "model", "function_call"), "assistant"),
-    **dict.fromkeys(("observation", "function", "ipython", "tool_response"), "tool"),
-}
 _TEXT = ("content", "value", "text", "refusal")
 _FILES = ("files", "attachments", "images", "experimental_attachments")
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 _MASKS = ("weight", "loss", "train")
-_TEXT_BLOCKS = ("text", "input_text", "output_text", "refusal")
-
-Message = dict[str, Any]  # as the log has it, with its keys in snake case
-
-
-def as_message(logged: dict[str, Any]) -> Message:
-    """Return a message without its null keys, which Arrow adds. A null parent means a root, and stays as ""."""
-    message = {snake_case(key): value for key, value in logged.items() if value is not None}
-    message |= {snake_case(key): "" for key, value in logged.items() if value is None and "parent" in key.lower()}
-    if isinstance(more := message.get("additional_kwargs"), dict):  # LangChain keeps the API's own keys there
-        del message["additional_kwargs"]
-        message |= {key: value for key, value in as_message(more).items() if not message.get(key)}
-    return message
+# The types of block, by what they hold. Gemini and Bedrock give a block no type, and name its one key so.
+TEXT_BLOCKS = ("text", "input_text", "output_text", "refusal")
+_REASONING_BLOCKS = (*_REASONING, "think")
+_CALL_BLOCKS = ("tool_use", "tool_call", "function_call")
+_RESULT_BLOCKS = ("tool_result", "tool_call_response", "function_call_output", "function_response")
+_EMPTY_BLOCKS = ("cache_point", "step_start")
+KNOWN_BLOCKS = (*TEXT_BLOCKS, *_REASONING_BLOCKS, *_CALL_BLOCKS, *_RESULT_BLOCKS, *_EMPTY_BLOCKS)
 
 
-def read_turn(message: Message) -> tuple[Turn, Message]:
-    """Return a message's turn, and the keys that it was not made from."""
-    rest = dict(message)
-    speaker = str(_take(rest, "role", "from")).strip().lower()
+def read_message(message: Message) -> tuple[list[Turn], Message]:
+    """Return a message's turns, and the keys that they were not made from. Each tool result in it gets a turn."""
+    speaker = speaker_of(message)
     if speaker not in ROLES:
         raise BadRow(f"a turn's role must be system, user, assistant or tool, in {quote(message)}")
-    turn: Turn = {"role": ROLES[speaker], "content": ""}
-    content, calls = _take(rest, *_TEXT), _take(rest, "tool_calls", "function_call")
+    rest = {key: value for key, value in message.items() if key not in ("role", "from")}
+    content, calls = _take(rest, "parts", "contents", *_TEXT), _take(rest, "tool_calls", "function_call")
     if speaker == "function_call":  # ShareGPT keeps the call where the text would be
         content, calls = None, content
+    said = _Said(ROLES[speaker], lists_calls=bool(calls))
     for key in _FILES:
-        if turn["role"] != "assistant" and is_blocks(rest.get(key)):
-            _add_content(turn, rest.pop(key))
-    if content not in (None, []):
-        _add_content(turn, content)
+        if said.role != "assistant" and _is_blocks(rest.get(key)):
+            said.add_content(rest.pop(key))
+    said.add_content(content)
     for call in as_list(calls or []):
-        _add_call(turn, call)
-    turn |= {key: rest.pop(key) for key in ("name", "tool_call_id") if key in rest}
-    turn |= {key: rest.pop(key) for key in _REASONING if isinstance(rest.get(key), str)}
-    if turn["role"] == "assistant" and _is_masked(rest):
-        turn["weight"] = 0
-    _mark_unread(turn, {key: value for key, value in rest.items() if not _repeats(turn, key, value)})
-    if content is None and not calls and UNREAD not in turn:
-        raise BadRow(f"a turn of the {turn['role']} has no content")
-    return turn, rest
-
-
-def is_blocks(value: Any) -> bool:
-    """Return whether the value is a list of content blocks."""
-    if not value or not isinstance(value, list):
-        return False
-    return all(isinstance(item, dict) and "type" in item and not item.keys() & {"role", "from"} for item in value)
+        said.add_call(call)
+    turns = said.turns or [said.open_turn()]
+    turns[0] |= {key: rest.pop(key) for key in _REASONING if isinstance(rest.get(key), str)}
+    turns[-1] |= {key: rest.pop(key) for key in ("name", "tool_call_id") if key in rest}
+    if said.role == "assistant" and _is_masked(rest):
+        turns = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in turns]
+    _mark_unread(turns[0], {key: value for key, value in rest.items() if not _repeats(turns[0], key, value)})
+    if content is None and not calls and UNREAD not in turns[0]:
+        raise BadRow(f"a turn of the {said.role} has no content")
+    return turns, rest
 
 
 def read_text(value: Any) -> str:
@@ -76,13 +60,119 @@ def read_text(value: Any) -> str:
         return value
     if isinstance(value, int | float) and not isinstance(value, bool) and value == value:  # NaN is pandas' gap
         return str(value)
-    if not is_blocks(value):
-        raise BadRow(f"expected text, and found {quote(value)}")
-    turn: Turn = {"content": ""}
-    _add_content(turn, value)
-    if turn.keys() != {"content"}:
-        raise BadRow(f"expected plain text, and found {quote(value)}")
-    return turn["content"]
+    if _is_blocks(value):
+        (turn, *others), _ = read_message({"role": "user", "content": value})
+        if not others and turn.keys() == {"role", "content"}:
+            return turn["content"]
+    raise BadRow(f"expected text, and found {quote(value)}")
+
+
+class _Said:
+    """The turns of one message so far. With `lists_calls`, its blocks of calls only repeat its list of them."""
+
+    def __init__(self, role: str, *, lists_calls: bool = False) -> None:
+        self.role = role
+        self.turns: list[Turn] = []
+        self._lists_calls = lists_calls
+        self._is_open = False  # whether the last turn is the speaker's, and no tool result
+
+    def open_turn(self) -> Turn:
+        """Return the turn to which the speaker's next block belongs."""
+        if not self._is_open:
+            self.turns.append({"role": self.role, "content": ""})
+            self._is_open = True
+        return self.turns[-1]
+
+    def add_content(self, content: Any) -> None:
+        if self.role == "tool" and isinstance(content, dict | list | bool) and not _is_blocks(content):
+            content = json.dumps(content, ensure_ascii=False)
+        for block in content if isinstance(content, list) else [content]:
+            if isinstance(block, dict):
+                self._add_block(_typed(block))
+            elif block is not None:
+                self.open_turn()["content"] += read_text(block)
+
+    def _add_block(self, block: Message) -> None:
+        kind = block.pop("type")
+        if kind in _CALL_BLOCKS:
+            if not self._lists_calls:
+                self.add_call(block)
+        elif kind in _RESULT_BLOCKS:
+            self._add_result(block, kind)
+        elif kind in _REASONING_BLOCKS or (kind == "text" and block.get("thought") is True):
+            if reasoning := _reasoning_in(block):
+                turn = self.open_turn()
+                turn["reasoning_content"] = "\n\n".join(filter(None, (turn.get("reasoning_content"), reasoning)))
+            _mark_unread(self.open_turn(), block)
+        elif kind in TEXT_BLOCKS and isinstance(text := _take(block, "text", *_TEXT), str):
+            self.open_turn()["content"] += text
+            _mark_unread(self.open_turn(), block)
+        elif kind == "json" and self.role == "tool":
+            self.open_turn()["content"] += json.dumps(block["json"], ensure_ascii=False)
+        elif kind not in _EMPTY_BLOCKS:
+            self.open_turn().setdefault(UNREAD, f"unread block {kind[:40]!r} in a turn")
+
+    def add_call(self, logged: Any) -> None:
+        """Add a tool call. Templates expect its arguments as a mapping, and would quote OpenAI's string again."""
+        rest = with_plain_keys(logged, "tool_call", "function") if isinstance(logged, dict) else {}
+        name = _take(rest, "name", "tool_name", "function")
+        if not isinstance(name, str):
+            raise BadRow(f"the tool call {quote(logged)} names no function")
+        arguments = _take(rest, "arguments", "args", "input", "parameters", "params")
+        function = {"name": name, "arguments": {} if arguments is None else decoded(arguments)}
+        call = {"type": "function", "function": function}
+        if call_id := _take_call_id(rest):
+            call["id"] = call_id
+        turn = self.open_turn()
+        turn.setdefault("tool_calls", []).append(call)
+        if "output" in rest:  # LibreChat keeps the result with the call
+            self._add_result({"id": call_id, "output": rest.pop("output")}, "tool_result")
+        if arguments is None and (others := [key for key in rest if key not in ("type", "index", "status", "id")]):
+            turn.setdefault(UNREAD, f"unread key {others[0][:40]!r} in a tool call")  # it may hold the arguments
+        _mark_unread(turn, rest)
+
+    def _add_result(self, block: Message, kind: str) -> None:
+        result = _take(block, "content", "output", "response", "result")
+        if isinstance(result, dict) and kind == "function_response" and list(result) in (["result"], ["output"]):
+            [result] = result.values()  # Gemini takes only a mapping
+        elif isinstance(result, dict) and result.keys() == {"type", "value"}:  # Vercel's AI SDK
+            result = result["value"]
+        said = _Said("tool")
+        said.add_content(result)
+        turn = said.open_turn()
+        named = {"tool_call_id": _take_call_id(block), "name": _take(block, "name", "tool_name")}
+        turn |= {key: value for key, value in named.items() if value}
+        _mark_unread(turn, block)
+        self.turns += said.turns
+        self._is_open = False
+
+
+def _is_blocks(value: Any) -> bool:
+    if not value or not isinstance(value, list):
+        return False
+    return all(
+        isinstance(item, dict) and ("type" in item or list(item) in (["text"], ["json"], ["image"])) for item in value
+    )
+
+
+def _typed(logged: dict[str, Any]) -> Message:
+    """Return a block with a `type`, and with the keys that some dialects nest under the type's name."""
+    block = with_plain_keys(logged, "message_content")
+    untyped = min(block, key=lambda key: key not in KNOWN_BLOCKS, default="cache_point")
+    kind = snake_case(str(block.get("type", untyped)))
+    block = with_plain_keys(block | {"type": kind}, *([] if kind == "json" else [kind]))
+    return block | {"type": kind if kind in KNOWN_BLOCKS else str(block["type"])}
+
+
+def _reasoning_in(value: Any) -> str:
+    """Remove and return a block's reasoning. Its summary serves where the API gives no more."""
+    if isinstance(value, list):
+        return "\n\n".join(map(_reasoning_in, value))
+    if not isinstance(value, dict):
+        return str(value or "")
+    summary = value.pop("summary", None)
+    text = _take(value, *_REASONING_BLOCKS, "reasoning_text", "text", "content") or summary
+    return _reasoning_in(deepcopy(text))
 
 
 def _take(rest: Message, *keys: str) -> Any:
@@ -90,6 +180,10 @@ def _take(rest: Message, *keys: str) -> Any:
     present = [key for key in keys if key in rest]
     filled = [key for key in present if rest[key] not in ("", [], {})]
     return rest.pop((filled or present)[0]) if present else None
+
+
+def _take_call_id(rest: Message) -> Any:
+    return _take(rest, "call_id", "tool_call_id", "tool_use_id", "id")
 
 
 def _mark_unread(turn: Turn, rest: Message) -> None:
@@ -101,39 +195,7 @@ def _repeats(turn: Turn, key: str, value: Any) -> bool:
     """Return whether a key only holds again what was read, as gateways give reasoning and calls in two forms."""
     if key in ("reasoning_details", "thinking_blocks", "provider_specific_fields"):
         return any(map(turn.get, _REASONING))
-    return value == turn["content"] or (key == "function_call" and "tool_calls" in turn)
-
-
-def _add_content(turn: Turn, content: Any) -> None:
-    if not is_blocks(content):
-        turn["content"] += read_text(content)
-        return
-    for block in map(as_message, content):
-        kind = block.pop("type", None)
-        if kind in _TEXT_BLOCKS and isinstance(text := _take(block, "text", *_TEXT), str):
-            turn["content"] += text
-            _mark_unread(turn, block)
-        else:
-            turn.setdefault(UNREAD, f"unread block {str(kind)[:40]!r} in a turn")
-
-
-def _add_call(turn: Turn, logged: Any) -> None:
-    """Add a tool call. Templates expect its arguments as a mapping, and would quote OpenAI's string a second time."""
-    rest = as_message(logged) if isinstance(logged, dict) else {}
-    if isinstance(rest.get("function"), dict):
-        rest |= as_message(rest.pop("function"))
-    name = _take(rest, "name", "tool_name", "function")
-    if not isinstance(name, str):
-        raise BadRow(f"the tool call {quote(logged)} names no function")
-    arguments = _take(rest, "arguments", "args", "input", "parameters", "params")
-    function = {"name": name, "arguments": {} if arguments is None else decoded(arguments)}
-    call = {"type": "function", "function": function}
-    if call_id := _take(rest, "call_id", "tool_call_id", "id"):
-        call["id"] = call_id
-    turn.setdefault("tool_calls", []).append(call)
-    if arguments is None and (others := [key for key in rest if key not in ("type", "index", "status", "id")]):
-        turn.setdefault(UNREAD, f"unread key {others[0][:40]!r} in a tool call")  # it may hold the arguments
-    _mark_unread(turn, rest)
+    return value == turn["content"] or (key in ("function_call", "tool_call_chunks") and "tool_calls" in turn)
 
 
 def _is_masked(rest: Message) -> bool:

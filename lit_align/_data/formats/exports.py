@@ -7,6 +7,7 @@ from typing import Any
 from lit_align._data.formats.cells import decoded
 from lit_align._data.formats.example import BadRow, quote
 
+REPEATS_CHATS = "Open WebUI feedback"  # each rating has a row of its own, with the whole chat
 _COLUMNS = ("snapshot", "meta", "data", "chat", "messagesTree", "functions", "index", "value", "flag")
 _ARGILLA_STATUS = ".responses.status"
 _SHOWN_REASONING = re.compile(r'<details type="reasoning".*?</summary>(.*?)</details>\s*', re.DOTALL)
@@ -25,13 +26,13 @@ def rewritten(row: Any) -> tuple[str | None, Any]:
     if not isinstance(row, dict):
         return None, row
     if chat := _at(row, "snapshot", "chat", "chat"):
-        return "Open WebUI", _replaced(row, ("snapshot", "meta", "data"), _open_webui_feedback(row, chat))
+        return REPEATS_CHATS, _replaced(row, ("snapshot", "meta", "data"), _open_webui_feedback(row, chat))
     if _at(row, "chat", "history", "messages"):
         return "Open WebUI", _replaced(row, ("chat",), _open_webui_chat(decoded(row["chat"])))
     for name in ("messagesTree", "messages"):
         messages = row.get(name)
         if messages and isinstance(messages, list) and _at(messages[0], "isCreatedByUser") is not None:
-            turns = [turn for message in _flattened(messages) for turn in _librechat_turns(message)]
+            turns = [_librechat_message(message) for message in _flattened(messages)]
             return "LibreChat", _replaced(row, (name,), {"messages": turns})
     if row.keys() >= {"conversation", "index", "value", "flag"} and _DATE.match(str(row["flag"])):
         return None, _replaced(row, (), {"flag": row["value"]})  # Gradio writes four cells under its five names
@@ -78,7 +79,7 @@ def _open_webui_chat(chat: Any) -> dict[str, Any]:
         if is_reply and (shown := _SHOWN_REASONING.match(str(turn.get("content")))):
             turn["reasoning_content"] = re.sub(r"(?m)^> ?", "", shown[1]).strip()
             turn["content"] = shown.string[shown.end() :]
-        if is_reply and (shown := _SHOWN_STEP.search(str(turn.get("content")))):
+        if is_reply and (shown := _SHOWN_STEP.search(f"{turn.get('content')} {turn.get('originalContent')}")):
             turn["content"] = [{"type": f"<details> of {shown[1]}"}]  # a block that nothing reads
         turns.append(turn)
     system = _at(chat, "params")
@@ -100,33 +101,16 @@ def _flattened(messages: list[Any]) -> Iterator[Mapping[str, Any]]:
         waiting += [{"parentMessageId": message.get("messageId"), **child} for child in children[::-1]]
 
 
-def _librechat_turns(message: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Return a message's turns. One of an agent holds its tool calls and their results too."""
-    role = "user" if message.get("isCreatedByUser") else "assistant"
-    turns: list[dict[str, Any]] = [{"role": role, "content": ""}]
-    for part in _mappings(message.get("content") or [{"type": "text", "text": message.get("text")}]):
-        kind = part.get("type")
-        value = part.get(str(kind))
-        if kind == "tool_call" and isinstance(value, Mapping):
-            turns[-1]["tool_calls"] = [
-                {"id": value.get("id"), "name": value.get("name"), "arguments": value.get("args")}
-            ]
-            result = {"role": "tool", "tool_call_id": value.get("id"), "content": value.get("output") or ""}
-            turns += [result, {"role": role, "content": ""}]
-        elif kind in ("text", "think"):
-            key = "content" if kind == "text" else "reasoning_content"
-            text = value.get("value") if isinstance(value, Mapping) else value
-            turns[-1][key] = turns[-1].get(key, "") + str(text or "")
-        elif kind not in ("error", "agent_update"):
-            turns[-1]["unknown_parts"] = str(kind)
-    turns[0] |= {key: message.get(key) for key in ("files", "attachments")}
-    turns[-1]["rating"] = _at(message, "feedback", "rating")
-    if message.get("error") or message.get("unfinished"):  # the model did not write it, or did not end it
-        turns[-1]["weight"] = 0
-    if (own := message.get("messageId")) is None:
-        return turns
-    ids = [message.get("parentMessageId"), *(f"{own}/{at}" for at in range(1, len(turns))), own]
-    return [turn | {"parent_id": ids[at], "id": ids[at + 1]} for at, turn in enumerate(turns)]
+def _librechat_message(message: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a message under the usual keys. One of an agent holds its tool calls and their results too."""
+    parts = _mappings(message.get("content") or [{"type": "text", "text": message.get("text") or ""}])
+    is_broken = message.get("error") or message.get("unfinished")  # the model did not write it, or did not end it
+    return {key: message.get(key) for key in ("messageId", "parentMessageId", "createdAt", "files", "attachments")} | {
+        "role": "user" if message.get("isCreatedByUser") else "assistant",
+        "content": [part for part in parts if part.get("type") not in ("error", "agent_update")],
+        "rating": _at(message, "feedback", "rating"),
+        "weight": 0 if is_broken else None,
+    }
 
 
 def _without_withdrawn_votes(row: dict[str, Any]) -> dict[str, Any]:

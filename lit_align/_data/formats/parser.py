@@ -1,30 +1,32 @@
 """Recognises each row's format from its columns, and reads it into examples."""
 
-import re
-from collections.abc import Iterator, Sequence
-from numbers import Real
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+from lit_align._core.errors import UserError
 from lit_align._data.formats import turns as chat
-from lit_align._data.formats.assemble import assemble, find_prompt, read_messages, read_tools, with_system
+from lit_align._data.formats.assemble import assemble, find_prompt, read_messages
 from lit_align._data.formats.candidates import Candidates, read_candidates, read_generated
 from lit_align._data.formats.cells import decoded, without_nulls
 from lit_align._data.formats.columns import MEDIA, Columns, Fields, Seen, listed, normalized
-from lit_align._data.formats.example import BadRow, Dropped, Example, Found, Missing, Scored, Turn, quote
-from lit_align._data.formats.exports import rewritten
+from lit_align._data.formats.envelopes import may_lack_text, unwrap
+from lit_align._data.formats.example import BadRow, Dropped, Example, Found, Missing, Scored, quote
+from lit_align._data.formats.exports import REPEATS_CHATS, rewritten
 from lit_align._data.formats.labels import TIE, UNRATED, as_number, as_score, read_label
+from lit_align._data.formats.logs import ChatLog
+from lit_align._data.formats.messages import read_messages as logged_messages
 from lit_align._data.formats.pictures import RowImages
-from lit_align._data.formats.trees import Tree
-from lit_align._data.formats.unread import snake_case
+from lit_align._data.formats.signals import signals_in
 from lit_align._data.formats.votes import a_wins
-from lit_align._data.formats.whole_source import Learned, refuse_unread_rating
+from lit_align._data.formats.whole_source import Learned, rating_paths, refuse_unread_rating
 from lit_align._data.settings import DataSettings
 
 Parsed = tuple[str, Sequence[Found]]  # the format's name, and what the row holds
 # What the rows are for: a paired loss, an unpaired one, supervised learning, or sampling.
 Use = Literal["pairs", "labels", "replies", "prompts"]
 
+NO_TEXT = "trace with no text"
 RATED_TURNS = "chat logs with rated turns"
 
 
@@ -50,6 +52,10 @@ class Parser:
         if product and self.columns.mapping.keys() - {"system", "tools"}:  # the user's own reading goes first
             product, plain_row = None, row
         fields = self.columns.pick(plain_row, seen)
+        if product == REPEATS_CHATS and self.settings.signals:
+            raise UserError("data.signals needs Open WebUI's export of chats. That of feedback repeats each chat.")
+        if dropped := unwrap(fields):
+            return [dropped]
         pictures = RowImages(fields, folder, file, self.settings, takes_images=self.takes_images)
         for name in MEDIA:
             if fields.holds_something(name):
@@ -63,6 +69,8 @@ class Parser:
         try:
             name, found = self._parse(fields)
         except Missing as missing:
+            if may_lack_text(fields):
+                return [Dropped(NO_TEXT)]
             raise BadRow(f"there is no {missing}; {self._how_to_name(fields)}") from None
         if not all(isinstance(item, Dropped) for item in found):
             fields.note("serialized turns", fields.has_serialized_turns)
@@ -187,6 +195,8 @@ class Parser:
             return "with scores", UNRATED if score is None else score
         if scored and not fields.is_mapped("label") and (fields.is_mapped("score") or not labelled):
             return "with scores", self._label(fields, "score")
+        if not labelled:
+            fields.seen.update(("may rate", path) for path in rating_paths(fields.row))
         if self.use != "replies" or labelled:
             return "with labels", self._label(fields, "label")
         fields.seen["label", False] += 1
@@ -217,85 +227,32 @@ class Parser:
             fields.put("completion", fields["messages"], like="messages")
             fields.hide("messages")
             return self._single(fields)
-        rated_by = _turns_label(fields)
-        is_one_chat = fields.filled("label") and not rated_by
-        with fields.reading("messages") as value:
-            tree = Tree(value, rated_by, only_replies_linked=is_one_chat or self.learned.only_replies_linked)
-        fields.seen.update(("column", f"{fields.name('messages')}.{key}"[:80]) for key in tree.unused_keys)
-        fields.seen.update({("question", kind): count for kind, count in tree.links.items()})
-        if self.use != "prompts" and (rated := self._rated_turns(fields, tree)):
-            fields.seen["label", True] += 1
-            return RATED_TURNS, rated
-        how, verdict = self._verdict(fields)
-        name = f"{'ShareGPT rows' if tree.raw and 'from' in tree.raw[0] else 'messages'} {how}"
-        if isinstance(verdict, Dropped):
-            return name, [verdict]
-        ends = tree.leaves() or [-1]
-        if verdict is not None and (named := _named_reply(fields, tree)) is not None:
-            ends = [named]
-        if verdict is not None and len(ends) > 1:
-            raise BadRow("the conversation branches, so it is not clear which reply its label rates; rate the turns")
-        examples = self._branches(fields, tree, ends, whole=verdict is None)
-        return name, [_judged(example, verdict) for example in examples]
-
-    def _rated_turns(self, fields: Fields, tree: Tree) -> list[Found]:
-        """Return an example for each rated turn. Under a paired loss, replies to the same context make pairs."""
-        labels = {at: self._read_label(fields, tree.rating(at)) for at in tree.depth_first()}
-        rated = {at for at, label in labels.items() if label != UNRATED}
-        tools = read_tools(fields)
-        found: list[Found] = []
-        for at, label in labels.items():
-            if isinstance(label, bool):
-                start = tree.exchange_start(at, rated) if self.settings.rating_covers == "exchange" else at
-                prompt = tree.path(tree.parents[start])
-                example = Example(with_system(fields, prompt), (tree.path(at)[len(prompt) :],), True, tools, at)
-                found.append(_judged(example, float(label) if self.use == "pairs" else label))
-            elif label == TIE:
-                found.append(label)
-        return found
-
-    def _branches(self, fields: Fields, tree: Tree, ends: list[int], *, whole: bool) -> Iterator[Example]:
-        """Yield each branch's last reply. For SFT on a `whole` chat, yield all replies that no earlier branch had."""
-        earlier: list[Turn] = []
-        for leaf in ends:
-            turns, start = list(tree.path(leaf)), None
-            if self.use == "prompts" and turns and turns[-1]["role"] != "assistant":
-                start, turns = len(turns), [*turns, {"role": "assistant", "content": ""}]
-            elif self.use == "replies" and whole:
-                shared = sum(mine is theirs for mine, theirs in zip(turns, earlier, strict=False))
-                start = max(shared, next((at for at, turn in enumerate(turns) if turn["role"] == "user"), 0))
-                if earlier and all(turn["role"] != "assistant" for turn in turns[start:]):
-                    continue
-                earlier = list(turns)
-            prompt, replies = chat.split_turns([turns], start)
-            yield Example(with_system(fields, prompt), replies, tools=read_tools(fields))
-
-
-def _turns_label(fields: Fields) -> str | None:
-    """Return the key that rates each turn, where the label is mapped to one, as in `messages.feedback`."""
-    label, column = fields.name("label") if "label" in fields else "", fields.name("messages") + "."
-    if not label.startswith(column) or re.match(r"-?\d+(\.|$)", key := label.removeprefix(column)):
-        return None
-    return key.removeprefix("*.")
-
-
-def _named_reply(fields: Fields, tree: Tree) -> int | None:
-    """Return the turn that a row's label is for, where another column names it by its id or its place."""
-    columns = {
-        snake_case(name): value for name, value in fields.row.items() if isinstance(value, str | Real) and value != ""
-    }
-    for name in ("rated_message_id", "message_id", "reply_id", "response_id", "turn_id"):
-        at = tree.named_by(columns[name]) if name in columns else None
-        if at is not None and tree.turns[at]["role"] == "assistant":
-            return at
-    # Gradio's log has `index` beside `flag`. In another table, `index` numbers the rows.
-    for name in ("message_index", "message_idx", *(["index"] if "flag" in map(normalized, fields.row) else [])):
-        if name in columns:
-            replies = [at for at, turn in enumerate(tree.turns) if turn["role"] == "assistant"]
-            if (place := as_number(columns[name])) not in replies:
-                raise BadRow(f"the column {name!r} holds {quote(columns[name])}, and that turn, from 0, is no reply")
-            return int(place)
-    return None
+        log = ChatLog(fields, only_replies_linked=self.learned.only_replies_linked)
+        tree, signals = log.tree, self.settings.signals or []
+        family = "ShareGPT rows" if tree.raw and "from" in tree.raw[0] else "messages"
+        if self.use == "prompts":
+            return family, list(log.branches(tree.leaves(), as_prompts=True))
+        labels = {at: self._read_label(fields, tree.rating(at)) for at in tree.replies}
+        ratings = {at: label for at, label in labels.items() if label != UNRATED}
+        name = RATED_TURNS
+        found: list[Found] = [TIE for label in ratings.values() if label == TIE]
+        examples = list(log.rated(ratings, covers_exchange=self.settings.rating_covers == "exchange"))
+        has_signal = bool(signals) and any(signal.kind in signals for signal in signals_in(tree))
+        if not ratings and (fields.filled("label") or not has_signal):
+            how, verdict = self._verdict(fields)
+            name = f"{family} {how}"
+            if isinstance(verdict, Dropped):
+                found = [verdict]
+            elif verdict is None:
+                found = list(log.branches(tree.leaves(), whole=True))
+            else:
+                ratings = {log.labelled_end(): verdict if isinstance(verdict, bool) else TIE}
+                found = [_judged(example, verdict) for example in log.branches(list(ratings))]
+        examples += log.signalled(ratings, signals)
+        fields.seen["label", True] += name == RATED_TURNS
+        if self.use == "pairs":  # replies to the same context make pairs
+            return name, [*found, *(_judged(example, float(example.desirable)) for example in examples)]
+        return name, [*found, *examples]
 
 
 def _why_not(media: str) -> str:
@@ -347,9 +304,9 @@ def _family(fields: Fields, reply: str) -> str:
         return "TRL conversational" if isinstance(fields["prompt"], list) else "TRL plain"
     if fields.filled("messages"):
         with fields.reading("messages") as value:
-            return "ShareGPT" if any("from" in turn for turn in chat.raw_turns(value)) else "conversational"
+            return "ShareGPT" if any("from" in turn for turn in logged_messages(value)) else "conversational"
     if "instruction" in fields or "input" in fields:
-        return "Alpaca"
+        return "Alpaca" if "instruction" in fields else "input and output"
     if isinstance(fields[reply], str) and chat.is_transcript(fields[reply]):
         return "transcript"
     return "question and answer" if "question" in fields else "TRL implicit"

@@ -16,6 +16,7 @@ from lit_align._data.formats.cells import decoded
 from lit_align._data.formats.columns import Columns, Fields, normalized
 from lit_align._data.formats.example import BadRow, Example, Text, quote
 from lit_align._data.formats.limits import MAX_DEPTH, MAX_IMAGE_BYTES, MAX_PIXELS
+from lit_align._data.formats.messages import with_plain_keys
 from lit_align._data.formats.turns import looks_like_turns
 from lit_align._data.settings import DataSettings
 
@@ -90,6 +91,8 @@ class RowImages:
             if not key:
                 return {"type": "text", "text": self._next(waiting)}
             return {"type": "text", "text": self._mark(value if key in ("base64", "data") else value[key])}
+        if given := _typed_by_media(value):
+            return {"type": "text", "text": self._mark(given)}
         return {key: self._marked(item, waiting, depth + 1) for key, item in value.items()}
 
     def _next(self, waiting: Iterator[str]) -> str:
@@ -178,6 +181,18 @@ def _finished(text: Text) -> Text:
     if isinstance(text, str):
         return images.as_text(text).replace(_NEW_MARK, "\ufdd4")
     return [turn | {"content": _finished(turn["content"])} if "\ufdd4" in turn["content"] else turn for turn in text]
+
+
+def _typed_by_media(block: Mapping[str, Any]) -> Any:
+    """Return the image of a block that says so by its media type, as in OpenTelemetry, Gemini and Bedrock."""
+    plain = with_plain_keys(dict(block), "source")
+    is_image = any(str(plain.get(key)).startswith("image") for key in ("modality", "mime_type", "media_type"))
+    if not is_image and not ("bytes" in plain and plain.get("format") in ("png", "jpeg", "gif", "webp")):
+        return None
+    data = plain.get("content", plain.get("data", plain.get("bytes")))
+    if isinstance(data, str) and not data.startswith("data:"):
+        return {"base64": data}
+    return data or plain.get("uri", plain.get("url"))
 
 
 def is_image_column(name: Any) -> bool:

@@ -2,13 +2,14 @@
 
 import re
 from collections import Counter
+from collections.abc import Container
 from typing import Any
 
 from lit_align._data.formats.columns import value_at
-from lit_align._data.formats.dialects import Message, read_turn
+from lit_align._data.formats.dialects import read_message
 from lit_align._data.formats.example import BadRow, Turn, quote
-from lit_align._data.formats.turns import raw_turns
-from lit_align._data.formats.unread import snake_case
+from lit_align._data.formats.messages import Message, read_messages
+from lit_align._data.formats.unread import EDITED, snake_case
 
 _ID = re.compile(r"((message|msg|turn|node)?_?)(id|uuid|uid)")
 _PARENT = re.compile(rf"(parent|prev|previous|(in_)?reply_to)_?({_ID.pattern})|parent(_message)?|(in_)?reply_to")
@@ -16,16 +17,17 @@ _RATINGS = ("rating", "label")
 
 
 class Tree:
-    """A conversation's turns, each with its parent. Without parents in the log, each turn follows the one before.
+    """A conversation's messages, each with its parent. Without parents in the log, each follows the one before.
 
     `rated_by` is the dotted path of a turn's rating. `only_replies_linked` says that a question with a null
     parent starts no new branch, unless other questions have a parent.
     """
 
     def __init__(self, value: Any, rated_by: str | None = None, *, only_replies_linked: bool = False) -> None:
-        self.raw = raw_turns(value)
-        read = [read_turn(message) for message in self.raw]
-        self.turns = [turn for turn, _ in read]
+        self.raw = read_messages(value)
+        read = [read_message(message) for message in self.raw]
+        self.said = [turns for turns, _ in read]  # a message may hold tool results, which are turns of their own
+        self.roles = [_role_of(turns) for turns in self.said]
         self._rating_keys = (snake_case(rated_by),) if rated_by else _RATINGS
         self.unused_keys = {key for _, rest in read for key in rest}
         self.unused_keys -= {key.partition(".")[0] for key in self._rating_keys}
@@ -35,6 +37,13 @@ class Tree:
         if any(named):
             self.unused_keys = {key for key in self.unused_keys if not (_ID.fullmatch(key) or _PARENT.fullmatch(key))}
             self._link(named, only_replies_linked)
+        self.children: dict[int, list[int]] = {}
+        for at, parent in enumerate(self.parents):
+            self.children.setdefault(parent, []).append(at)
+        self._order = self._depth_first()
+        if len(self._order) < len(named):
+            raise BadRow("some turns are their own ancestors")
+        self.replies = [at for at in self._order if self.roles[at] == "assistant"]
         self._paths: dict[int, list[Turn]] = {-1: []}
 
     def _link(self, named: list[str | None], only_replies_linked: bool) -> None:
@@ -42,8 +51,8 @@ class Tree:
         places = _places(self.raw, set(named))
         if not places and len(set(filter(None, named))) == 1:  # the id of the chat, and of no turn
             return
-        spoken = [at for at, turn in enumerate(self.turns) if turn["role"] not in ("system", "developer")]
-        questions = [at for at in spoken if self.turns[at]["role"] == "user"]
+        spoken = [at for at, role in enumerate(self.roles) if role not in ("system", "developer")]
+        questions = [at for at in spoken if self.roles[at] == "user"]
         self.links["linked"] = sum(named[at] in places for at in questions[1:])
         self.links["loose"] = sum(named[at] == "" for at in questions[1:])
         # Some products give the first turn a made-up parent.
@@ -60,8 +69,6 @@ class Tree:
         for at in sorted(set(range(len(named))) - set(spoken), reverse=True):
             if named[at] not in places:
                 self._put_before_next(at)
-        if len(self.depth_first()) < len(named):
-            raise BadRow("some turns are their own ancestors")
 
     def _put_before_next(self, system: int) -> None:
         """Put a system turn that lies outside the tree before the next turn, and before that one's later retries."""
@@ -84,11 +91,31 @@ class Tree:
         return None
 
     def rating(self, at: int) -> Any:
-        """Return a turn's rating as the log has it. Only the assistant's turns have one."""
-        if self.turns[at]["role"] != "assistant":
-            return None
+        """Return a reply's rating as the log has it."""
         ratings = (value_at(self.raw[at], key) for key in self._rating_keys)
         return next((rating for rating in ratings if rating is not None), None)
+
+    def edit(self, at: int) -> str | None:
+        """Return the user's own wording of a reply, if it differs from the model's."""
+        texts = [self.raw[at].get(key) for key in EDITED]
+        if "original_content" in self.raw[at]:
+            texts.append(self.said[at][-1]["content"])
+        written = self._written(at)[-1]["content"].strip()
+        return next((text for text in texts if isinstance(text, str) and text.strip() not in ("", written)), None)
+
+    def _written(self, at: int) -> list[Turn]:
+        """Return a reply as the model wrote it. Open WebUI keeps that aside once the user has edited it."""
+        *before, last = self.said[at]
+        original = self.raw[at].get("original_content")
+        return [*before, last | {"content": original}] if isinstance(original, str) else self.said[at]
+
+    def reply(self, at: int, start: int | None = None) -> tuple[list[Turn], list[Turn]]:
+        """Return a reply's prompt, and its turns from the message `start` on. By default that is its last turn."""
+        turns = self.path(self.parents[at]) + self._written(at)
+        while turns[-1]["role"] != "assistant":
+            turns.pop()
+        first = len(turns) - 1 if start is None else len(self.path(self.parents[start]))
+        return turns[:first], turns[first:]
 
     def path(self, at: int) -> list[Turn]:
         """Return a turn behind its ancestors."""
@@ -98,32 +125,32 @@ class Tree:
             at = self.parents[at]
         path = self._paths[at]
         for at in reversed(unknown):
-            path = self._paths[at] = [*path, self.turns[at]]
+            path = self._paths[at] = path + self.said[at]
         return path
 
-    def depth_first(self) -> list[int]:
-        """Return all turns in an order in which neighbours share most of their ancestors."""
-        children: dict[int, list[int]] = {}
-        for at, parent in enumerate(self.parents):
-            children.setdefault(parent, []).append(at)
-        order, waiting = [], children.get(-1, [])[::-1]
+    def _depth_first(self) -> list[int]:
+        """Return all messages in an order in which neighbours share most of their ancestors."""
+        order, waiting = [], self.children.get(-1, [])[::-1]
         while waiting:
             order.append(waiting.pop())
-            waiting += children.get(order[-1], [])[::-1]
+            waiting += self.children.get(order[-1], [])[::-1]
         return order
 
     def leaves(self) -> list[int]:
         """Return the turns that end a branch."""
-        inner = set(self.parents)
-        return [at for at in self.depth_first() if at not in inner]
+        return [at for at in self._order if at not in self.children]
 
-    def exchange_start(self, at: int, rated: set[int]) -> int:
+    def exchange_start(self, at: int, rated: Container[int]) -> int:
         """Return the assistant's first turn since the user last spoke, or since a turn with its own rating."""
         start = at
-        while (at := self.parents[at]) >= 0 and at not in rated and self.turns[at]["role"] in ("assistant", "tool"):
-            if self.turns[at]["role"] == "assistant":
+        while (at := self.parents[at]) >= 0 and at not in rated and self.roles[at] in ("assistant", "tool"):
+            if self.roles[at] == "assistant":
                 start = at
         return start
+
+
+def _role_of(turns: list[Turn]) -> str:
+    return "assistant" if turns[0]["role"] == "assistant" else turns[-1]["role"]
 
 
 def _parent_of(message: Message) -> str | None:

@@ -8,9 +8,9 @@ from os.path import commonprefix
 from typing import Any
 
 from lit_align._data.formats.cells import as_list, decoded
-from lit_align._data.formats.dialects import ROLES, Message, as_message, is_blocks, read_text, read_turn
+from lit_align._data.formats.dialects import TEXT_BLOCKS, read_message, read_text
 from lit_align._data.formats.example import BadRow, Turn, quote
-from lit_align._data.formats.limits import MAX_TURNS
+from lit_align._data.formats.messages import ROLES, read_messages, with_plain_keys
 
 _UNSPACED_PUNCTUATION = re.compile("[。？！：；，、」』）]")
 # Thai, Lao, Myanmar, Khmer, kana and Han.
@@ -32,9 +32,8 @@ def is_chat(value: Any) -> bool:
 
 
 def _is_turn(keys: Set[str]) -> bool:
-    return keys >= {"from", "value"} or (
-        "role" in keys and not keys.isdisjoint({"content", "tool_calls", "function_call"})
-    )
+    said = {"content", "parts", "tool_calls", "function_call"}
+    return keys >= {"from", "value"} or ("role" in keys and not keys.isdisjoint(said))
 
 
 def turns_or_text(value: Any, *, in_table: bool) -> Any:
@@ -42,30 +41,17 @@ def turns_or_text(value: Any, *, in_table: bool) -> Any:
     if in_table and looks_like_turns(value):
         with suppress(BadRow):
             return read_turns(value)
-    return read_turns(value) if isinstance(value, list | dict) and not is_blocks(value) else read_text(value)
-
-
-def raw_turns(value: Any) -> list[Message]:
-    """Return a conversation's messages with all their keys."""
-    logged = as_list(value)
-    if len(logged) > MAX_TURNS:
-        raise BadRow(f"the conversation is longer than the limit of {MAX_TURNS:,} turns")
-    joined: list[Message] = []
-    for item in logged:
-        if not isinstance(item, dict):
-            raise BadRow(f"expected a turn with a role and content, and found {quote(item)}")
-        message = as_message(item)
-        if message.get("role") == "tool_call":  # ms-swift gives each call a turn, after any text that goes with it
-            speaking = joined.pop() if joined and joined[-1].get("role") == "assistant" else {}
-            calls = [*as_list(speaking.get("tool_calls", [])), message.pop("content", None)]
-            message = speaking | message | {"role": "assistant", "tool_calls": calls}
-        joined.append(message)
-    return joined
+    if not isinstance(value, list | dict):
+        return read_text(value)
+    with suppress(BadRow):
+        if all(isinstance(block, dict) and block.get("type") in TEXT_BLOCKS for block in value):
+            return read_text(value)
+    return read_turns(value)
 
 
 def read_turns(value: Any) -> list[Turn]:
     """Return a conversation as our turns."""
-    return [read_turn(message)[0] for message in raw_turns(value)]
+    return [turn for message in read_messages(value) for turn in read_message(message)[0]]
 
 
 def read_tools(value: Any) -> list[Any] | None:
@@ -74,7 +60,24 @@ def read_tools(value: Any) -> list[Any] | None:
     tools = decoded(value)
     if not isinstance(tools, list) or not all(isinstance(decoded(tool), dict) for tool in tools):
         raise BadRow(f"tools must be a list of JSON schemas, not {quote(value)}")
-    return [decoded(tool) for tool in tools] or None
+    return [each for tool in tools for each in _as_functions(decoded(tool))] or None
+
+
+def _as_functions(tool: dict[str, Any]) -> list[Any]:
+    """Return a tool as OpenAI's chat API spells it, which templates expect. A bare schema stays as it is."""
+    plain = with_plain_keys(tool, "tool", "tool_spec")
+    if schema := plain.get("json_schema", plain.get("tool.json_schema")):  # OpenInference
+        return read_tools([schema]) or []
+    is_flat = "name" in plain and (plain.get("type") == "function" or "input_schema" in plain)
+    functions = []
+    for declared in as_list(plain.get("function_declarations", [plain] if is_flat else [])):
+        function = with_plain_keys(declared) if isinstance(declared, dict) else {}
+        schema = function.get("parameters", function.get("input_schema", function.get("parameters_json_schema")))
+        if isinstance(schema, dict):
+            function["parameters"] = schema.get("json", schema)
+        function = {key: function[key] for key in ("name", "description", "parameters") if key in function}
+        functions.append({"type": "function", "function": function})
+    return functions or [tool]
 
 
 def is_padded(tools: Any) -> bool:

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
+# Where a log keeps the user's own wording of a reply.
+EDITED = ("edited_content", "edited_text", "edited", "user_edit", "corrected_content", "corrected_text", "correction")
 # Names of metadata, whatever they hold.
 _METADATA = re.compile(
     r"(.*_)?(ids?|uuid|time|timestamp|date|at|created|updated|tokens|usage|logprobs|models?|name|author|sender|agent"
@@ -13,7 +15,7 @@ _METADATA = re.compile(
     r"|follow_ups|suggestions|artifact)"
 )
 # Names of what was said about a turn afterwards, even where they end as those of content do.
-_AFTERWARDS = re.compile(r"(.*_)?(feedback|filter|safety|moderation|evaluation)(_.*)?|edited_content")
+_AFTERWARDS = re.compile(r"(.*_)?(feedback|filter|safety|moderation|evaluation)(_.*)?|original_content")
 # Names of content, even where they hold one word or an id.
 _CONTENT = re.compile(
     r"(.*_)?((files?|attachments?|images?|audios?|videos?|documents?|docs)(_(ids?|urls?|paths?|names?))?"
@@ -30,16 +32,16 @@ def snake_case(key: str) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z])|[\s-]+", "_", str(key).strip()).lower()
 
 
-def unread_key(rest: Mapping[str, Any]) -> str | None:
+def unread_key(rest: Mapping[str, Any], within: str = "a turn") -> str | None:
     """Return why a turn cannot be trained, if one of the keys that were not read carries content."""
     for key, value in rest.items():
         if _carries_content(snake_case(key), value):
-            return f"unread key {key[:40]!r} in a turn"
+            return f"unread key {key[:40]!r} in {within}"
     return None
 
 
 def _carries_content(key: str, value: Any) -> bool:
-    if _AFTERWARDS.fullmatch(key):
+    if _AFTERWARDS.fullmatch(key) or key in EDITED:
         return False
     if _CONTENT.fullmatch(key):
         return not isinstance(value, int | float) and _is_filled(value)

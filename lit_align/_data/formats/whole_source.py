@@ -18,6 +18,8 @@ _RATING_NAME = re.compile(
     r"([_.](value|score|label|type|rating))?"
 )
 _THUMBS_DOWN = re.compile(r"thumbs?_?down|downvoted?|disliked?|👎.*")
+_SUGGESTS_RATING = re.compile(r"(?i)feedback|vote|thumb|like|rating|helpful|stars|score|assessment")
+_NO_RATING = re.compile(r"(?i)(\b|_)(id|n|count|stdev|errors|valid|at|time\w*)$")
 _TEXT_NAMES = ("completion", "response", "output", "prompt", "input", "content", "text", ".value")
 
 
@@ -74,7 +76,17 @@ def refuse_guesses(seen: Seen, source: str) -> None:
 def may_rate(column: str) -> bool:
     """Return whether a column may hold a rating, or say which reply is rated."""
     name = snake_case(column)
-    return bool(_RATING_NAME.fullmatch(name) or _THUMBS_DOWN.search(name)) or name.startswith(("meta", "message_i"))
+    return bool(_RATING_NAME.fullmatch(name) or _SUGGESTS_RATING.search(name)) or name.startswith(("meta", "message_i"))
+
+
+def rating_paths(row: Mapping[Any, Any]) -> Iterator[str]:
+    """Yield the dotted paths of the values that look like a rating, to suggest them for `data.columns`."""
+    for name, column in row.items():
+        if _SUGGESTS_RATING.search(str(name)):
+            for path, value in _leaves(column, str(name)):
+                is_label = isinstance(value, bool) or (isinstance(value, str) and word_meaning(value) in (True, False))
+                if (is_label or as_number(value) is not None) and not _NO_RATING.search(path):
+                    yield path[:80]
 
 
 def refuse_unread_rating(row: Mapping[Any, Any], seen: Seen) -> None:

@@ -13,7 +13,7 @@ from lit_align._data.files.reader import Reader, Record
 from lit_align._data.formats.candidates import make_pairs
 from lit_align._data.formats.columns import Seen
 from lit_align._data.formats.example import Dropped, Example, Found, Scored, Turn
-from lit_align._data.formats.parser import Parser
+from lit_align._data.formats.parser import NO_TEXT, Parser
 from lit_align._data.formats.whole_source import Learned, ReadAgain, refuse_guesses
 from lit_align._data.tokens import one_label
 from lit_align._data.tokens.across_rows import Placed, by_majority, paired_by_prompt
@@ -67,7 +67,7 @@ class Builder:
         refuse_formatted(seen["formatted", True], seen["formatted", True] + seen["formatted", False], source.name)
         counts = self._counts(seen, left_out)
         if not counts["kept"]:
-            raise UserError(self._why_empty(counts))
+            raise UserError(self._why_empty(counts, seen))
         return counts
 
     def _read_again_if_needed(self, seen: Seen) -> None:
@@ -211,14 +211,16 @@ class Builder:
             return Dropped("blank reply")
         return None
 
-    def _why_empty(self, counts: dict[str, Any]) -> str:
+    def _why_empty(self, counts: dict[str, Any], seen: Seen) -> str:
         source, dropped = self.reader.source, counts["dropped"]
         if not counts["records"]:
             return f"{source.name} has no rows."
         message = f"{source.name} has no row to train on. Dropped: {by_reason(dropped)}."
         for first in counts["malformed"][:1]:
             message += f" The first is {source.files[first['file']]}:{first['line']}: {first['cause']}."
-        if "unrated" in dropped:
+        if lines := [f"data.columns: {{label: {path}}}" for path in seen.of("may rate")][:5]:
+            message += f" To take a column as the label, set {' or '.join(lines)}."
+        if "unrated" in dropped or NO_TEXT in dropped:
             columns = ", ".join(map(repr, counts["columns"][:40]))
             for name in filter(None, self.parser.columns.mapping.values()):
                 if name not in counts["mapped"]:

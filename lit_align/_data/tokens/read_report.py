@@ -39,6 +39,7 @@ class ReadReport(TypedDict):
     flags: dict[str, int]  # by key of FLAGS
     plain: int  # kept rows that came as plain text
     malformed: list[dict[str, Any]]  # each with its `file`, `line` and `cause`
+    turns: dict[str, int]  # of chat logs: "replies", "rated", each signal, and "SIGNAL agrees" or "disagrees"
     mapped: list[str]  # those of `data.columns` that some row has
     columns: list[str]
     unused: list[str]  # the columns that no row was made from
@@ -59,6 +60,7 @@ def counts_of(seen: Seen) -> dict[str, Any]:
         "flags": seen.of("flag"),
         "plain": seen["plain", None],
         "malformed": [{"file": file, "line": line, "cause": cause} for file, line, cause in malformed],
+        "turns": seen.of("turns"),
         "mapped": list(seen.of("found")),
         "columns": list(seen.of("column"))[:MAX_LISTED],
     }
