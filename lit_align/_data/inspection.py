@@ -18,7 +18,7 @@ from lit_align._core.batch import BatchSpec
 from lit_align._core.errors import UserError, shown, visible
 from lit_align._core.identity import hash_of_files
 from lit_align._core.output import writing
-from lit_align._data.plan import describe_power, judged_splits, power_of
+from lit_align._data.plan import judged_splits, unseen_prompts
 from lit_align._data.tokens.read_report import ReadReport, by_label
 from lit_align._data.tokens.split import Split
 
@@ -33,11 +33,10 @@ class Inspection(dict[str, Any]):
     def __init__(
         self, splits: dict[str, Split], spec: BatchSpec, steps_per_epoch: int | None, *, held_out: bool
     ) -> None:
-        plan = {"steps_per_epoch": steps_per_epoch, **power_of(judged_splits(splits), spec)}
+        plan = {"steps_per_epoch": steps_per_epoch, "held_out_prompts": unseen_prompts(judged_splits(splits))}
         described = {role: _describe(split, spec) for role, split in splits.items()}
         super().__init__(json.loads(json.dumps({"version": VERSION, "splits": described, "plan": plan})))
         self._held_out = held_out  # the validation rows come from the training source
-        self._supervised = spec.supervised
 
     def __str__(self) -> str:
         lines = []
@@ -45,7 +44,7 @@ class Inspection(dict[str, Any]):
             lines += [*_lines(role, report, held_out=role.startswith("val") and self._held_out), ""]
         steps = self["plan"]["steps_per_epoch"]
         epoch = f"{steps:,} steps an epoch; " if steps else ""
-        lines.append(f"plan: {epoch}{describe_power(self['plan'], supervised=self._supervised)}")
+        lines.append(f"plan: {epoch}{self['plan']['held_out_prompts']:,} held-out prompts")
         return "\n".join(map(visible, lines))
 
     def _repr_html_(self) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 from lit_align._core.errors import visible
 from lit_align._data.batches.loader import TrainLoader
 from lit_align._data.batches.sampler import StepSampler
-from lit_align._data.plan import describe_power, judged_splits, power_of
+from lit_align._data.plan import judged_splits, unseen_prompts
 from lit_align._lightning.order import Slot
 from lit_align._lightning.patches import deepspeed
 from lit_align._lightning.patches.accumulation import optimizer_steps
@@ -49,7 +49,7 @@ class Summary(L.Callback):
             ("reference", _reference(module)),
             ("loss", f"{module.loss!r}, learning rate {module.learning_rate:g}"),
             *_data(trainer, module.loss),
-            *_plan(trainer, module),
+            *_plan(trainer),
             ("strategy", _strategy(trainer, state.placement)),
             ("scoring", state.scoring_path),
             ("precision", trainer.precision),
@@ -92,14 +92,13 @@ def _data(trainer: L.Trainer, loss: Loss) -> Iterator[tuple[str, str]]:
     yield from (("" if at else "batch", text) for at, text in enumerate(_batch(sampler, loss)))
 
 
-def _plan(trainer: L.Trainer, module: AlignmentModule) -> Iterator[tuple[str, str]]:
+def _plan(trainer: L.Trainer) -> Iterator[tuple[str, str]]:
     if not (splits := splits_of(trainer)):
         return
     if 0 <= (steps := optimizer_steps(trainer)) < math.inf:
         yield "steps", f"{steps:,.0f} in all"
     picks_best = any(isinstance(callback, KeepBest) for callback in trainer.checkpoint_callbacks)
-    power = power_of(judged_splits(splits, picks_best=picks_best), module.batch_spec)
-    yield "plan", describe_power(power, supervised=module.batch_spec.supervised)
+    yield "plan", f"{unseen_prompts(judged_splits(splits, picks_best=picks_best)):,} held-out prompts"
 
 
 def _mixture(sampler: StepSampler, *, labelled: bool) -> Iterator[str]:

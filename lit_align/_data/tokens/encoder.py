@@ -107,7 +107,7 @@ class Encoder:
         self.template_kwargs = dict(template_kwargs or {})
         if reserved := self.template_kwargs.keys() & _RESERVED:
             raise UserError(f"model.chat_template_kwargs cannot set {min(reserved)}: it is no variable of a template.")
-        self._lengths: dict[str, int] = {}  # the tokens in each turn of the last long chat
+        self._fitted_exchanges = 0  # before the question, in the last example
         self._last_token = lru_cache(64)(lambda text: self._tokenize(text)[0][-1:])  # most prompts end alike
         self._variables = variables_of(tokenizer.chat_template)
         if unread := self.template_kwargs.keys() - self._variables:
@@ -170,7 +170,8 @@ class Encoder:
         if whole and (whole.needed <= self.limit or not self.cuts):
             tokens, uncut, cut = whole, whole.needed, None
         else:
-            tokens, uncut, cut = self._newest_turns(example)
+            tokens, estimate, cut = self._newest_turns(example)
+            uncut = whole.needed if whole else estimate
         if not self.cuts and (cut or tokens.needed > self.limit):
             return Dropped("too long for the model")
         if cut and len(tokens.images) < len(images.keys_in(example.prompt)):
@@ -202,29 +203,13 @@ class Encoder:
         def without(dropped: int) -> Tokens:
             return self.encode(example._replace(prompt=prompt[:kept] + prompt[starts[dropped] :]))
 
-        guess, lengths = 0, []
-        if last > _FEW_EXCHANGES:  # each rated turn of a long chat is a row, so none may cost the whole chat
-            lengths = self._estimates(prompt)
-            guess, room = last, float(self.limit - without(last).needed)
-            while guess and (room := room - sum(lengths[starts[guess - 1] : starts[guess]])) >= 0:
-                guess -= 1
+        # Each rated turn of a long chat is a row, so none may cost the whole chat. About as many fit as last time.
+        guess = max(0, last - self._fitted_exchanges) if last > _FEW_EXCHANGES else 0
         dropped = _first_true(lambda count: without(count).needed <= self.limit, guess, last)
-        uncut = without(dropped).needed + round(sum(lengths[kept : starts[dropped]])) if guess else without(0).needed
+        self._fitted_exchanges = last - dropped
+        measured = dropped if last > _FEW_EXCHANGES else 0
+        uncut = without(measured).needed * (last + 1) // (last + 1 - measured)
         return without(dropped), uncut, "oldest turns removed" if dropped else None
-
-    def _estimates(self, prompt: list[Turn]) -> list[float]:
-        """About how many tokens each turn takes. Successive rows of one chat share the work."""
-        known, texts = self._lengths, [turn["content"] for turn in prompt]
-        self._lengths = {text: known[text] if text in known else len(self._tokenize(text)[0]) for text in texts}
-        return [self._lengths[text] + self._around_a_turn for text in texts]
-
-    @cached_property
-    def _around_a_turn(self) -> float:
-        """The tokens that the template adds to a turn, on average."""
-        asks, replies = ({"role": role, "content": "a"} for role in ("user", "assistant"))
-        examples = (Example(prompt, ([replies],)) for prompt in ([asks], [asks, replies, asks]))
-        short, long = (self.encode(example).needed for example in examples)
-        return (long - short) / 2 - 1
 
     def encode(self, example: Example) -> Tokens:
         """Return the example's tokens, however many they are."""
