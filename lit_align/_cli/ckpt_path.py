@@ -62,20 +62,8 @@ def settings_of(command: str, arguments: list[str]) -> list[str]:
     ]
 
 
-def with_upgraded_configs(arguments: list[str]) -> list[str]:
-    """Return the arguments, with today's form of each `--config` that is a run's own config.yaml."""
-    upgraded = []
-    for before, argument in zip(["", *arguments], arguments, strict=False):
-        if before in ("--config", "-c"):
-            upgraded.append(_upgraded(argument))
-        elif argument.startswith("--config="):
-            upgraded.append("--config=" + _upgraded(argument.removeprefix("--config=")))
-        else:
-            upgraded.append(argument)
-    return upgraded
-
-
-def _upgraded(given: str) -> str:
+def upgraded(given: str) -> str:
+    """Return a value of `--config`, in today's form if it is a run's own config.yaml."""
     file = Path(given)
     if file.name == "config.yaml" and file.is_file() and (file.parent / "checkpoints").is_dir():
         return _run_config(file, named_by_user=True)

@@ -5,6 +5,7 @@ import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 
+from lit_align import __version__
 from lit_align._cli.flags import COMMANDS, OF_MANY_RUNS
 from lit_align._data.settings import declared
 
@@ -28,7 +29,8 @@ _TRAINER = {
     "callbacks": "Such as EarlyStopping, with --trainer.callbacks.monitor val/loss.",
 }
 _GENERAL = {
-    "config": "A YAML file of these settings. Later arguments override it. Short: -c.",
+    "config": "A YAML file of these settings, or the name of one that we ship, such as kto_zero2. "
+    "Later arguments override it. Short: -c.",
     "print_config": "Print every setting as YAML, and exit.",
     "seed_everything": "(default: 0)",
 }
@@ -39,9 +41,7 @@ def asked_for(arguments: list[str]) -> str | None:
     """The answer to `--help` or `--version`, if the arguments hold one."""
     first = arguments[0] if arguments else None
     if first == "--version":
-        from importlib.metadata import version
-
-        return f"lit-align {version('lit-align')}"
+        return f"lit-align {__version__}"
     if first in ("-h", "--help"):
         return _overview()
     return _of(first) if first in COMMANDS and {"-h", "--help"} & set(arguments) else None

@@ -7,7 +7,7 @@ import lightning as L
 from jsonargparse import Namespace
 from lightning.pytorch.cli import LightningArgumentParser
 
-from lit_align._cli import ckpt_path, loss_names, mistakes, trainer, yaml_keys
+from lit_align._cli import ckpt_path, configs, loss_names, mistakes, trainer, yaml_keys
 from lit_align._cli.flags import COMMANDS, OF_MANY_RUNS, RUN_SETTINGS
 from lit_align.callbacks import Report
 from lit_align.datamodule import PreferenceDataModule
@@ -43,13 +43,14 @@ def parser_of(command: str) -> LightningArgumentParser:
 def parse(command: str, arguments: list[str]) -> Namespace:
     """Return the settings that a command has with these arguments. Nothing is built."""
     yaml_keys.refuse_repeated(arguments)
+    arguments = configs.replaced(arguments, configs.located)
     parser = parser_of(command)
     try:
         implied = ckpt_path.settings_of(command, arguments)
         if command == "sample" and any(word.partition("=")[0] == "--server" for word in arguments):
             implied = [f"--model.policy={ON_THE_SERVER}"]
         with loss_names.in_any_case():
-            return parser.parse_args([*implied, *ckpt_path.with_upgraded_configs(arguments)])
+            return parser.parse_args([*implied, *configs.replaced(arguments, ckpt_path.upgraded)])
     except argparse.ArgumentError as error:
         defaults = parser.get_defaults()
         defaults["model.loss"] = None  # its arguments depend on the loss

@@ -17,7 +17,7 @@ from lit_align._core import disk
 from lit_align._core.errors import UserError
 
 MARK = re.compile("\ufdd4([0-9a-f]{32})\ufdd5")  # Unicode reserves these characters for a program's own use
-INSTALL = "Run: pip install 'lit-align[images]'"
+INSTALL = "Run: pip install pillow torchvision num2words 'transformers>=5.18,<5.28'"
 # Text that spells a mark gets `control_tokens.GUARD` behind its first character, which the tokenizer takes out again.
 _SPELLED = "\ufdd4\ufdd0\ufdd1"
 # Qwen's older names for the keys of `size`. Where a processor's file has them, they win.

@@ -41,7 +41,7 @@ class Endpoint:
         try:
             import openai
         except ImportError:
-            raise UserError("A server needs the openai client. Run: pip install 'lit-align[openai]'") from None
+            raise UserError("A server needs the openai client. Run: pip install openai") from None
         self._name = without_secrets(url)
         self._model = model
         self._journal = journal
