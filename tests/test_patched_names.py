@@ -24,6 +24,7 @@ PRIVATE = {
     "transformers.modeling_utils.PreTrainedModel": "_keep_in_fp32_modules_strict _keys_to_ignore_on_load_unexpected "
     "_no_split_modules",
     "transformers.integrations.moe": "_grouped_mm",
+    "transformers.masking_utils": "_ignore_causal_mask_sdpa",
     "transformers.core_model_loading": "_weight_conversions",
     "torch.amp.grad_scaler.GradScaler": "_step_supports_amp_scaling",
     "torch.nn.modules.dropout": "_DropoutNd",

@@ -1,15 +1,20 @@
 """Generate a model's replies to some prompts."""
 
 from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from lit_align._core.batch import Prompt
-from lit_align._core.packing import pack_padded
+from lit_align._core.ranks import to_device
 from lit_align._generation import decoding
 
-BATCH_TOKENS = 8192  # bounds the key-value cache
+BATCH_TOKENS = 8192
+CACHE_BYTES = 2 << 30
+MOST_ROWS = 512  # of a batch, which bounds its logits
+_NOISE = 1 << 22  # numbers. Half of them must be more than any vocabulary
 _PLACEHOLDERS = ("image", "video", "audio", "vision_start", "boi")  # as a model's config names their tokens
 
 
@@ -37,7 +42,7 @@ def generate(
     max_new_tokens: int,
     randomness: Randomness | None = None,
     *,
-    batch_tokens: int = BATCH_TOKENS,
+    batch_tokens: int | None = None,
     together: bool = False,
 ) -> list[Reply]:
     """Return a reply to each prompt. Of the model's generation config, only its end tokens are used.
@@ -52,9 +57,10 @@ def generate(
         max_new_tokens = positions - room
     banned = _placeholder_tokens(model)
     shrinks = decoding.can_shrink(model) and not together
+    batch_tokens = batch_tokens or (BATCH_TOKENS if together else _budget(model))
     replies = {}
     for batch in _batches(prompts, max_new_tokens, batch_tokens, pads=decoding.takes_padding(model)):
-        perturb = _sampler(randomness, batch, model.device) if randomness else None
+        perturb = _sampler(randomness, batch, max_new_tokens, model.device) if randomness else None
         job = decoding.Job([prompts[i] for i in batch], max_new_tokens, ends, banned, perturb, together)
         decode = decoding.shrinking if shrinks and not job.prompts[0].images else decoding.with_transformers
         for i, ids in zip(batch, decode(model, job), strict=True):
@@ -74,11 +80,32 @@ def _batches(prompts: Sequence[Prompt], max_new_tokens: int, budget: int, *, pad
             yield [number]
     groups = []
     for numbers in equal.values():
-        most = max(1, budget // (len(prompts[numbers[0]]) + max_new_tokens))
+        most = max(1, min(MOST_ROWS, budget // (len(prompts[numbers[0]]) + max_new_tokens)))
         groups += [numbers[at : at + most] for at in range(0, len(numbers), most)]
-    widths = [len(prompts[group[0]]) + max_new_tokens for group in groups]
-    for batch in pack_padded(widths, budget // max(map(len, groups), default=1)):
-        yield [number for at in batch for number in groups[at]]
+    batch: list[int] = []
+    for group in sorted(groups, key=lambda group: len(prompts[group[0]])):
+        rows, length = len(batch) + len(group), len(prompts[group[0]])
+        # Halfway through the replies, at most half of a row is padding.
+        is_too_long = batch and length > 2 * len(prompts[batch[0]]) + max_new_tokens // 2
+        if batch and (is_too_long or rows > MOST_ROWS or rows * (length + max_new_tokens) > budget):
+            yield batch
+            batch = []
+        batch += group
+    if batch:
+        yield batch
+
+
+def _budget(model: Any) -> int:
+    """Return how many tokens' keys and values fit into `CACHE_BYTES`, or into a quarter of the weights' size."""
+    from lit_align._generation import kv_cache
+
+    config = model.config.get_text_config()
+    if not (decoding.can_shrink(model) and kv_cache.suits(model.config)):
+        return BATCH_TOKENS  # all prompts of a batch then run in one forward pass
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    per_token = 2 * config.num_hidden_layers * heads * size * model.dtype.itemsize
+    return max(CACHE_BYTES, sum(weight.nbytes for weight in model.parameters()) // 4) // per_token
 
 
 def prompt_room(positions: int, max_new_tokens: int) -> int:
@@ -86,20 +113,29 @@ def prompt_room(positions: int, max_new_tokens: int) -> int:
     return positions - min(max_new_tokens, positions // 2)
 
 
-def _sampler(randomness: Randomness, batch: list[int], device: torch.device) -> decoding.Perturb:
-    """Return a function that adds Gumbel noise to the logits, after which the greedy choice is a sample."""
+def _sampler(randomness: Randomness, batch: list[int], steps: int, device: torch.device) -> decoding.Perturb:
+    """Return a function that adds Gumbel noise to the logits, after which the greedy choice is a sample.
+
+    Two models that get the same noise give the same reply for as long as they nearly agree. Drawing a number for each
+    word of the vocabulary is slow, so each token's noise is a stretch of one long table, from a random place.
+    """
     from transformers import TopPLogitsWarper
 
-    generators = [torch.Generator(device).manual_seed(randomness.seeds[i]) for i in batch]
+    places = np.array([np.random.default_rng(randomness.seeds[i]).integers(_NOISE // 2, size=steps) for i in batch])
 
-    def perturb(rows: Sequence[int], logits: torch.Tensor) -> torch.Tensor:
-        logits = logits / randomness.temperature
+    def perturb(rows: Sequence[int], step: int, logits: torch.Tensor) -> torch.Tensor:
+        logits = logits.div_(randomness.temperature)
         if randomness.top_p < 1:
             logits = TopPLogitsWarper(randomness.top_p)(None, logits)
-        uniform = torch.stack([torch.rand(logits.size(1), generator=generators[row], device=device) for row in rows])
-        return logits - uniform.log_().neg_().log_()
+        stretches = _gumbel_noise(device).unfold(0, logits.size(1), 1)
+        return logits.add_(stretches[to_device(places[rows, step], device)])
 
     return perturb
+
+
+@cache
+def _gumbel_noise(device: torch.device) -> torch.Tensor:
+    return to_device(np.random.default_rng(0).gumbel(size=_NOISE), device, torch.float32)
 
 
 def continuation(tokenizer: Any, prompt: Prompt, reply: Reply) -> str:

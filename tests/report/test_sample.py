@@ -14,7 +14,7 @@ from lit_align._core.batch import BatchSpec, Prompt
 from lit_align._data.formats.example import Example
 from lit_align._data.prompts import encode_prompts
 from lit_align._data.settings import DataSettings
-from lit_align._generation import sampling, scored_rows
+from lit_align._generation import decoding, kv_cache, sampling, scored_rows
 from lit_align._generation.journal import Journal
 from lit_align._models.tokenizer import end_tokens
 from tests import families, tiny, vision
@@ -253,6 +253,22 @@ def test_a_prompt_is_fed_once_and_a_reply_that_has_ended_no_more():
     model, fed = tiny.model(), []
     model.generation_config.eos_token_id = list(range(40))
     model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: fed.append(inputs[0].numel()))
-    prompts = [Prompt(np.arange(start, start + 50)) for start in (50, 60) for _ in range(4)]
+    prompts = [Prompt(np.r_[100:120, start : start + 31]) for start in (50, 60) for _ in range(4)]
     replies = sampling.generate(model, tiny.tokenizer(), prompts, 40, sampling.Randomness(range(8)))
-    assert all(reply.stopped for reply in replies) and sum(fed) == 2 * 50 + sum(len(reply.ids) for reply in replies)
+    assert all(reply.stopped for reply in replies)
+    assert sum(fed) == 20 + 2 * 30 + sum(1 + len(reply.ids) for reply in replies)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_sampled_reply_does_not_depend_on_the_prompts_beside_it(seed, monkeypatch):
+    monkeypatch.setattr(kv_cache, "PROMPT_TOKENS", 30)
+    model, random = tiny.model(), np.random.default_rng(seed)
+    model.generation_config.eos_token_id = list(range(40))
+    start = random.integers(50, 99, seed * 3)
+    prompts = [Prompt(np.r_[start, random.integers(50, 52, random.integers(1, 12))]) for _ in range(9)]
+    together = sampling.generate(model, tiny.tokenizer(), prompts, 24, sampling.Randomness(range(9)))
+    monkeypatch.setattr(decoding, "can_shrink", lambda _: False)  # so transformers' own loop runs
+    for number, prompt in enumerate(prompts):
+        assert sampling.generate(model, tiny.tokenizer(), [prompt], 24, sampling.Randomness([number])) == [
+            together[number]
+        ]
