@@ -63,6 +63,7 @@ def draw(seed: int, policy: str, folder: Path) -> Job:
         rows = _as_chats(rows)
         job["data.group_by_conversation"] = rng.random() < 0.7
         job["data.rating_covers"] = rng.choice(["turn", "exchange"])
+        job["data.signals"] = [None, ["retry"], ["retry", "edit"]][seed % 3]
     elif rng.random() < 0.2:  # some rows have an image, behind the same words
         job["model.policy"] = str(folder / "smolvlm")
         job["model.processor_kwargs"] = {"do_image_splitting": False}
@@ -128,6 +129,9 @@ def _as_chats(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
             turns += [
                 {"role": "assistant", "content": text, "rating": good, "parent_id": question} for text, good in replies
             ]
+        turns[1]["edited_content"] = "ok"
+        if len(turns) == 6 and start % 4:  # of two pairs, the first is sometimes left to its signals
+            turns[1]["rating"] = turns[2]["rating"] = None
         chats.append({"messages": [turn | {"id": at} for at, turn in enumerate(turns)]})
     return chats
 

@@ -195,6 +195,8 @@ def test_every_dialect_gives_the_same_tokens(name, tmp_path):
     frame.to_parquet(tmp_path / "a.parquet")
     for source in [TRACES[name] | {"label": 1}], frame, tmp_path / "a.csv", tmp_path / "a.parquet":
         assert tokens(source) == expected
+    if "input" in as_strings:
+        assert tokens(frame, columns={"prompt": "input"}) == expected
 
 
 def test_a_rating_finds_its_turn_behind_a_message_of_several_turns():
