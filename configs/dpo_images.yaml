@@ -1,5 +1,5 @@
 # DPO on a model that takes images. It needs the `images` extra: see docs/images.md.
-# For your own job, change `policy` and `train`, and choose the learning rate by docs/losses.md.
+# For your own job, change `policy` and `train`.
 model:
   policy: HuggingFaceTB/SmolVLM-256M-Instruct
   processor_kwargs:
@@ -9,7 +9,6 @@ model:
     init_args:
       beta: 0.1
       sft_weight: 0.2           # both replies are short, and DPO alone would make both less likely
-  learning_rate: 1.0e-5
   warmup: 4
 data:
   train: demo-images

@@ -1,12 +1,11 @@
 # KTO on PyTorch's FSDP2: everything is split over the devices, without DeepSpeed.
-# For your own job, change `policy` and `train`, and choose the learning rate by docs/losses.md.
+# For your own job, change `policy` and `train`.
 model:
   policy: HuggingFaceTB/SmolLM2-135M-Instruct
   loss:
     class_path: lit_align.losses.KTO
     init_args:
       beta: 0.1
-  learning_rate: 1.0e-5
 data:
   train: demo
 trainer:

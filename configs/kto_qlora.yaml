@@ -1,12 +1,11 @@
 # KTO with LoRA on a 4-bit base. It needs the `quantize` extra.
-# For your own job, change `policy` and `train`, and choose the learning rate by docs/losses.md.
+# For your own job, change `policy` and `train`.
 model:
   policy: HuggingFaceTB/SmolLM2-135M-Instruct
   loss:
     class_path: lit_align.losses.KTO
     init_args:
       beta: 0.1
-  learning_rate: 1.0e-4
   quantize: 4bit
   lora:
     r: 16

@@ -1,12 +1,11 @@
 # KTO on DeepSpeed ZeRO-3: the policy and the reference are split over the devices too.
-# For your own job, change `policy` and `train`, and choose the learning rate by docs/losses.md.
+# For your own job, change `policy` and `train`.
 model:
   policy: HuggingFaceTB/SmolLM2-135M-Instruct
   loss:
     class_path: lit_align.losses.KTO
     init_args:
       beta: 0.1
-  learning_rate: 1.0e-5
 data:
   train: demo
 trainer:

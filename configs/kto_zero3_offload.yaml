@@ -1,12 +1,11 @@
 # KTO on DeepSpeed ZeRO-3, with the optimizer in the host's memory.
-# For your own job, change `policy` and `train`, and choose the learning rate by docs/losses.md.
+# For your own job, change `policy` and `train`.
 model:
   policy: HuggingFaceTB/SmolLM2-135M-Instruct
   loss:
     class_path: lit_align.losses.KTO
     init_args:
       beta: 0.1
-  learning_rate: 1.0e-5
   gradient_checkpointing: true
 data:
   train: demo

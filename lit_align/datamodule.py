@@ -231,6 +231,9 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
         rows = self.global_batch_size or self.batch_size * devices * accumulation
         return -(-self._shuffle().length(self._split("train")) // rows)
 
+    def epoch_steps(self) -> int:
+        return self._train_sampler().steps
+
     def largest_pass(self) -> list[Row]:
         if self._position.loader is None or self.trainer is None:
             return []
@@ -283,4 +286,6 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
         self.prepare_splits("fit")
         if self.settings.group_by_prompt is None and state["group_by_prompt"] != self._shuffle().group_by_prompt:
             self.settings = replace(self.settings, group_by_prompt=state["group_by_prompt"])  # and in its order
+        if self.settings.balance == "auto":
+            self.settings = replace(self.settings, balance=state["balance"])
         self._position.resume(state, self.trainer)

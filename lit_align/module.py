@@ -23,6 +23,7 @@ from lit_align._export import export
 from lit_align._generation import chat
 from lit_align._lightning import run
 from lit_align._lightning.best import BestStep
+from lit_align._lightning.default_rate import default_rate
 from lit_align._lightning.life_cycle import LifeCycle
 from lit_align._lightning.models import Models
 from lit_align._lightning.optimizer import Optimization, Schedule, checked_rate
@@ -52,10 +53,10 @@ class AlignmentModule(L.LightningModule):
         tokenizer: A name, folder or object. By default the policy's.
         chat_template: A Jinja template, its file, its name, or a model that has it. By default the tokenizer's.
         loss: By default KTO.
-        learning_rate: The peak learning rate.
+        learning_rate: The peak learning rate. By default one that suits the model's size and the steps in an epoch.
         optimizer: A short name, or a class or callable, which is given `learning_rate`. By default AdamW.
         lr_scheduler: A schedule's name, or a callable that takes the optimizer. Stepped once per optimizer step.
-            By default the warm-up, then constant.
+            By default the rate warms up, and falls linearly over each epoch.
         lora: peft's LoRA settings, as a mapping or a `LoraConfig`. By default on all linear layers.
         quantize: Load the frozen base through bitsandbytes. Needs LoRA.
         cache_reference: Score the reference first, store the scores for later runs, and free it.
@@ -78,7 +79,7 @@ class AlignmentModule(L.LightningModule):
         tokenizer: Any = None,
         chat_template: str | None = None,
         loss: Loss | None = None,
-        learning_rate: float = 5e-6,
+        learning_rate: float | None = None,
         optimizer: OptimizerName | Callable[[Iterable], Optimizer] | None = None,
         lr_scheduler: Schedule | Callable[[Optimizer], LRScheduler] | None = None,
         lora: dict[str, Any] | None = None,
@@ -121,9 +122,10 @@ class AlignmentModule(L.LightningModule):
         self._configured_for: Placement | None = None  # in this run
         self._scoring: Scoring | None = None  # once this run has started
         self._best: BestStep | None = None  # of the last fit
+        self._chosen_rate: float | None = None  # by the first fit or by a checkpoint, where the user names none
         self._arguments = without_secrets(settings.plain()) | {
             "loss": without_secrets(describe_loss(self.loss)),
-            "learning_rate": checked_rate(learning_rate),
+            "learning_rate": None if learning_rate is None else checked_rate(learning_rate),
             "lr_scheduler": None if callable(lr_scheduler) else lr_scheduler,
             **self._optimization.plain(),
         }
@@ -132,11 +134,23 @@ class AlignmentModule(L.LightningModule):
 
     @property
     def learning_rate(self) -> float:
-        return self.hparams["learning_rate"]
+        """The peak learning rate: the user's, or else the one that was chosen for the job."""
+        if (rate := self._known_rate()) is not None:
+            return rate
+        fitting = self._trainer is not None and self._trainer.state.fn == "fit"
+        data = run.prepared_data(self._trainer) if fitting else None
+        rate = default_rate(self._models.settings, self.policy, data.epoch_steps() if data else None)
+        if fitting:
+            self._chosen_rate = rate
+        return rate
 
     @learning_rate.setter
     def learning_rate(self, value: float) -> None:
         self.hparams["learning_rate"] = self._arguments["learning_rate"] = checked_rate(value)
+
+    def _known_rate(self) -> float | None:
+        given = self.hparams["learning_rate"]
+        return self._chosen_rate if given is None else given
 
     @cached_property
     def batch_spec(self) -> BatchSpec:
@@ -149,7 +163,7 @@ class AlignmentModule(L.LightningModule):
 
     def _present_settings(self) -> dict[str, Any]:
         """Return the hyperparameters, with the loss as it is now. Its attributes may have been set since."""
-        return {**self.hparams, "loss": without_secrets(describe_loss(self.loss))}
+        return {**self.hparams, "loss": without_secrets(describe_loss(self.loss)), "learning_rate": self._known_rate()}
 
     @property
     def _step(self) -> int | None:
@@ -318,6 +332,7 @@ class AlignmentModule(L.LightningModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         hparams = checkpoint.get(self.CHECKPOINT_HYPER_PARAMS_KEY, {})
         self._saved_state.load_state_dict(saved.our_part(checkpoint), self.loss, hparams)
+        self._chosen_rate = hparams.get("learning_rate")
 
     # For lit_align's own callbacks and commands. These are no part of the public interface.
 

@@ -24,7 +24,7 @@ NAMES = {
 }
 # The arguments of a class are also its config keys. More may follow these, if they have a default.
 SIGNATURES = {
-    "AlignmentModule": "policy, *, reference=None, tokenizer=None, chat_template=None, loss=None, learning_rate=5e-6, "
+    "AlignmentModule": "policy, *, reference=None, tokenizer=None, chat_template=None, loss=None, learning_rate=None, "
     "optimizer=None, lr_scheduler=None, lora=None, quantize=None, cache_reference=False, "
     "gradient_checkpointing=False, model_kwargs=None, chat_template_kwargs=None, compile=False, warmup=10, "
     "weight_decay=0, lr_floor=0",

@@ -36,7 +36,8 @@ def _changed_setting(name: str, saved: DataOrigin, now: DataOrigin, settings: Ma
     before, after = saved["settings"][name], settings[name]
     default = CHANGED_DEFAULTS.get(name)
     is_new_default = default and saved["reader"] != now["reader"] and (before, after) == (default.before, default.now)
-    if before == after or is_new_default:
+    is_spelled_out = (name, before, after) == ("data.balance", "auto", "oversample")  # by the upgrade of its config
+    if before == after or is_new_default or is_spelled_out:
         return None
     return f"{name} was {before}, and is now {after}"
 

@@ -129,6 +129,10 @@ class PreparedData:
         """Return a sample of the unrated turns that may be trained on, if there are any. All ranks get the same."""
         return None
 
+    def epoch_steps(self) -> int | None:
+        """Return the optimizer steps of a whole epoch under the Trainer."""
+        return None
+
     def largest_pass(self) -> Sequence[Row]:
         """Return the rows of the largest training pass that the Trainer will make. All ranks get the same."""
         return []

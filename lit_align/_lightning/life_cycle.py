@@ -82,7 +82,7 @@ class LifeCycle(L.Callback):
             return self._start(trainer, pl_module)
         _require_equal_batches(trainer, trainer.num_training_batches, "training")
         resumed = self.saved_state.loaded if trainer.ckpt_path else None
-        self.optimization.begin(trainer, self.module.learning_rate, resumed)
+        self.optimization.begin(trainer, self.module.hparams["learning_rate"], resumed)
         self._start(trainer, pl_module)
         data = run.prepared_data(trainer)
         if data and trainer.strategy.root_device.type in rehearsal.DEVICES and (rows := data.largest_pass()):

@@ -1,7 +1,7 @@
 """The optimizer and its schedule."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Literal, get_args
 
@@ -20,6 +20,7 @@ Schedule = Literal["constant", "constant_with_warmup", "linear", "cosine"]
 
 # The default. A fixed number, so that a run which is resumed with more steps is still the same run.
 WARMUP_STEPS = 10
+_BY_EPOCH = "linear in each epoch"  # the default schedule. It too knows nothing of the run's limits
 
 
 class Optimization:
@@ -81,12 +82,29 @@ class Optimization:
             }
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
-    def begin(self, trainer: L.Trainer, learning_rate: float, resumed: ModuleState | None) -> None:
-        """Bring the optimizer to `learning_rate`, from a checkpoint's rates or after a learning-rate finder ran."""
+    def begin(self, trainer: L.Trainer, learning_rate: float | None, resumed: ModuleState | None) -> None:
+        """Make a resumed run keep the schedule and the rate that it had, unless the user names a `learning_rate`."""
         if resumed:
+            self._resume_schedule(trainer, resumed["optimization"].get("lr_scheduler"))
             self._check_resumable(resumed["optimization"])
         if strategy := deepspeed.strategy_of(trainer):
             self._refuse_overruled(strategy.config, trainer)
+        if learning_rate is not None:
+            self._apply_rate(trainer, learning_rate, resumed)
+        elif resumed:
+            self.rates = resumed["rates"]
+
+    def _resume_schedule(self, trainer: L.Trainer, stored: str | None) -> None:
+        """Renew our schedule. DeepSpeed and FSDP2 make it before the checkpoint has said how long an epoch is."""
+        if self.schedule is None and stored == "constant_with_warmup":
+            self.schedule = self.description["lr_scheduler"] = stored
+        for config in trainer.lr_scheduler_configs:
+            factors = getattr(config.scheduler, "lr_lambdas", [])
+            if factors and getattr(factors[0], "func", None) in (_factor, _factor_by_epoch):
+                factors[:] = [self._factor(trainer)] * len(factors)
+
+    def _apply_rate(self, trainer: L.Trainer, learning_rate: float, resumed: ModuleState | None) -> None:
+        """Bring the optimizer to `learning_rate`, from a checkpoint's rates or after a learning-rate finder ran."""
         made_with, made = self._made if self._made[1] else (learning_rate, [learning_rate])  # or DeepSpeed made it
         found = learning_rate != made_with
         wanted = [rate * learning_rate / made_with if made_with else learning_rate for rate in made] if found else made
@@ -130,10 +148,16 @@ class Optimization:
     def _make_scheduler(self, optimizer: Optimizer, trainer: L.Trainer | None) -> Any:
         if callable(self.schedule):
             return self.schedule(optimizer)
-        name = self.schedule or "constant_with_warmup"
+        return LambdaLR(optimizer, self._factor(trainer))
+
+    def _factor(self, trainer: L.Trainer | None) -> Callable[[int], float]:
+        """Return the function that gives each step its share of the peak rate."""
+        if self.schedule is None:
+            return partial(_factor_by_epoch, trainer, warmup_steps(self.warmup, trainer))
+        name = self.schedule
         total = _run_length(trainer, f"The {name} schedule") if name in ("linear", "cosine") else 0
         warmup = 0 if name == "constant" else warmup_steps(self.warmup, trainer)
-        return LambdaLR(optimizer, partial(_factor, name, warmup, total, self.lr_floor))
+        return partial(_factor, name, warmup, total, self.lr_floor)
 
     def _describe(self, optimizer: Optimizer, scheduler: Any) -> dict[str, Any]:
         """What a resumed run must share with its checkpoint, by the name of its setting."""
@@ -143,7 +167,7 @@ class Optimization:
         if callable(self.schedule):
             simple = {k: v for k, v in vars(scheduler).items() if isinstance(v, int | float | str) and k[0] != "_"}
             return described | {"lr_scheduler": f"{type(scheduler).__name__} {simple}"}
-        described["lr_scheduler"] = self.schedule or "constant_with_warmup"
+        described["lr_scheduler"] = self.schedule or _BY_EPOCH
         if self.schedule != "constant":
             described["warmup"] = self.warmup
         return described | {"lr_floor": self.lr_floor} if self.schedule in ("linear", "cosine") else described
@@ -175,6 +199,14 @@ def _run_length(trainer: L.Trainer | None, what: str) -> float:
     if math.isinf(total) or total < 0:
         raise UserError(f"{what} needs an end: set trainer.max_steps or trainer.max_epochs.")
     return total
+
+
+def _factor_by_epoch(trainer: L.Trainer | None, warmup: int, step: int) -> float:
+    """Return the share of the epoch's batches that are left, or less during the warm-up."""
+    left = 1.0
+    if trainer and step and not trainer.is_last_batch:
+        left -= (trainer.fit_loop.batch_idx + 1) % trainer.num_training_batches / trainer.num_training_batches
+    return min(left, (step + 1) / max(warmup, 1))
 
 
 def _factor(name: str, warmup: int, total: float, floor: float, step: int) -> float:

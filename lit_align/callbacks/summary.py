@@ -8,7 +8,7 @@ import numpy as np
 
 from lit_align._core.errors import visible
 from lit_align._data.batches.loader import TrainLoader
-from lit_align._data.batches.sampler import StepSampler
+from lit_align._data.batches.sampler import MOST_REPEATS, StepSampler
 from lit_align._data.plan import judged_splits, unseen_prompts
 from lit_align._lightning.order import Slot
 from lit_align._lightning.patches import deepspeed
@@ -148,6 +148,9 @@ def _balance(mode: str, good: int, bad: int, loss: Loss) -> str:
         return f"{mode}: the labels are even, so no row repeats"
     if mode == "oversample":
         return f"oversample: each {smaller} row repeats {many / few:.3g} times an epoch"
+    if mode == "auto":
+        taken = MOST_REPEATS * few
+        return f"auto: an epoch takes each {smaller} row {MOST_REPEATS} times, and {taken:,} of the {many:,} {larger}"
     return f"undersample: an epoch takes the next {few:,} of the {many:,} {larger} rows, and no row repeats"
 
 

@@ -8,7 +8,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lit_align._core.batch import BatchSpec
 from lit_align._core.errors import UserError
 from lit_align._data.batches import mixture
-from lit_align._data.batches.sampler import Balance, Shuffle, StepLayout
+from lit_align._data.batches.sampler import MOST_REPEATS, Balance, Shuffle, StepLayout
 from lit_align._data.settings import DataSettings
 from lit_align._data.tokens.split import Split
 
@@ -22,6 +22,7 @@ LARGEST_GROUP_SHARE = 0.01
 
 def shuffle_of(split: Split, spec: BatchSpec, settings: DataSettings) -> Shuffle:
     """Return the order of the training rows, or refuse rows that cannot be balanced."""
+    _require_enough_pairs(split)
     labels = split.desirable
     balance = _balance(split, spec, settings)
     if balance != "none" and (labels.all() or not labels.any()):
@@ -34,6 +35,17 @@ def shuffle_of(split: Split, spec: BatchSpec, settings: DataSettings) -> Shuffle
     if split.shares:
         mixture.require_all_drawn(split, shuffle.length(split), balanced=balance != "none")
     return shuffle
+
+
+def _require_enough_pairs(split: Split) -> None:
+    """Refuse a paired loss on a log of thumbs, of which it would use next to nothing."""
+    lone = sum(split.read_report["dropped"].get("no other reply", {}).values())
+    paired = 2 * split.read_report["kept"].get("pair", 0)
+    if paired < (paired + lone) / 10:
+        raise UserError(
+            f"This loss needs pairs, and only {paired:,} of {paired + lone:,} rated replies make one: the others are "
+            "alone with their prompt. KTO trains on them all: --model.loss KTO."
+        )
 
 
 def keeps_together(split: Split, spec: BatchSpec, settings: DataSettings) -> bool:
@@ -51,7 +63,11 @@ def _balance(split: Split, spec: BatchSpec, settings: DataSettings) -> Balance:
         return "none"
     if settings.balance != "auto":
         return settings.balance
-    return "none" if _weights_correct(spec.label_weights, split.desirable.mean()) else "oversample"
+    good = int(split.desirable.sum())
+    bad = len(split) - good
+    if _weights_correct(spec.label_weights, good, bad):
+        return "none"
+    return "auto" if max(good, bad) > MOST_REPEATS * min(good, bad) else "oversample"
 
 
 def warn_of_sizes(layout: StepLayout, shuffle: Shuffle, settings: DataSettings) -> None:
@@ -66,10 +82,12 @@ def warn_of_sizes(layout: StepLayout, shuffle: Shuffle, settings: DataSettings) 
         rank_zero_warn(f"A step of {rows} rows cannot be half desirable, so each is off by one. Give an even number.")
 
 
-def _weights_correct(weights: tuple[float, float], desirable_share: float) -> bool:
-    """Return whether the loss's class weights favour the smaller class.
+def _weights_correct(weights: tuple[float, float], good: int, bad: int) -> bool:
+    """Return whether the loss's class weights correct over half of the imbalance, on a logarithmic scale.
 
     Up to 4/3 in favour of desirable rows does not count: that is the KTO paper's advice for balanced data.
     """
-    good, bad = weights
-    return (desirable_share > 0.5 and good < bad) or (desirable_share < 0.5 and good > bad * 4 / 3)
+    for_good, for_bad = weights
+    if good > bad:
+        return bad * for_bad**2 > good * for_good**2
+    return good < bad and good * (for_good * 3 / 4) ** 2 > bad * for_bad**2

@@ -21,7 +21,8 @@ from lit_align._data.batches.conversations import balanced_places
 from lit_align._data.batches.passes import Packer, even_out
 from lit_align._data.tokens.split import Split
 
-Balance = Literal["oversample", "undersample", "none"]
+Balance = Literal["auto", "oversample", "undersample", "none"]
+MOST_REPEATS = 2  # of a row of the rarer label in an epoch, under "auto". A model that sees it more often garbles
 
 _EXACT_COUNTS = 64  # more micro-steps than this are found to within a 64th, which keeps planning about linear
 _CANDIDATE_STEPS = 25  # by each measure of size, in the search for a run's largest pass
@@ -55,7 +56,8 @@ class Shuffle:
         if self.balance == "none":
             return len(split)
         desirable = int(split.desirable.sum())
-        return 2 * (max if self.balance == "oversample" else min)(desirable, len(split) - desirable)
+        few, many = sorted((desirable, len(split) - desirable))
+        return 2 * {"oversample": many, "undersample": few, "auto": min(many, MOST_REPEATS * few)}[self.balance]
 
     def groups(self, split: Split) -> np.ndarray | None:
         """Return a number for each row, which those that stand together share. None if no rows do."""
@@ -77,7 +79,7 @@ class Shuffle:
             return rows[np.argsort(place[rows], kind="stable")]
         smaller, larger = sorted((np.flatnonzero(~split.desirable), np.flatnonzero(split.desirable)), key=len)
         count = self.length(split) // 2
-        if self.balance == "undersample":
+        if self.balance != "oversample":
             ring = np.random.default_rng(self.seed).permutation(larger)
             larger = ring.take(epoch * count + np.arange(count), mode="wrap")
         larger = rng.permutation(larger)
