@@ -3,11 +3,14 @@
 import re
 import runpy
 import shlex
+import subprocess
+import sys
 from unittest.mock import patch
 
 import pytest
 from lightning.pytorch.cli import LightningCLI
 
+from scripts import reference
 from tests import tiny
 from tests.ranks import ROOT, Process, write_rows
 
@@ -44,7 +47,7 @@ def test_a_users_own_lightning_cli_runs_our_config_with_a_subclass(llama, tmp_pa
 
 
 def test_links_lead_to_files_and_headings():
-    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+    for page in [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]:
         for path, heading in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / path if path else page
             assert target.exists(), (page.name, path)
@@ -54,3 +57,14 @@ def test_links_lead_to_files_and_headings():
                     page.name,
                     heading,
                 )
+
+
+def test_the_reference_is_up_to_date():
+    for name, text in reference.pages().items():
+        assert (ROOT / "docs" / name).read_text() == text, "Run: python -m scripts.reference"
+
+
+def test_the_site_builds_and_lists_every_page(tmp_path):
+    command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
