@@ -18,6 +18,7 @@ from lit_align._core.batch import BatchSpec
 from lit_align._core.errors import UserError, shown, visible
 from lit_align._core.identity import hash_of_files
 from lit_align._core.output import writing
+from lit_align._data import thumbs
 from lit_align._data.plan import judged_splits, unseen_prompts
 from lit_align._data.tokens.read_report import ReadReport, by_label
 from lit_align._data.tokens.split import Split
@@ -101,6 +102,8 @@ def _describe(split: Split, spec: BatchSpec) -> dict[str, Any]:
         **_repeats(split),
         "lengths": {name: _percentiles(values) for name, values in lengths.items()},
         "length_auroc": auroc(replies, labels),
+        "prompt_auroc": thumbs.prompt_auroc(split),
+        "slices": {} if spec.paired else thumbs.by_slice(split),
         "longer_wins": float(np.mean(np.sign(first - second) + 1) / 2) if spec.paired else None,
         "examples": _examples(split, spec.tokenizer),
         "notes": split.notes,
@@ -161,6 +164,11 @@ def _lines(role: str, report: dict[str, Any], *, held_out: bool) -> list[str]:
         if report["longer_wins"] is not None:
             bias += f"; the longer reply wins {report['longer_wins']:.0%} of pairs"
         table.append(("length as a predictor", bias))
+    if report["prompt_auroc"] is not None:
+        meaning = "0.5: it says nothing; above: some prompts get better thumbs than others"
+        table.append(("prompt as a predictor", f"AUROC {report['prompt_auroc']:.2f} ({meaning})"))
+    for name, part in report["slices"].items():
+        table.append((f"thumbs up, {name} ", f"{part['desirable']:.0%} of {part['rows']:,}"))
     table += [("note", note) for note in report["notes"]] + [("warning", warning) for warning in report["warnings"]]
     lines = [f"{role}: {read['source']}", *(f"  {name:<28}{value}" for name, value in table)]
     for example in [] if held_out else report["examples"]:
@@ -180,6 +188,7 @@ def _read_table(read: ReadReport) -> list[tuple[str, str]]:
         ("format", read["format"]),
         ("read", f"{by_label(read['read'])} from {read['records']:,} records"),
     ]
+    table += thumbs.log_lines(read["turns"])
     table.append(("kept", by_label(read["kept"])))
     for fate, reasons in (("cut", read["cut"]), ("dropped", read["dropped"])):
         total = by_label(sum(map(Counter, reasons.values()), Counter()))

@@ -46,6 +46,9 @@ def prepare(settings: DataSettings, spec: BatchSpec, snapshots: Snapshots | None
         _require_mapped_columns(settings, [split.read_report for split in splits.values()])
     if splits:
         columns = [name for split in splits.values() for name in split.read_report["columns"]]
+        feedback = next(iter(snapshots.values())).feedback
+        if train and feedback and not any(split.read_report["feedback"]["joined"] for split in splits.values()):
+            raise feedback.no_match(dict.fromkeys(columns))
         require_side_columns(settings, Keys([split.keys for split in splits.values()]), columns)
     for key, split in splits.items():
         warnings = list(split.warnings)
@@ -124,7 +127,7 @@ def load_split(
 
     `tokenizer` is that one's identity.
     """
-    source = snapshot.source
+    source, feedback = snapshot.source, snapshot.feedback
     limit = settings.token_limit(spec.max_positions)
     cuts = settings.max_length is not None
     chat = uses_template(settings, spec.tokenizer)
@@ -135,7 +138,7 @@ def load_split(
     day = settings.day if writes_the_date(spec.tokenizer) else None
 
     def build(learned: Learned, write: Write) -> dict[str, Any]:
-        parser = Parser(settings, use, chat=chat, learned=learned, takes_images=bool(spec.vision))
+        parser = Parser(settings, use, chat=chat, learned=learned, takes_images=bool(spec.vision), feedback=feedback)
         encoder = Encoder(
             spec.tokenizer, limit, day, spec.chat_template_kwargs, cuts=cuts, formatted=formatted, vision=spec.vision
         )
@@ -168,6 +171,8 @@ def load_split(
 
     notes = [f"{source.name}: {report['format']}; kept {by_label(report['kept'])} of {by_label(report['read'])}"]
     notes += source.notes
+    if feedback and report["feedback"]:
+        notes.append(feedback.describe(report["feedback"]["joined"]))
     if report["plain"] and chat:
         notes.append("plain prompts are user turns in the chat template (data.chat_format: plain keeps them as text)")
     elif report["plain"]:

@@ -13,7 +13,7 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from lit_align._core.errors import UserError
 
-# The stores that can rest on a setting's value. Sources, images and the transform are known by their content instead.
+# The stores that can rest on a setting's value. Sources, scores, images and the transform are known by their content.
 Store = Literal["tokens", "checkpoint"]
 Class = TypeVar("Class", bound=type)
 
@@ -123,6 +123,15 @@ class DataSettings:
         "A function that rewrites each raw row, or its import path. It gives a row, a list of rows or None.",
         stores=(),
     )
+    feedback: Any = setting(
+        None, "A table of scores that lie apart from the log. They are joined to its rows or turns by id.", stores=()
+    )
+    feedback_key: str | None = setting(
+        None, "The column of `feedback` that holds the id of what is rated, where that is not plain.", stores=()
+    )
+    feedback_name: str | None = setting(
+        None, "The scores to use, as NAME or NAME/SOURCE, where `feedback` holds several kinds.", stores=()
+    )
     pairing: Literal["best_worst", "all"] = setting(
         "best_worst", "How scored replies make pairs: the best with the worst, or all with each other."
     )
@@ -159,6 +168,8 @@ class DataSettings:
                 raise UserError(f"data.{name} has no effect beside data.val. Set one of the two to null.")
         if not set(self.signals or ()) <= {"retry", "edit"}:
             raise UserError(f"data.signals must be a list of retry and edit, as in [retry], not {self.signals!r}.")
+        if self.feedback is None and (self.feedback_key or self.feedback_name):
+            raise UserError("data.feedback_key and data.feedback_name need data.feedback, the table of scores.")
         if isinstance(self.extra_columns, str):
             raise UserError(f"data.extra_columns must be a list of names, as in [{self.extra_columns}].")
         if self.val_fraction is not None and not 0 <= self.val_fraction < 1:

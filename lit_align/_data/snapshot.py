@@ -7,7 +7,9 @@ from lit_align._core.cache import remove_leftovers
 from lit_align._core.identity import hash_of
 from lit_align._data.files.locate import open_source
 from lit_align._data.files.reader import Reader
+from lit_align._data.files.score_table import read_feedback
 from lit_align._data.files.sources import Files, Source, digest_of_rows
+from lit_align._data.formats.feedback import Feedback
 from lit_align._data.settings import DataSettings
 
 
@@ -17,6 +19,7 @@ class Snapshot(NamedTuple):
     source: Source
     identity: str
     origin: str | None  # a hash of its name and place, which stay when it grows. Rows in memory have none
+    feedback: Feedback | None
 
 
 Snapshots = dict[str, Snapshot]  # by "train", "val", "test" or "ROLE/NAME"
@@ -29,8 +32,11 @@ def take_snapshots(settings: DataSettings, known: Snapshots | None = None) -> Sn
     named = [(role, key, value) for role in ("train", "val", "test") for key, value in settings.sources(role).items()]
     # Every source is found before any is read, so that a mistyped name costs no wait.
     new = {key: open_source(value, role, settings.encoding) for role, key, value in named if key not in known}
-    taken = {key: Snapshot(source, _identity(source, settings), _origin(key, source)) for key, source in new.items()}
-    return {key: known.get(key) or taken[key] for _, key, _ in named}
+    feedback = read_feedback(settings) if new else None
+    taken = dict(known)
+    for key, source in new.items():
+        taken[key] = Snapshot(source, _identity(source, settings, feedback), _origin(key, source), feedback)
+    return {key: taken[key] for _, key, _ in named}
 
 
 def of_files(snapshots: Snapshots) -> Snapshots:
@@ -45,10 +51,12 @@ def _origin(key: str, source: Source) -> str | None:
     return hash_of([key, start / source.name])
 
 
-def _identity(source: Source, settings: DataSettings) -> str:
+def _identity(source: Source, settings: DataSettings, feedback: Feedback | None) -> str:
     """A transform is known by the rows that it returns, since its code may import anything and read any file."""
     parts = [source.digest(), source.slice]
     if settings.transform is not None:
         with source.frozen():
             parts.append(digest_of_rows(record.rows for record in Reader(source, settings)))
+    if feedback:
+        parts.append(feedback.identity())
     return hash_of(parts)

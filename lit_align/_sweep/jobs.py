@@ -80,7 +80,8 @@ def key_of(parsed: Namespace, known: dict[str, list[str]]) -> str:
 
     `known` keeps the inputs' identities for the next run of the same job.
     """
-    data = {name: parsed.data[name] for name in ("train", "val", "test", "transform", "encoding", "skip_bad_rows")}
+    sources = ("train", "val", "test", "feedback", "feedback_key", "feedback_name")
+    data = {name: parsed.data[name] for name in (*sources, "label_threshold", "transform", "encoding", "skip_bad_rows")}
     model = {name: parsed.model[name] for name in ("policy", "reference", "tokenizer", "chat_template")}
     model["given_kwargs"] = parsed.model.model_kwargs or {}
     names = json.dumps([data, model], default=str)

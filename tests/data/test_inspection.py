@@ -1,4 +1,5 @@
 import json
+import random
 
 import pytest
 from sklearn.metrics import roc_auc_score
@@ -81,3 +82,18 @@ def test_the_dump_does_not_write_over_the_data(inspect, tmp_path):
     with pytest.raises(UserError, match="would write over"):
         inspect(file, dump=file)
     assert (tmp_path / "a.jsonl").read_text() == jsonl(ROWS)
+
+
+@pytest.mark.parametrize("follows_topic", [True, False])
+def test_thumbs_that_follow_the_prompt_are_told(inspect, follows_topic):
+    rng = random.Random(0)
+    topics = [rng.choice(["zzz", "www"]) for _ in range(300)]
+    rows = [row(f"{topic} {at}", "A", rng.random() < 0.5) | {"topic": topic} for at, topic in enumerate(topics)]
+    if follows_topic:
+        rows = [each | {"label": (each["topic"] == "zzz") == (rng.random() < 0.8)} for each in rows]
+    report = inspect([*rows, *[row(label=None)] * 100], as_json=True, slice_by="topic")
+    by_topic = roc_auc_score([each["label"] for each in rows], [topic == "zzz" for topic in topics])
+    assert report["prompt_auroc"] == pytest.approx(by_topic, abs=0.08)
+    of_zzz = [each["label"] for each in rows if each["topic"] == "zzz"]
+    assert report["slices"]["zzz"] == {"rows": len(of_zzz), "desirable": pytest.approx(sum(of_zzz) / len(of_zzz))}
+    assert report["account"]["turns"] == {"replies": 400, "rated": 300}

@@ -17,6 +17,7 @@ from lit_align._data.formats.exports import is_export_column
 from lit_align._data.formats.parser import Parser
 from lit_align._data.formats.pictures import is_image_column
 from lit_align._data.formats.side_columns import SideColumns
+from lit_align._data.formats.unread import snake_case
 from lit_align._data.formats.whole_source import may_rate
 from lit_align._data.settings import DataSettings
 
@@ -57,6 +58,7 @@ class Reader:
         self.side = SideColumns(settings)
         self.skip_bad_rows = settings.skip_bad_rows
         self.keeps_raw = keeps_raw
+        self._joined_by = [] if settings.feedback is None else ["context", snake_case(settings.feedback_key or "")]
         given = settings.transform
         self.transform = imported(given, "data.transform") if isinstance(given, str) else given
         if given is not None and not callable(self.transform):
@@ -73,7 +75,7 @@ class Reader:
                 previous = file, line
 
     def _needs(self, column: str) -> bool:
-        if self.transform is not None or self.keeps_raw:
+        if self.transform is not None or self.keeps_raw or snake_case(column) in self._joined_by:
             return True
         tests = (
             self.columns.knows,

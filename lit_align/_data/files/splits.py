@@ -9,6 +9,7 @@ SPLITS = {
     "train": ("train",),
     "val": ("validation", "val", "valid", "dev", "eval", "test"),
     "test": ("test",),
+    "feedback": ("train",),
 }
 _WORDS = {word: word for word in SPLITS["train"] + SPLITS["val"]} | {"training": "train"}
 # These mean a split only in a name that leaves no doubt.

@@ -9,8 +9,9 @@ from lit_align._data.formats.example import BadRow, Dropped, quote
 
 UNRATED, TIE = Dropped("unrated"), Dropped("tie")
 _WORDS: dict[bool | Dropped, str] = {
-    True: "true t yes y up thumbsup thumbup upvote good like liked positive desirable chosen accepted 👍",
-    False: "false f no n down thumbsdown thumbdown downvote bad dislike disliked negative undesirable rejected 👎",
+    True: "true t yes y up thumbsup thumbup upvote good like liked positive desirable chosen accepted helpful 👍",
+    False: "false f no n down thumbsdown thumbdown downvote bad dislike disliked negative undesirable rejected 👎 "
+    "unhelpful nothelpful",
     UNRATED: "none null nan na n/a #n/a unrated skip skipped",
     TIE: "tie draw equal neutral",
 }

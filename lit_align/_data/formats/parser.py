@@ -13,6 +13,7 @@ from lit_align._data.formats.columns import MEDIA, Columns, Fields, Seen, listed
 from lit_align._data.formats.envelopes import may_lack_text, unwrap
 from lit_align._data.formats.example import BadRow, Dropped, Example, Found, Missing, Scored, quote
 from lit_align._data.formats.exports import REPEATS_CHATS, rewritten
+from lit_align._data.formats.feedback import Feedback
 from lit_align._data.formats.labels import TIE, UNRATED, as_number, as_score, read_label
 from lit_align._data.formats.logs import ChatLog
 from lit_align._data.formats.messages import read_messages as logged_messages
@@ -33,7 +34,17 @@ RATED_TURNS = "chat logs with rated turns"
 class Parser:
     """The reader of one source's rows, in any format that we know."""
 
-    def __init__(self, settings: DataSettings, use: Use, *, chat: bool, learned: Learned, takes_images: bool) -> None:
+    def __init__(
+        self,
+        settings: DataSettings,
+        use: Use,
+        *,
+        chat: bool,
+        learned: Learned,
+        takes_images: bool,
+        feedback: Feedback | None = None,
+    ) -> None:
+        self.feedback = None if use == "prompts" else feedback
         self.settings = settings
         self.columns = Columns(settings.columns, shared=settings.has_named_sets)
         self.use = use
@@ -180,17 +191,24 @@ class Parser:
     def _single(self, fields: Fields) -> Parsed:
         kind = fields.row.get("type")
         family = "HALOs" if isinstance(kind, str) and kind == "binary_feedback" else _family(fields, "completion")
+        if self.feedback:
+            self.feedback.label(fields)
         how, verdict = self._verdict(fields)
+        fields.seen["turns", "replies"] += 1
+        fields.seen["turns", "rated"] += verdict not in (None, UNRATED)
         if isinstance(verdict, Dropped):
             return f"{family} rows {how}", [verdict]
         return f"{family} rows {how}", [_judged(self._example(fields, [fields["completion"]]), verdict)]
 
     def _verdict(self, fields: Fields) -> tuple[str, bool | float | Dropped | None]:
         """What a row says of its one reply: a label, a score to make pairs by, or None where it need say nothing."""
-        labelled, scored = fields.has_column("label"), fields.has_column("score")
+        labelled = "label" in fields or fields.has_column("label")
+        scored = "score" in fields or fields.has_column("score")
         if self.use == "prompts":
             return "with labels", None
         if self.use == "pairs" and scored and not fields.is_mapped("label"):
+            if fields.get("score") == "tie":
+                return "with scores", TIE
             score = as_score(fields.get("score"))
             return "with scores", UNRATED if score is None else score
         if scored and not fields.is_mapped("label") and (fields.is_mapped("score") or not labelled):
@@ -232,7 +250,10 @@ class Parser:
         family = "ShareGPT rows" if tree.raw and "from" in tree.raw[0] else "messages"
         if self.use == "prompts":
             return family, list(log.branches(tree.leaves(), as_prompts=True))
-        labels = {at: self._read_label(fields, tree.rating(at)) for at in tree.replies}
+        joined = self.feedback.of_turns(tree, fields.seen) if self.feedback else {}
+        if self.feedback and not joined:
+            self.feedback.label(fields, tree)
+        labels = {at: self._read_label(fields, joined.get(at, tree.rating(at))) for at in tree.replies}
         ratings = {at: label for at, label in labels.items() if label != UNRATED}
         name = RATED_TURNS
         found: list[Found] = [TIE for label in ratings.values() if label == TIE]

@@ -39,7 +39,7 @@ class SideColumns:
         values = {
             "slice_by": _as_name(read(settings.slice_by)),
             "hold_out_by": _as_name(read(settings.hold_out_by)),
-            "hold_out_latest": _as_time(read(settings.hold_out_latest)),
+            "hold_out_latest": as_time(read(settings.hold_out_latest)),
             "extra_columns": {name: _as_finite(read(name), name) for name in settings.extra_columns or ()},
         }
         return json.dumps(values)
@@ -52,7 +52,8 @@ def _as_name(value: Any) -> str | None:
     return None if value is None else str(value).strip()[:200]
 
 
-def _as_time(value: Any) -> float | None:
+def as_time(value: Any, needed_by: str = "data.hold_out_latest") -> float | None:
+    """Return a time in seconds. A number stays as it is."""
     if value is None:
         return None
     if (number := as_number(value)) is not None:
@@ -60,9 +61,7 @@ def _as_time(value: Any) -> float | None:
     try:
         moment = datetime.fromisoformat(value.isoformat() if isinstance(value, date) else str(value).strip())
     except ValueError:
-        raise BadRow(
-            f"data.hold_out_latest needs a number or a time such as 2026-01-31T09:00, not {quote(value)}"
-        ) from None
+        raise BadRow(f"{needed_by} needs a number or a time such as 2026-01-31T09:00, not {quote(value)}") from None
     return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
 
 

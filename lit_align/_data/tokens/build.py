@@ -13,6 +13,7 @@ from lit_align._data.files.reader import Reader, Record
 from lit_align._data.formats.candidates import make_pairs
 from lit_align._data.formats.columns import Seen
 from lit_align._data.formats.example import Dropped, Example, Found, Scored, Turn
+from lit_align._data.formats.feedback import count_joined
 from lit_align._data.formats.parser import NO_TEXT, Parser
 from lit_align._data.formats.whole_source import Learned, ReadAgain, refuse_guesses
 from lit_align._data.tokens import one_label
@@ -78,6 +79,11 @@ class Builder:
     def _counts(self, seen: Seen, left_out: list[int]) -> dict[str, Any]:
         """Return what the token cache keeps beside the rows."""
         counts = counts_of(seen)
+        if feedback := self.parser.feedback:
+            joined = count_joined(seen, self.reader.source.name)
+            counts["feedback"] = {"joined": joined, "own_labels": seen["own label", None]}
+            if not (joined or counts["kept"]) and "unrated" in counts["dropped"]:
+                raise feedback.no_match(counts["columns"])
         unused = [name for name in counts["columns"] if not (seen["used", name] or self.reader.side.reads(name))]
         return counts | {
             "remarks": [*self.reader.source.remarks, *((None, text) for text in seen.of("remark"))],

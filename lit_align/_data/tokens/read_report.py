@@ -36,6 +36,7 @@ class ReadReport(TypedDict):
     kept: dict[str, int]
     cut: dict[str, dict[str, int]]  # by reason, then by label
     dropped: dict[str, dict[str, int]]
+    feedback: dict[str, int]  # with `data.feedback`: the scores "joined", and the replies with "own_labels"
     flags: dict[str, int]  # by key of FLAGS
     plain: int  # kept rows that came as plain text
     malformed: list[dict[str, Any]]  # each with its `file`, `line` and `cause`
@@ -57,6 +58,7 @@ def counts_of(seen: Seen) -> dict[str, Any]:
         "kept": seen.of("kept"),
         "cut": _by_reason_and_label(seen.of("cut")),
         "dropped": dropped,
+        "feedback": {},
         "flags": seen.of("flag"),
         "plain": seen["plain", None],
         "malformed": [{"file": file, "line": line, "cause": cause} for file, line, cause in malformed],
@@ -101,6 +103,8 @@ def by_reason(counts: dict[str, dict[str, int]]) -> str:
 
 def warnings_of(report: ReadReport) -> list[str]:
     lines = list(report["remarks"])
+    if report["feedback"].get("joined") and (own := report["feedback"]["own_labels"]):
+        lines.append(f"{own:,} replies have no score in data.feedback, and keep the rating that the log gives them")
     if report["dropped"]:
         lines.append(f"rows dropped: {by_reason(report['dropped'])}")
     if report["cut"]:
