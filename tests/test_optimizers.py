@@ -44,7 +44,7 @@ def test_the_warmup_and_the_floor(llama, settings, expected):
 
 
 def test_a_share_of_the_run_counts_optimizer_steps(llama):
-    module = AlignmentModule(llama, loss=DPO(), learning_rate=1.0e-3, warmup=0.5)
+    module = AlignmentModule(llama, loss=DPO(), learning_rate=1.0e-3, warmup=0.5, lr_scheduler="constant_with_warmup")
     steps = fit(module, tiny.pairs(6), {"batch_size": 1}, max_epochs=2, accumulate_grad_batches=2)
     assert [step["lr"] * 1e3 for step in steps] == pytest.approx([1 / 3, 2 / 3, 1, 1, 1, 1])
 
