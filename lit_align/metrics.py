@@ -92,13 +92,21 @@ class _Means(_Summed):
     def add_sum(self, name: str, total: Tensor | float, count: float) -> None:
         """Add to one mean's sum and count. This serves the module, and is no part of the public interface."""
         sums = torch.zeros_like(self.state)
-        sums[self._names.index(name), 0] = total
-        sums[self._names.index(name), 1] = count
+        sums[self._names.index(name), 0].fill_(total)  # assigning a number would wait for the device
+        sums[self._names.index(name), 1].fill_(count)
         self.state = self.state + sums
 
     def compute(self) -> dict[str, Tensor]:
         """The counts, and the mean of everything that was seen at least once on some rank."""
-        sums, counts = self.state.unbind(1)
+        return self._means(self.state)
+
+    def compute_on_host(self) -> dict[str, Tensor]:
+        """Return what `compute` does, with one wait for the device in all. This too serves the module alone."""
+        with self.sync_context(self.dist_sync_fn, should_sync=self.sync_on_compute):
+            return self._means(self.state.cpu())
+
+    def _means(self, state: Tensor) -> dict[str, Tensor]:
+        sums, counts = state.unbind(1)
         result = {
             name: mean for name, mean, count in zip(self._names, sums / counts, counts.tolist(), strict=True) if count
         }

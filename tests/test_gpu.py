@@ -10,11 +10,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 
-from lit_align import AlignmentModule, PreferenceDataModule
+from lit_align import AlignmentModule
 from lit_align._scoring import Scorer, varlen
-from tests import families, tiny
-from tests.data.helpers import make_batch
+from tests import families, single, tiny
 from tests.ranks import run
 from tests.scoring.cases import MODELS, requests, with_gradients
 
@@ -45,21 +45,19 @@ def test_the_gpu_path_in_bf16_follows_the_padded_one_in_fp32(kind):
     assert (gradients - want_gradients).norm() < 0.1 * want_gradients.norm()
 
 
-@pytest.mark.xfail(reason="the KL estimate and the watch on the reference each read a value")
 def test_a_micro_step_never_waits_for_the_gpu(llama):
-    module = AlignmentModule(llama)
-    data = PreferenceDataModule(tiny.thumbs(6, 6), val_fraction=0, spec=module.batch_spec)
-    data.setup("fit")
-    module.configure_model()
-    module.to(CUDA, torch.bfloat16)
-    module.training_step(make_batch(data.splits["train"], [0, 6]), 0).backward()  # start-up does wait
-    torch.cuda.set_sync_debug_mode("error")
+    def watch(trainer, module, batch, number):
+        torch.cuda.set_sync_debug_mode("error" if number == 4 else "default")  # the middle one of the second step
+
+    options = {"accelerator": "cuda", "precision": "bf16-mixed", "accumulate_grad_batches": 3, "max_steps": 2}
+    callback = LambdaCallback(on_train_batch_start=watch)
     try:
-        loss = module.training_step(make_batch(data.splits["train"], [1, 2, 7, 8]), 1)
-        loss.backward()
+        steps = single.fit(
+            AlignmentModule(llama), tiny.thumbs(6, 6), {"batch_size": 2}, callbacks=[callback], **options
+        )
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert loss.item() == pytest.approx(0.5, abs=0.01)
+    assert steps[1]["loss"] == pytest.approx(0.5, abs=0.01)
 
 
 RUNS = {

@@ -4,6 +4,7 @@ import os
 import threading
 import time
 from datetime import timedelta
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import torch
@@ -46,8 +47,21 @@ def gather_ranks(value: T, world_size: int, group: Any = None) -> list[T]:
 
 
 def patient_group(world_size: int) -> Any:
-    """Return a process group for waits that may pass NCCL's limit of half an hour. All ranks call this together."""
-    return torch.distributed.new_group(backend="gloo", timeout=timedelta(days=7)) if world_size > 1 else None
+    """Return a group of the ranks' hosts. All ranks call this together.
+
+    It never waits for a device, and its waits may pass NCCL's limit of half an hour.
+    """
+    return _hosts_of(torch.distributed.group.WORLD) if world_size > 1 else None
+
+
+@lru_cache(maxsize=1)
+def _hosts_of(world: object) -> torch.distributed.ProcessGroup:
+    return torch.distributed.new_group(backend="gloo", timeout=timedelta(days=7))
+
+
+def gather_hosts(value: T, world_size: int) -> list[T]:
+    """Return each rank's value, on all ranks, however long one of them takes to come."""
+    return gather_ranks(value, world_size, patient_group(world_size))
 
 
 def from_first_rank(value: T, device: torch.device, world_size: int) -> T:

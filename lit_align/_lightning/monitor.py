@@ -80,7 +80,7 @@ class StepMonitor(L.Callback):
             trainer.logged_metrics.pop(name, None)
         self._logged = set(names)
         for name, value in names.items():
-            pl_module.log(name, value)
+            pl_module.log(name, torch.as_tensor(value))  # Lightning would send a number to the device, and back
         if "train/loss" in names:  # with `prog_bar`, Lightning would read it from the device after every micro-step
             trainer.progress_bar_metrics["train/loss"] = float(names["train/loss"])
 

@@ -1,6 +1,6 @@
 """Runs a job's largest forward and backward pass before step 1, so that it runs out of memory at once or never."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import lightning as L
@@ -13,9 +13,6 @@ from lit_align._lightning.patches import deepspeed
 from lit_align._lightning.scoring import Scoring
 
 DEVICES = ("cuda",)  # a host swaps, or is killed by its kernel, so a rehearsal there would raise nothing
-
-# How many copies of each weight an optimizer allocates in its first step. Others count as none.
-_STATE_COPIES = {torch.optim.Adam: 2, torch.optim.AdamW: 2, torch.optim.RMSprop: 1}
 
 
 def rehearse(trainer: L.Trainer, scoring: Scoring, rows: Sequence[Row]) -> None:
@@ -44,16 +41,33 @@ def rehearse(trainer: L.Trainer, scoring: Scoring, rows: Sequence[Row]) -> None:
 
 
 def _bytes_to_come(trainer: L.Trainer) -> int:
-    """Return the size of the optimizer state and the accumulated gradients that this device does not hold yet."""
-    total = 0
+    """Return the size of the optimizer state and the gradients that this device does not hold yet."""
+    total = _gradient_bytes(trainer)
     for optimizer in trainer.optimizers:
         inner = getattr(optimizer, "optimizer", optimizer)  # ZeRO wraps the one that has the state
-        copies = 0 if inner.state else _STATE_COPIES.get(type(inner), 0)
-        if trainer.accumulate_grad_batches > 1 and not deepspeed.strategy_of(trainer):
-            copies += 1
-        for group in inner.param_groups:
-            for weight in group["params"]:
-                local = weight.to_local() if isinstance(weight, DTensor) else weight
-                if local.device.type == trainer.strategy.root_device.type:
-                    total += copies * local.numel() * local.element_size()
+        for group in () if inner.state else inner.param_groups:
+            copies = 2.0 if "betas" in group else float(bool(group.get("momentum") or group.get("alpha")))
+            if "8bit" in type(inner).__name__:
+                copies /= 4
+            total += int(copies * _local_bytes(group["params"]))
     return total
+
+
+def _gradient_bytes(trainer: L.Trainer) -> int:
+    """Return the size of a step's gradients. They stay until the next step's forward pass is over."""
+    whole = _local_bytes(weight for weight in trainer.lightning_module.parameters() if weight.requires_grad)
+    strategy = deepspeed.strategy_of(trainer)
+    if strategy is None:
+        return 0 if getattr(trainer.model, "gradient_as_bucket_view", False) else whole
+    engine = strategy.deepspeed_engine
+    stage = engine.zero_optimization_stage()
+    if stage == 3:  # it allocates them when it starts
+        return 0
+    bucket = engine.zero_reduce_bucket_size() * next(engine.parameters()).element_size() if stage else 0
+    return bucket + whole // (trainer.world_size if stage == 2 else 1)
+
+
+def _local_bytes(weights: Iterable[Tensor]) -> int:
+    """Return how much of these weights this rank holds on its device."""
+    pieces = (weight.to_local() if isinstance(weight, DTensor) else weight for weight in weights)
+    return sum(piece.nbytes for piece in pieces if piece.device.type in DEVICES)

@@ -29,9 +29,12 @@ class Scoring:
 
     def score(self, batch: Batch, rows: Sequence[Row]) -> BatchScores:
         """Return the scores of a batch's `rows`, which say whose partners count. All ranks must call this together."""
-        if not (batch.micro_step and batch.micro_step.continues_step):
+        begins_step = not (batch.micro_step and batch.micro_step.continues_step)
+        if begins_step:
             self.forget_images()
-        self.reference.notice_changes()
+        # A look waits for the GPU. So it is taken once a step, until the user's code is known to write to the weights.
+        if begins_step or self.reference.changed or self.scorer.device.type == "cpu":
+            self.reference.notice_changes()
         requests = {side: [(row.prompt, row.side(side)) for row in rows_with(side, rows)] for side in self.sides}
         trained = [request for side in self.sides if side != "partner" for request in requests[side]]
         partners = requests.get("partner", [])

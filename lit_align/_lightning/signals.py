@@ -8,10 +8,9 @@ from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import lightning as L
-import torch
 
 from lit_align._core.errors import visible
-from lit_align._core.ranks import sum_ranks
+from lit_align._core.ranks import gather_hosts
 from lit_align._lightning.order import Slot
 from lit_align._lightning.patches.fit_loop import closes_step
 from lit_align._lightning.patches.saving import save_latest
@@ -47,10 +46,7 @@ class _Listener:
 
     def agreed(self, trainer: L.Trainer) -> int:
         """The signal that any rank got, or 0."""
-        device = trainer.strategy.root_device if trainer.world_size > 1 else None
-        counts = torch.tensor([self._received == number for number in _SIGNALS], dtype=torch.int32, device=device)
-        counts = sum_ranks(counts, trainer.world_size)
-        return next((number for number, count in zip(_SIGNALS, counts.tolist(), strict=True) if count), 0)
+        return max(gather_hosts(self._received, trainer.world_size))
 
 
 def _may_handle() -> bool:

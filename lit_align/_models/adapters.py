@@ -38,9 +38,7 @@ def wrap(model: Any, config: Any, source: Any) -> nn.Module:
         raise UserError(f"The adapter '{source}' is a learned prompt, which cannot be trained further.")
     config.inference_mode = False
     # PiSSA's fast SVD is random, and rewrites the base. Every rank and every resumed run must get the same one.
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        return lora.wrap(model, config)
+    return lora.wrap(model, config, seed=0)
 
 
 @torch.no_grad()

@@ -164,6 +164,8 @@ def _open(
         if placement.fsdp and placement.rank > 0:
             model = load.empty_model(name, **options)
         else:
+            if placement.device.type == "cuda" and not placement.sharded:  # or each rank's copy would fill the host
+                options = {"device_map": {"": placement.device}} | options
             model = load.load_model(name, quantize=settings.quantize, device=placement.device, **options)
         if name is source:
             return model, _grow(model, settings)

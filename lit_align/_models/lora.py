@@ -72,13 +72,10 @@ def add_lora(model: Any, settings: dict[str, Any], seed: int, new_tokens: list[i
         names = ends(model)[:1] if tied(model) else ends(model)
         whole = tuple(config.modules_to_save or ())
         config.trainable_token_indices = {name: new_tokens for name in names if not name.endswith(whole)} or None
-    # Seeded here, since loading draws more or fewer random numbers depending on the strategy.
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        try:
-            return wrap(model, config)
-        except (TypeError, ValueError) as error:
-            raise UserError(f"model.lora: {error}") from error
+    try:
+        return wrap(model, config, seed)
+    except (TypeError, ValueError) as error:
+        raise UserError(f"model.lora: {error}") from error
 
 
 def _is_linear_router(module: nn.Module) -> bool:
@@ -86,11 +83,15 @@ def _is_linear_router(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) and type(module).__name__.endswith("Router")
 
 
-def wrap(model: Any, config: Any) -> Any:
-    """peft's `get_peft_model`. It copies from the embeddings and head, so ZeRO-3 must hold those whole."""
+def wrap(model: Any, config: Any, seed: int) -> Any:
+    """Return peft's `get_peft_model`. It copies from the embeddings and head, so ZeRO-3 must hold those whole.
+
+    New weights are drawn on the host, from `seed`, since strategies differ in their default device and random state.
+    """
     from peft import get_peft_model
 
-    with ExitStack() as stack:
+    with ExitStack() as stack, torch.device("cpu"), torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
         for weight in dict.fromkeys(p for name in ends(model) for p in model.get_submodule(name).parameters()):
             stack.enter_context(sharding.gathered(weight))
         return get_peft_model(model, config)

@@ -74,6 +74,19 @@ def default_precision(accelerator: Any) -> str:
 
 
 @contextmanager
+def back_on(placement: Placement, model: torch.nn.Module) -> Iterator[None]:
+    """Have a model that Lightning moved to the host after a run on that run's device again."""
+    moves = placement.device.type != "cpu" and next(model.parameters()).is_cpu
+    try:
+        if moves:
+            model.to(placement.device)
+        yield
+    finally:
+        if moves:
+            model.cpu()
+
+
+@contextmanager
 def keeping_buffers(model: torch.nn.Module) -> Iterator[None]:
     """Around a cast. True half precision casts buffers too, and rotary frequencies in bf16 shift every position."""
     before = [(module, *buffer) for module in model.modules() for buffer in module.named_buffers(recurse=False)]

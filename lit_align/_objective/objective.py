@@ -19,7 +19,8 @@ class StepTotals:
 
     def __init__(self, loss: Loss, device: torch.device, world_size: int) -> None:
         self._loss, self._world_size = loss, world_size
-        self._metrics = new_metrics(loss, world_size).to(device)
+        with device:  # moving it there would wait
+            self._metrics = new_metrics(loss, world_size)
         self._scored: dict[Batch, tuple[Sequence[Row], BatchScores]] = {}  # in this micro-step
         self._finite: list[tuple[list[str], Tensor]] = []
         self._router_loss: Tensor | float = 0.0
@@ -59,7 +60,7 @@ class StepTotals:
     def reduce(self, seconds: float) -> dict[str, Tensor]:
         """Return the metrics over all ranks, from one all-reduce. `seconds` is how long the step took on this one."""
         self._metrics.add_sum("tokens_per_second", self._tokens, seconds / self._world_size)
-        return self._metrics.compute()
+        return self._metrics.compute_on_host()
 
 
 class Objective:

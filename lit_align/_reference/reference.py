@@ -92,7 +92,11 @@ class Reference:
         """Forget the remembered scores if the second model's weights have changed. All ranks call this together."""
         if self._watch.changed():
             self.note_own_weights()
-            self._memory = ScoreMemory(self._memory.name)
+            self.forget_scores()
+
+    def forget_scores(self) -> None:
+        """Drop the remembered scores."""
+        self._memory = ScoreMemory(self._memory.name)
 
     def note_own_weights(self) -> None:
         """Note that the second model differs from its source, so that checkpoints must hold it."""

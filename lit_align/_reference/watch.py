@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lit_align._core.ranks import on_all_ranks
+from lit_align._core.ranks import gather_hosts
 from lit_align._models.placement import Placement
 
 _SAMPLED = 64  # elements of each weight
@@ -24,13 +24,11 @@ class WeightWatch:
         if self._seen is None:
             return False
         before, self._seen = self._seen, self._sample()
-        same = (
-            self._seen is not None
-            and before.shape == self._seen.shape
-            and torch.equal(before.to(self._seen), self._seen)
-        )
-        ranks = self._placement.world_size if self._placement.sharded else 1
-        return not on_all_ranks(same, self._placement.device, ranks)
+        if self._seen is None or before.shape != self._seen.shape:
+            same = False
+        else:
+            same = torch.equal(before.to(self._seen), self._seen)
+        return not all(gather_hosts(same, self._placement.world_size if self._placement.sharded else 1))
 
     @torch.no_grad()
     def _sample(self) -> Tensor | None:

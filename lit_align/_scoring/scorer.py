@@ -37,6 +37,7 @@ class Scorer:
     chunked: bool = False
     varlen: bool = False  # CUDA's kernels: variable-length attention, and fused norms
     logits: Logits = field(default_factory=Logits)  # what the chunked head has to compute
+    dtype: torch.dtype = torch.float32  # the least precise type that the model computed in when this was chosen
     warning: str | None = None  # why a faster path stepped aside
     features: Features | None = None  # of images. By default the scored model's own tower runs at each call
     parts: WeakKeyDictionary[nn.Module, Parts] = field(default_factory=WeakKeyDictionary, compare=False)  # found once
@@ -46,6 +47,11 @@ class Scorer:
             return "padded, chunked head" if self.chunked else "padded"
         attention = "variable-length attention" if self.varlen else "SDPA per segment"
         return f"packed, {attention}, {'chunked' if self.chunked else 'plain'} head"
+
+    def suits(self, model: nn.Module) -> bool:
+        """Return whether the model still runs on the device and in the precision that this was chosen for."""
+        device = next(model.parameters()).device
+        return (device, coarsest_dtype(model, device)) == (torch.empty(0, device=self.device).device, self.dtype)
 
     def logps(self, model: nn.Module, requests: Sequence[Request]) -> Tensor:
         return self.score(model, requests).main
@@ -100,7 +106,7 @@ class Scorer:
     def choose(model: Any, device: torch.device | None = None, world_size: int = 1) -> "Scorer":
         """All ranks call this together, make the same forward calls, and get the same answer."""
         device = device or next(model.parameters()).device
-        plain, reason = Scorer(device), layers.unpackable(model)
+        plain, reason = Scorer(device, dtype=coarsest_dtype(model, device)), layers.unpackable(model)
         if not hasattr(model, "generation_config"):
             return replace(plain, warning=_slower(reason))
         with torch.compiler.set_stance("force_eager"):
