@@ -35,7 +35,7 @@ from lit_align._lightning.scoring import Scoring
 from lit_align._lightning.served import ServedWeights
 from lit_align._lightning.trainable_state import TrainableState
 from lit_align._models.lora import as_settings
-from lit_align._models.placement import Placement, keeping_buffers
+from lit_align._models.placement import Placement, back_on, keeping_buffers
 from lit_align._models.settings import ModelSettings
 from lit_align._models.spec import make_spec
 from lit_align._objective.objective import Objective
@@ -236,7 +236,7 @@ class AlignmentModule(L.LightningModule):
         data = getattr(run.prepared_data(self._trainer), "settings", None)
         placement = self._models.placement
         precision = self._trainer.precision_plugin.forward_context() if self._trainer else nullcontext()
-        with ServedWeights(self.policy, placement.compute_dtype).applied(), precision:
+        with back_on(placement, self.policy), ServedWeights(self.policy, placement.compute_dtype).applied(), precision:
             return chat.reply(self.policy, placement, self.batch_spec, data, prompts, max_new_tokens, temperature)
 
     # Before the first step
@@ -275,8 +275,12 @@ class AlignmentModule(L.LightningModule):
         """Return what scores this run's batches. The first call chooses the scoring path and fills the cache."""
         if self.policy is None:
             self.configure_model()
+        trainer = self._trainer if self._trainer and self._trainer.state.stage else None  # one that is running
+        if self._scoring and not (trainer or self._models.placement.sharded or self._scoring.scorer.suits(self.policy)):
+            self._scoring = None
+            self._models.reference.forget_scores()
         if self._scoring is None:
-            self._scoring = run.start(self._trainer, self._models, self, inside_step=inside_step)
+            self._scoring = run.start(trainer, self._models, self, inside_step=inside_step)
             if not self._models.reference.inside_policy:
                 self.reference = self._models.reference.frozen.model  # None, if the cache has replaced it
                 self._models.collect_freed_reference()
