@@ -4,9 +4,12 @@ import json
 
 import pandas as pd
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from lit_align._core.errors import UserError
 from tests.data.helpers import bot, jsonl, row, system, train, trl, user, with_tools, write
+from tests.data.test_any_file import changed
 
 PORT = {"port": "Hull"}
 SCHEMA = {"type": "object", "properties": {"port": {"type": "string"}}}
@@ -197,6 +200,20 @@ def test_every_dialect_gives_the_same_tokens(name, tmp_path):
         assert tokens(source) == expected
     if "input" in as_strings:
         assert tokens(frame, columns={"prompt": "input"}) == expected
+
+
+def test_a_trace_whose_lists_are_arrays(tmp_path):
+    pd.DataFrame([TRACES["chat completions"] | {"label": 1}]).to_parquet(tmp_path / "a.parquet")
+    expected = tokens([TRACES["chat completions"] | {"label": 1}])[1:]
+    assert tokens(pd.read_parquet(tmp_path / "a.parquet"))[1:] == tokens(tmp_path / "a.parquet")[1:] == expected
+
+
+@settings(max_examples=8)
+@given(st.tuples(*(changed(trace) for trace in TRACES.values())))
+def test_a_damaged_trace_is_kept_or_counted(traces):
+    rows = [trace | {"label": 1} for trace in traces if isinstance(trace, dict)]
+    split = train([row(), *rows], tok=with_tools(), skip_bad_rows=True)
+    assert sum(split.read_report["read"].values()) > len(rows)
 
 
 def test_a_rating_finds_its_turn_behind_a_message_of_several_turns():

@@ -108,7 +108,7 @@ class _Said:
             self.open_turn()["content"] += text
             _mark_unread(self.open_turn(), block)
         elif kind == "json" and self.role == "tool":
-            self.open_turn()["content"] += json.dumps(block["json"], ensure_ascii=False)
+            self.open_turn()["content"] += json.dumps(block.get("json", block.get("value")), ensure_ascii=False)
         elif kind not in _EMPTY_BLOCKS:
             self.open_turn().setdefault(UNREAD, f"unread block {kind[:40]!r} in a turn")
 

@@ -10,10 +10,13 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
+
 from lit_align._data.formats.cells import decoded
 from lit_align._data.formats.columns import Fields, normalized, value_at
 from lit_align._data.formats.dialects import KNOWN_BLOCKS
-from lit_align._data.formats.example import Dropped
+from lit_align._data.formats.example import BadRow, Dropped
+from lit_align._data.formats.limits import MAX_DEPTH, TOO_DEEP
 from lit_align._data.formats.messages import ROLES, Message, as_message, speaker_of, with_plain_keys
 from lit_align._data.formats.turns import looks_like_turns
 from lit_align._data.formats.unread import snake_case, unread_key
@@ -108,7 +111,7 @@ def _attributes(row: Mapping[str, Any]) -> Attributes:
     """Return a row's filled columns and its span's attributes, which OTLP lists as keys with typed values."""
     inner = decoded(row.get("attributes"))
     if isinstance(inner, list) and all(isinstance(item, dict) for item in inner):
-        inner = {item.get("key"): value_at(item, "value.stringValue") for item in inner}
+        inner = {str(item.get("key")): value_at(item, "value.stringValue") for item in inner}
     named = {name: ("attributes", value) for name, value in inner.items()} if isinstance(inner, dict) else {}
     named |= {name: (name, value) for name, value in row.items()}
     found: Attributes = {}
@@ -145,7 +148,7 @@ def _adopt_beside(fields: Fields, attributes: Attributes) -> None:
         for name in names:
             if name in attributes and fields.lacks(ours):
                 column, value = attributes[name]
-                parsed = decoded(value)
+                parsed = _with_lists(decoded(value))
                 if isinstance(parsed, dict) and "parts" in parsed:
                     value = parsed["parts"]
                 elif isinstance(parsed, list) and name == "functions":
@@ -169,12 +172,12 @@ class _Envelope:
         """Return the turns or the text that `keys` lead to in a column, or None if it has no shape that we know."""
         self._column, value = fields.name(ours), fields.unchecked(ours)
         text = json.loads(value) if _is_quoted(value) else value
-        parsed = decoded(text.tolist() if hasattr(text, "tolist") else text)
+        parsed = _with_lists(decoded(text))
         is_response = keys == _IN_RESPONSE and isinstance(value, str) and bool(_RESPONSE.match(value[:2000]))
         if not (self._is_trace or is_response) and (isinstance(value, str) or _turns(parsed, keys)):
             return None
         # A string may be a reply in JSON, but LangSmith's columns always hold a mapping.
-        is_mapping = isinstance(parsed, dict) and (parsed is value or self._column in ("inputs", "outputs"))
+        is_mapping = isinstance(parsed, dict) and (isinstance(value, dict) or self._column in ("inputs", "outputs"))
         takes_text = is_mapping and ("generations" in parsed or sum(map(bool, parsed.values())) == 1)
         if found := self._inside(parsed, keys, takes_text=takes_text):
             return found
@@ -240,7 +243,7 @@ def _turns(value: Any, keys: tuple[str, ...]) -> list[Any] | None:
 
 def _role(item: Any) -> str | None:
     message = as_message(item)
-    return message and ROLES.get(speaker_of(message))
+    return ROLES.get(speaker_of(message)) if message else None
 
 
 def _parted(prompt: Any, whole: list[Any]) -> tuple[Any, list[Any]]:
@@ -253,6 +256,15 @@ def _parted(prompt: Any, whole: list[Any]) -> tuple[Any, list[Any]]:
         return prompt, whole
     system = [item for item in asked[:1] if _role(item) == "system" and _role(whole[0]) != "system"]
     return [*system, *whole[: ends[-1]]], whole[ends[-1] :]
+
+
+def _with_lists(value: Any, depth: int = 1) -> Any:
+    """Return the value with lists for numpy's arrays, which pandas gives."""
+    if depth > MAX_DEPTH:
+        raise BadRow(TOO_DEEP)
+    if isinstance(value, dict):
+        return {key: _with_lists(item, depth + 1) for key, item in value.items()}
+    return [_with_lists(item, depth + 1) for item in value] if isinstance(value, list | np.ndarray) else value
 
 
 def _is_quoted(value: Any) -> bool:

@@ -1,7 +1,7 @@
 """Makes examples of a chat log: of its rated turns, of its retries and edits, or of its branches."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from numbers import Real
 
 from lit_align._data.formats.assemble import read_tools, with_system
@@ -37,7 +37,7 @@ class ChatLog:
                 prompt, reply = self.tree.reply(at, start)
                 yield Example(with_system(self._fields, prompt), (reply,), label, tools, at)
 
-    def signalled(self, ratings: Ratings, wanted: list[str]) -> Iterator[Example]:
+    def signalled(self, ratings: Ratings, wanted: Sequence[str]) -> Iterator[Example]:
         """Yield an example for each of the `wanted` signals, and count them all. A rating outranks a signal."""
         seen, labelled = self._fields.seen, set(ratings)
         seen.update({("turns", "replies"): len(self.tree.replies), ("turns", "rated"): len(ratings)})
