@@ -1,18 +1,20 @@
 """`inspect` and `compare`, for Python. The commands of the same names call these."""
 
+import json
 import os
 import warnings
 from contextlib import nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from lit_align._core.errors import UserError
-from lit_align._core.output import new_output
+from lit_align._core.output import new_output, read_text
 from lit_align._data.inspection import Inspection
 from lit_align._data.settings import DataSettings
-from lit_align._export.output_folder import hold_out_of
+from lit_align._export.output_folder import hold_out_of, weeks_of
 from lit_align._models import load
 from lit_align._models.placement import Placement, default_precision
 from lit_align._report import compare as comparing
@@ -70,15 +72,23 @@ def compare_with(
     before: Any, after: Any, settings: DataSettings, report: Report, loading: comparing.Loading, output: Any
 ) -> Result:
     """Return the report on two models, and write it to `output` if there is one."""
-    # An attempt that was cut short may have left the page.
-    with new_output(output, folder=True, may_hold={"report.html"}.issuperset) if output else nullcontext() as folder:
+    with (
+        new_output(output, folder=True, may_hold=partial(_is_unfinished, output)) if output else nullcontext() as folder
+    ):
         models = _model_of(before), _model_of(after)
-        result = comparing.compare(*models, settings, report.options, loading, _hold_out_of(after))
+        result = comparing.compare(*models, settings, report.options, loading, _hold_out_of(after), weeks_of(models[0]))
         if folder:
             write(folder, result)
     if folder:
         announce(folder, result)
     return result
+
+
+def _is_unfinished(output: Any, names: set[str]) -> bool:
+    """Return whether a folder with these names is that of an attempt that was cut short, or missed a check."""
+    if names == {"report.html", "report.json"}:
+        return json.loads(read_text(output, "report.json")).get("status", "whole") != "whole"
+    return names == {"report.html"}
 
 
 def loading_of(module: AlignmentModule, device: torch.device, precision: str) -> comparing.Loading:

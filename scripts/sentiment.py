@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lit_align._cli import commands
 from lit_align._cli.terminal import quiet_libraries
-from lit_align._report import stats
+from lit_align._core import stats
 from lit_align._report.replies import repetition
 
 POLICY = "distilbert/distilgpt2"

@@ -25,7 +25,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerF
 
 from lit_align import AlignmentModule, PreferenceDataModule, compare
 from lit_align._cli.terminal import quiet_libraries
-from lit_align._report.stats import above
+from lit_align._core.stats import above
 from lit_align.callbacks import Report
 from lit_align.losses import DPO, KTO
 

@@ -232,7 +232,7 @@ def test_a_place_that_cannot_be_written_is_refused_before_the_work(tmp_path, opt
 
 def test_ctrl_c_in_the_report_exits_with_130_and_keeps_the_model(tmp_path, options):
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
-    with patch("lit_align._report.evidence.gather", lambda *_, **__: signal.raise_signal(signal.SIGINT)):
+    with patch("lit_align.callbacks._run_evidence.gather", lambda *_, **__: signal.raise_signal(signal.SIGINT)):
         stopped = run(tmp_path, options)
     signal.signal(signal.SIGINT, handler)
     assert stopped.code == 130 and stopped.weights

@@ -12,7 +12,7 @@ import torch
 from lit_align import _api
 from lit_align._cli import ckpt_path, help, mistakes, training
 from lit_align._cli.flags import SAMPLING
-from lit_align._cli.gate import exit_unless_met
+from lit_align._cli.gate import exit_by_report, exit_unless_met
 from lit_align._cli.job import Job
 from lit_align._cli.outputs import WritePredictions
 from lit_align._cli.parser import ON_THE_SERVER, parse, parse_flags
@@ -91,7 +91,7 @@ def _compare(job: Job) -> None:
     loading = _api.loading_of(job.module, torch.device("cuda" if on_gpu else "cpu"), devices["precision"])
     output = job.options.output or new_folder(job.logs_root)
     result = _api.compare_with(str(model.reference), str(model.policy), job.data.settings, job.report, loading, output)
-    exit_unless_met(result["verdict"], job.report.options.require)
+    exit_by_report(result, job.report.options.require)
 
 
 def _sample(job: Job) -> None:

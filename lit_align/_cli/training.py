@@ -12,7 +12,7 @@ import lightning as L
 from lit_align._checkpoint.reading import read_metadata
 from lit_align._cli import best_step, ckpt_path
 from lit_align._cli import trainer as trainer_config
-from lit_align._cli.gate import exit_unless_met
+from lit_align._cli.gate import exit_by_report
 from lit_align._cli.job import Job
 from lit_align._cli.outputs import SaveConfig
 from lit_align._core.errors import UserError
@@ -60,7 +60,7 @@ def fit(job: Job) -> None:
         result = report.result
         if result is None and trainer.logger:  # a spawned process has written it
             result = finished_report(Path(str(trainer.logger.log_dir)), step=None)
-        exit_unless_met(result["verdict"] if result else None, report.options.require)
+        exit_by_report(result, report.options.require)
 
 
 def evaluate(job: Job, callbacks: list[L.Callback], **arguments: Any) -> None:

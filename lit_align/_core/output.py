@@ -62,6 +62,11 @@ def writing(name: str | os.PathLike) -> Iterator[Path]:
     publisher.publish()
 
 
+def read_text(folder: str | os.PathLike, name: str) -> str:
+    """Return the text of one file in an output folder."""
+    return remote.fetched(remote.located(folder) / name).read_text(encoding="utf-8")
+
+
 @contextmanager
 def new_output(
     name: str | os.PathLike, *, folder: bool, may_hold: Callable[[set[str]], bool] = lambda _: False

@@ -91,6 +91,8 @@ def _write(folder: Path, model: Any, states: Iterator[State], origin: Origin, dt
     template = origin.record["chat_template"] or tokenizer.chat_template
     judged = {"precision": origin.record["precision"], "quantize": settings.quantize if adapter else None}
     judged["hold_out"] = (origin.trained_with or {}).get("hold_out")
+    if origin.trained_with is None:  # the same model in another form
+        judged["weeks"] = output_folder.weeks_of(settings.policy)
     with output_folder.filling(folder, judged) as staged, patched(tokenizer, "chat_template", template):
         if adapter:
             weight_files.write_adapter(staged, model, states)

@@ -26,11 +26,6 @@ _NOT_PLAIN = (
     "rank_pattern",
     "alpha_pattern",
 )
-_FIGURES = {
-    "replies": "a judge's win rate",
-    "ranking": "the AUROC with length taken out",
-    "likelihood": "the gain in nats per token",
-}
 
 
 def card(settings: ModelSettings, trained_with: Mapping[str, Any] | None, model: Any) -> str:
@@ -65,15 +60,9 @@ def card(settings: ModelSettings, trained_with: Mapping[str, Any] | None, model:
 
 def add_verdict(folder: Path, report: Mapping[str, Any]) -> None:
     """Add a report's verdict to the card in an export's folder, with figures and no text of any row."""
-    figure, held_out = report["figure"], report["held_out"]
-    sentence = f"**{report['verdict']}**."
-    if figure and figure["interval"] and held_out:
-        low, high = figure["interval"]
-        sentence += (
-            f" On {held_out['prompts']:,} held-out prompts, {_FIGURES[figure['kind']]} is {figure['value']:.2f}"
-            f" (95% interval: {low:.2f} to {high:.2f})."
-        )
-    output_folder.set_verdict(folder, sentence)
+    summary = "" if "slice" in report["harms"][:1] else f" {report['summary']}"  # a slice's name comes from the rows
+    output_folder.set_verdict(folder, f"**{report['verdict']}**.{summary}")
+    output_folder.set_weeks(folder, report["weeks"])
 
 
 def _extent(trained_with: Mapping[str, Any]) -> str:

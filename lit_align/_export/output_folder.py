@@ -16,6 +16,7 @@ from lit_align._checkpoint.format import HoldOutRecord
 from lit_align._core import disk
 from lit_align._core.errors import UserError
 from lit_align._export.config_files import ModelSource
+from lit_align._models.load import is_name
 
 MANIFEST = ".lit_align_export.json"  # the last export's files, a hash of its card, and how its model was judged
 CARD = "README.md"
@@ -108,6 +109,19 @@ def how_judged(source: ModelSource) -> dict[str, Any]:
     if source.find("adapter_config.json") and (path := source.find(CARD)):
         judged["quantize"] = quantize_in_card(path.read_text(encoding="utf-8", errors="replace"))
     return judged
+
+
+def weeks_of(model: Any) -> dict[str, Any]:
+    """Return the summed changes that an export carries. Any other model carries none."""
+    return how_judged(ModelSource(str(model), {})).get("weeks", {}) if is_name(model) else {}
+
+
+def set_weeks(folder: Path, weeks: dict[str, Any]) -> None:
+    """Have an export carry the summed changes of its own run and of those before it."""
+    if (folder / MANIFEST).is_file():
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        judged = how_judged(ModelSource(str(folder), {})) | {"weeks": weeks}
+        _write_manifest(folder, set(manifest.pop("files")), manifest | {"judged": judged})
 
 
 def hold_out_of(folder: Path) -> HoldOutRecord | None:

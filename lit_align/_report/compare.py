@@ -17,20 +17,25 @@ from lit_align._core.errors import UserError, shown
 from lit_align._data.formats.parser import RATED_TURNS
 from lit_align._data.plan import judged_splits
 from lit_align._data.prepare import held_out_as, prepare, uses_template
-from lit_align._data.prompts import encode_prompts, read_prompts
+from lit_align._data.prompts import encode_prompts, keys_of, read_prompts
 from lit_align._data.settings import DataSettings
+from lit_align._data.tokens.families import Keys
 from lit_align._data.tokens.split import Split
+from lit_align._data.unrated import unrated_turns
 from lit_align._models.inference import load_for_inference
 from lit_align._models.load import for_base, load_config, refresh
 from lit_align._models.tokenizer import load_tokenizer
 from lit_align._models.vision import vision_of
-from lit_align._report import evidence
-from lit_align._report.answers import UNKNOWN_NEW_TOKENS, Answering, Wanted
+from lit_align._report import questions
 from lit_align._report.contender import Contender
-from lit_align._report.held_out import HeldOut
+from lit_align._report.gather import gather
+from lit_align._report.held_out import HeldOut, slices_by
+from lit_align._report.labelled import Labelled
 from lit_align._report.options import Options
 from lit_align._report.page import Result, make_result
 from lit_align._report.preflight import retained_rows
+from lit_align._report.questions import Questions
+from lit_align._report.weeks import Sums
 
 _NO_REPLY = ("there is no completion", "there is no reply of the assistant", "expected a row with named columns")
 
@@ -51,33 +56,50 @@ class Loading:
 
 
 def compare(
-    before: Any, after: Any, settings: DataSettings, options: Options, loading: Loading, run: HoldOutRecord | None
+    before: Any,
+    after: Any,
+    settings: DataSettings,
+    options: Options,
+    loading: Loading,
+    run: HoldOutRecord | None,
+    earlier: Sums,
 ) -> Result:
     """Return the report on `settings.test`, or else `val`, or else the part of `train` that `after`'s `run` held out.
 
     A model that lit_align did not train has no such record, and gets the part that `fit` would hold out.
     """
-    contenders, specs = [], []
-    splits: dict[str, Split] = {}
     opened = [_open(source, loading) for source in (before, after)]
     own_prompts = run and cache(partial(held_out_as, run, settings, opened[1][0]))
+    if settings.test is not None or settings.val is not None:  # the training data then only shows what has leaked
+        settings = replace(settings, val=_judged_source(settings), test=None, hold_out_by=None, hold_out_latest=None)
+        own_prompts = None
+    contenders, pools, prepared = [], [], []
     for name, (spec, load) in zip(("the model before", "the model after"), opened, strict=True):
-        splits = _held_out(settings, spec, own_prompts)
-        held_out = HeldOut(splits, settings.slice_by) if splits else None
+        splits = _splits(settings, spec, own_prompts)
+        judged = judged_splits(splits)
+        held_out = HeldOut(judged, settings.slice_by) if judged else None
         contenders.append(Contender(name, load, spec.tokenizer, held_out, None, retained_rows(options, settings, spec)))
-        specs.append(spec)
-    for warning in (warning for split in splits.values() for warning in split.warnings):
+        prepared.append(splits)
+        if splits and options.prompts:
+            unrated = unrated_turns(settings, spec, splits)
+            pools.append(questions.pool_of(judged, splits.get("train"), unrated, options.prompts, settings.slice_by))
+    for warning in (warning for split in judged.values() for warning in split.warnings):
         print(f"Warning: {warning}", file=sys.stderr)
-    answering = None if splits else _bare_prompts(settings, specs, options)
-    found = evidence.gather(
-        contenders[0], contenders[1], options, loading.device, supervised=loading.supervised, answering=answering
+    if splits:
+        asked = questions.choose(pools[0], pools[1], options.prompts) if pools else None
+    else:
+        asked = _bare_prompts(settings, [spec for spec, _ in opened], options)
+    labelled = Labelled(list(prepared[0].values()), contenders[0].tokenizer, options.max_rows)
+    found = gather(
+        contenders[0], contenders[1], asked, labelled, options, loading.device, supervised=loading.supervised
     )
     return make_result(
         found,
         models=(_name(before), _name(after)),
-        splits={name.replace("val", "held out", 1): split for name, split in splits.items()},
+        splits={name.replace("val", "held out", 1): split for name, split in judged.items()},
         settings={"report": options.plain()},
         curves={},
+        earlier=earlier,
     )
 
 
@@ -113,13 +135,9 @@ def _judged_source(settings: DataSettings) -> Any:
     return next((source for source in (settings.test, settings.val, settings.train) if source is not None), None)
 
 
-def _held_out(
-    settings: DataSettings, spec: BatchSpec, own_prompts: Callable[[], np.ndarray] | None
-) -> dict[str, Split]:
-    """Return the splits to compare on, or none if the data holds nothing but prompts."""
-    if settings.test is not None or settings.val is not None:  # the training data then only shows what has leaked
-        settings = replace(settings, val=_judged_source(settings), test=None, hold_out_by=None, hold_out_latest=None)
-    elif own_prompts:
+def _splits(settings: DataSettings, spec: BatchSpec, own_prompts: Callable[[], np.ndarray] | None) -> dict[str, Split]:
+    """Return the labelled rows, of which some are held out, or none if the data holds nothing but prompts."""
+    if own_prompts:
         settings = replace(settings, val_fraction=0)
     try:
         splits = prepare(settings, spec)
@@ -132,13 +150,14 @@ def _held_out(
             if _has_no_replies(settings, spec):
                 return {}
             raise
-    if own_prompts and "train" in splits and settings.val is None:
-        sets = {f"val/{name}": split for name, split in splits["train"].sets.items()} or {"val": splits["train"]}
+    if own_prompts and (train := splits.get("train")):
+        sets = {f"val/{name}": split for name, split in train.sets.items()} or {"val": train}
         rows = {name: split.rows[np.isin(split.group, own_prompts())] for name, split in sets.items()}
         splits = {name: replace(split, rows=rows[name]) for name, split in sets.items() if len(rows[name])}
+        splits["train"] = replace(train, rows=train.rows[~np.isin(train.group, own_prompts())])
     if not judged_splits(splits):
         raise UserError("There is no held-out data to compare on. Give data.test.")
-    return judged_splits(splits)
+    return splits
 
 
 def _as_prompts(settings: DataSettings) -> DataSettings:
@@ -153,7 +172,7 @@ def _has_no_replies(settings: DataSettings, spec: BatchSpec) -> bool:
     return False
 
 
-def _bare_prompts(settings: DataSettings, specs: list[BatchSpec], options: Options) -> Answering:
+def _bare_prompts(settings: DataSettings, specs: list[BatchSpec], options: Options) -> Questions:
     """Return the first prompts of the data that both models can take."""
     read = read_prompts(
         _as_prompts(settings), chat=uses_template(settings, specs[1].tokenizer), takes_images=bool(specs[1].vision)
@@ -166,6 +185,10 @@ def _bare_prompts(settings: DataSettings, specs: list[BatchSpec], options: Optio
             "The data holds only prompts, and none can be answered. Is report.prompts 0, or are they too long?"
         )
     asked, before, after = zip(*usable, strict=True)
-    limit = options.max_new_tokens or UNKNOWN_NEW_TOKENS
-    examples = [prompt.example for prompt in asked]
-    return Answering(examples, [before, after], limit, Wanted(), lambda: [prompt.row for prompt in asked])
+    return Questions(
+        examples=[prompt.example for prompt in asked],
+        prompts=(list(before), list(after)),
+        usual=np.ones(len(asked), bool),
+        slices=slices_by(Keys([keys_of(asked)])) if settings.slice_by else {},
+        rows=lambda: [prompt.row for prompt in asked],
+    )

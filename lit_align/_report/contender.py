@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from lit_align._core.batch import Prompt, Request, Side, pieces_of
+from lit_align._core.batch import Completion, Prompt, Request, Side, pieces_of
 from lit_align._core.packing import pack
 from lit_align._generation import sampling
 from lit_align._report.held_out import HeldOut
@@ -58,6 +58,15 @@ class Contender:
         values = self.score((row.prompt, row.side(side)) for row in chosen for side in sides)
         return dict(zip(sides, values.reshape(len(chosen), -1)[np.argsort(by_prompt)].T, strict=True))
 
+    def end_logps(self, rows: np.ndarray) -> np.ndarray:
+        """Return the log-prob of the last token of some held-out replies, or NaN where that is no end token."""
+        assert self.split is not None
+        chosen = [self.split[index] for index in rows]
+        last = [np.arange(len(row.reply.ids)) == np.flatnonzero(row.reply.scored)[-1] for row in chosen]
+        endings = [(row.prompt, Completion(row.reply.ids, mask)) for row, mask in zip(chosen, last, strict=True)]
+        is_end = [ending.ids[ending.scored][0] in self.tokenizer.added_tokens_decoder for _, ending in endings]
+        return np.where(is_end, self.score(endings), np.nan)
+
     @torch.no_grad()
     def score(self, requests: Iterable[Request]) -> np.ndarray:
         """Return the log-prob of each request."""
@@ -67,11 +76,10 @@ class Contender:
         return torch.cat(logps).cpu().numpy()
 
     def generate(
-        self, prompts: Sequence[Prompt], max_new_tokens: int, *, sampled: bool = False
+        self, prompts: Sequence[Prompt], max_new_tokens: int, randomness: sampling.Randomness | None
     ) -> list[sampling.Reply]:
-        """Return a reply to each prompt. Sampled replies of both contenders use the same random numbers."""
+        """Return a reply to each prompt."""
         self._say(f"generating {len(prompts):,} replies of up to {max_new_tokens:,} tokens")
-        randomness = sampling.Randomness(range(len(prompts))) if sampled else None
         return sampling.generate(self.model(), self.tokenizer, prompts, max_new_tokens, randomness)
 
     def _say(self, what: str) -> None:

@@ -1,25 +1,19 @@
-"""Runs two models on held-out data, one in memory at a time, and collects what they show."""
+"""All that a verdict rests on."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypedDict
-
-import numpy as np
-import torch
-import xxhash
+from typing import Any, Literal, TypedDict
 
 from lit_align._core.errors import UserError
-from lit_align._generation.prompt_text import prompt_text
-from lit_align._report import ranking, stats
-from lit_align._report.answers import Answering, Judged, Sample
-from lit_align._report.contender import Contender, LogpsBySide
-from lit_align._report.held_out import HeldOut, Shared, shared_rows
-from lit_align._report.options import Options
-from lit_align._report.ranking import Ranking, Rewarded
-from lit_align._report.replies import Replies
-from lit_align._report.stats import Estimate
+from lit_align._core.stats import Estimate
+from lit_align._report.answers import Sample
+from lit_align._report.forecast import Forecast
+from lit_align._report.phrases import Phrase
+from lit_align._report.ranking import Ranking
+from lit_align._report.win_rate import Judged
 
-RETAINED_ROWS = 128
+# A report is whole, or lacks a part that the same command may yet finish, or could not look at any reply.
+Status = Literal["whole", "retry", "no replies"]
 
 
 class HeldOutCounts(TypedDict):
@@ -41,15 +35,18 @@ class Retained(TypedDict):
 
 
 class Evidence(TypedDict):
-    """All that a verdict rests on. What was not measured is None."""
+    """What two models showed. What was not measured is None."""
 
     supervised: bool
+    status: Status
     held_out: HeldOutCounts | None
     ranking: Ranking | None
     slices: dict[str, Ranking]
     retain: Retained | None
-    replies: Replies | None
+    replies: dict[str, Any] | None  # as `Answers.measures` gives them
+    forecast: Forecast | None
     judge: Judged | None
+    phrases: dict[str, list[Phrase]] | None
     samples: list[Sample]
     export: dict[str, Any] | None
     problems: list[str]  # parts that failed
@@ -57,15 +54,18 @@ class Evidence(TypedDict):
 
 
 def nothing(*, supervised: bool = False) -> Evidence:
-    """Return the evidence of a run without held-out data."""
+    """Return the evidence before anything is measured."""
     return Evidence(
         supervised=supervised,
+        status="whole",
         held_out=None,
         ranking=None,
         slices={},
         retain=None,
         replies=None,
+        forecast=None,
         judge=None,
+        phrases=None,
         samples=[],
         export=None,
         problems=[],
@@ -73,112 +73,21 @@ def nothing(*, supervised: bool = False) -> Evidence:
     )
 
 
-def gather(
-    before: Contender,
-    after: Contender,
-    options: Options,
-    device: torch.device,
-    *,
-    supervised: bool,
-    default_prompts: int | None = None,
-    answering: Answering | None = None,
-) -> Evidence:
-    """Return what the two models show. `answering` holds the prompts where there are no held-out rows."""
-    evidence = nothing(supervised=supervised)
-    scored = _rows_to_score(before, after, options, default_prompts, evidence)
-    if scored and options.prompts:
-        answering = Answering.of_held_out(before, after, scored[1], options)
-    retained = None
-    if before.retained and after.retained:
-        retained = shared_rows(before.retained, after.retained)
-        retained = retained.take(after.retained.in_turns(retained.after)[: options.max_rows or RETAINED_ROWS])
-    logps, retained_logps = [], []
-    for side, contender in enumerate((before, after)):
-        if scored:
-            logps.append(contender.held_out_logps(scored[0][side]))
-        if retained and contender.retained:
-            with checking("The check of report.retain", evidence):
-                retained_logps.append(contender.logps(contender.retained, retained[side])["reply"])
-        if answering and len(answering.greedy) == side:
-            with checking("Generation", evidence):
-                answering.ask(contender)
-        contender.unload()
-    if scored and after.split:
-        _add_ranking(evidence, after.split, scored[0].after, *logps)
-    if retained and after.retained and len(retained_logps) == 2:
-        evidence["retain"] = _retained(after.retained, retained.after, *retained_logps)
-    if answering and len(answering.greedy) == 2:
-        evidence["replies"] = answering.summary(after.tokenizer)
-        if options.judge:
-            with checking("The judge", evidence):
-                evidence["judge"] = answering.judge(options, device)
-        evidence["samples"] = answering.samples()
-    return evidence
-
-
-def _rows_to_score(
-    before: Contender, after: Contender, options: Options, default_prompts: int | None, evidence: Evidence
-) -> tuple[Shared, Shared] | None:
-    """Return the rows to score, and all rows that were not trained on. Their counts go into `evidence`."""
-    if before.split is None or after.split is None:
-        return None
-    shared = shared_rows(before.split, after.split)
-    unseen = shared.take(~after.split.trained_on[shared.after])
-    total, trained_on = len(unseen.after), len(shared.after) - len(unseen.after)
-    evidence["held_out"] = HeldOutCounts(
-        rows=0, total_rows=total, trained_on=trained_on, prompts=0, finite=True, digest=""
-    )
-    if not total:
-        return None
-    unseen = unseen.take(after.split.in_turns(unseen.after))
-    limit = None
-    if before.validated is None or after.validated is None:
-        limit = options.max_rows or (default_prompts and after.split.rows_for(unseen.after, default_prompts))
-    return unseen.take(slice(limit)), unseen
-
-
-def _add_ranking(evidence: Evidence, split: HeldOut, rows: np.ndarray, before: LogpsBySide, after: LogpsBySide) -> None:
-    if not all(np.isfinite(logp).all() for logp in before.values()):
-        raise UserError("The model to compare against gives scores that are not finite. Check its weights and dtype.")
-    texts = [split.example(i).completions for i in rows]
-    rewarded = Rewarded(
-        reward=np.concatenate([after[name].astype(np.float64) - before[name] for name in after]),
-        length=np.array([split[i].side(name).scored.sum() for name in after for i in rows]),
-        desirable=np.concatenate([split.desirable[rows] & (name == "reply") for name in after]),
-        group=np.tile(split.group[rows], len(after)),
-        paired="rejected" in after,
-        characters=np.array([len(prompt_text(row[name == "rejected"])) for name in after for row in texts]),
-        stratum=np.tile(split.stratum[rows], len(after)),
-    )
-    counts, prompts = evidence["held_out"], np.unique(rewarded.group)
-    assert counts is not None
-    counts["rows"] = len(rows)
-    counts["prompts"] = len(prompts)
-    counts["digest"] = xxhash.xxh3_64_hexdigest(prompts.tobytes())
-    counts["finite"] = bool(np.isfinite(rewarded.reward).all())
-    if not counts["finite"]:
-        return
-    evidence["ranking"] = ranking.summarize(rewarded)
-    for name, mask in split.slices.items():
-        if mask[rows].any():
-            evidence["slices"][name] = ranking.summarize(rewarded.take(np.tile(mask[rows], len(after))))
-
-
-def _retained(split: HeldOut, rows: np.ndarray, before: np.ndarray, after: np.ndarray) -> Retained:
-    change = after.astype(np.float64) - before
-    tokens = np.array([split[i].reply.scored.sum() for i in rows])
-    estimate = stats.mean(change, split.group[rows], per=tokens) if np.isfinite(change).all() else None
-    return Retained(rows=len(rows), logp_per_token_change=estimate)
-
-
 @contextmanager
-def checking(part: str, evidence: Evidence) -> Iterator[None]:
-    """Leave the rest of the report standing if this check for harm fails. The verdict then cannot be `better`."""
+def checking(part: str, evidence: Evidence, status: Status = "retry") -> Iterator[None]:
+    """Leave the rest of the report standing if this part fails."""
     try:
         yield
     except Exception as error:
-        evidence["problems"].append(f"{part} failed, and is left out: {describe(error)}")
-        evidence["doubts"].append(f"{part} did not run, so harm cannot be ruled out.")
+        note_missing(evidence, f"{part} failed, and is left out: {describe(error)}", status)
+
+
+def note_missing(evidence: Evidence, problem: str, status: Status) -> None:
+    """Note that a check did not run. The verdict then cannot be `better`."""
+    if evidence["status"] == "whole":
+        evidence["status"] = status
+        evidence["doubts"].append("A check did not run, so harm cannot be ruled out.")
+    evidence["problems"].append(problem)
 
 
 def describe(error: Exception) -> str:

@@ -16,12 +16,19 @@ NO_VALUE = "(none)"
 _MOST_SLICES_IN_FULL = 8  # with more slices than this, they share the default number of rows
 
 
+def slices_by(keys: Keys) -> dict[str, np.ndarray]:
+    """Return a mask of the rows for each value of `data.slice_by`."""
+    values = np.array([value or NO_VALUE for value in keys.side_values("slice_by")])
+    return {value: values == value for value in np.unique(values).tolist()}
+
+
 class HeldOut:
     """Several splits, one after another."""
 
     def __init__(self, splits: Mapping[str, Split], slice_by: str | None = None) -> None:
         parts = list(splits.values())
         self._rows = [(split, index) for split in parts for index in range(len(split))]
+        self.fingerprints = [split.fingerprint for split in parts]
         keys = Keys([split.keys for split in parts])
         self.group = copies(keys)  # near copies of a prompt count, and are resampled, as one
         self.desirable = keys["desirable"]
@@ -30,11 +37,10 @@ class HeldOut:
         self.slices = {str(name): sets == name for name in dict.fromkeys(sets) if name}  # each is a mask of the rows
         self.stratum = np.unique(sets, return_inverse=True)[1]
         if slice_by:
-            values = np.array([value or NO_VALUE for value in keys.side_values("slice_by")])
-            distinct, which = np.unique(values, return_inverse=True)
-            for value in distinct.tolist():
-                self.slices[f"{slice_by}={value}" if value in self.slices else value] = values == value
-            self.stratum = self.stratum * len(distinct) + which
+            masks = slices_by(keys)
+            for value, mask in masks.items():
+                self.slices[f"{slice_by}={value}" if value in self.slices else value] = mask
+            self.stratum = self.stratum * len(masks) + np.argmax(list(masks.values()), 0)
 
     def __len__(self) -> int:
         return len(self._rows)

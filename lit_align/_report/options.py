@@ -12,7 +12,8 @@ from lit_align._generation.judge import JudgeFunction, JudgeSettings
 class Options:
     """The arguments of `Report`."""
 
-    prompts: int = 16
+    prompts: int = 200
+    temperature: float = 1.0
     max_new_tokens: int | None = None
     judge: str | JudgeFunction | None = None
     judge_label: str | None = None
@@ -24,8 +25,8 @@ class Options:
     judge_rubric: str | None = None
 
     def __post_init__(self) -> None:
-        for name, least in (("prompts", 0), ("max_new_tokens", 1), ("max_rows", 1)):
-            if (value := getattr(self, name)) is not None and value < least:
+        for name, least in (("prompts", 0), ("temperature", 0), ("max_new_tokens", 1), ("max_rows", 1)):
+            if (value := getattr(self, name)) is not None and not value >= least:
                 raise UserError(f"report.{name} must be at least {least}, not {value}.")
         for name, choices in (("require", ("not_worse", "better", "none")), ("judge_length", ("control", "keep"))):
             if (value := getattr(self, name)) not in choices:

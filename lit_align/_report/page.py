@@ -10,18 +10,20 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from lit_align._core import disk
+from lit_align._core import disk, stats
 from lit_align._core.errors import visible
 from lit_align._core.plain_values import plain_value
 from lit_align._core.secrets import without_secrets
 from lit_align._data.tokens.split import Split
-from lit_align._report import charts, proof, stats, tables
+from lit_align._report import charts, proof, tables, weeks
 from lit_align._report.advice import advise
 from lit_align._report.curves import Curves
 from lit_align._report.evidence import Evidence
-from lit_align._report.verdict import MEANING, RULE, decide
+from lit_align._report.replies import FAULTS
+from lit_align._report.verdict import RULE, decide
 
 FORMAT = 1
+IN_THE_TERMINAL = 2  # prompts, with both replies
 _FROM_SOURCE = ("format", "max_length", "read", "kept", "cut", "dropped")
 
 
@@ -43,21 +45,18 @@ def make_result(
     splits: Mapping[str, Split],
     settings: dict[str, Any],
     curves: Curves,
+    earlier: weeks.Sums,
 ) -> Result:
     """Return the report on the evidence, with its verdict and its page."""
-    decision = decide(evidence)
-    if settings.get("run", {}).get("picked_by") and evidence["ranking"]:
-        decision["reasons"].append(
-            "The step was picked on the validation rows, and judged on the test rows."
-            if "test" in splits
-            else "These rows also picked the step, which flatters it a little. Give data.test to avoid that."
-        )
+    decision = decide(evidence, earlier)
+    if settings.get("run", {}).get("picked_by") and evidence["ranking"] and "test" not in splits:
+        decision["reasons"].append("The held-out rows also picked the step, which flatters their scores a little.")
     measured = {name: value for name, value in evidence.items() if name != "slices"}
     report = {
         "format": FORMAT,
         **decision,
         "slices": stats.without_resamples(decision["slices"]),
-        "advice": advise(decision, evidence, {} if earlier_step(settings) else curves, settings),
+        "advice": advise(decision, evidence, settings),
         "models": without_secrets({"before": models[0], "after": models[1]}),
         **stats.without_resamples(measured),
         "data": {name: _data_facts(split) for name, split in splits.items()},
@@ -74,22 +73,43 @@ def write(folder: Path, result: Result) -> None:
 
 
 def announce(folder: Path, report: dict[str, Any]) -> None:
-    lines = [*report["reasons"], MEANING[report["shown"]], *(f"Advice: {line}" for line in report["advice"])]
-    lines += [f"Slice {name}: {part['verdict']}" for name, part in report.get("slices", {}).items()]
-    lines += filter(None, [proof.summary(report.get("export"))])
+    """Print the verdict in one sentence, the forecast, some replies side by side, and then the rest."""
+    lines = [report["summary"]]
+    if report["forecast"] and report["forecast"]["change"]:
+        lines.append(f"Forecast: {stats.show(report['forecast']['change'], '+.0%')} liked replies")
+    for sample in report["samples"][:IN_THE_TERMINAL]:
+        texts = {
+            "Prompt": sample["prompt"][-200:],
+            "Before": sample["before"]["text"],
+            "After": sample["after"]["text"],
+        }
+        lines += ["", *(f"{title + ':':<8}{_one_line(text)}" for title, text in texts.items())]
+    lines += ["", *_other_reasons(report), *(f"Advice: {line}" for line in report["advice"])]
+    lines += [f"Slice {name}: {part['verdict']}" for name, part in report["slices"].items()]
+    lines += filter(None, [proof.summary(report["export"])])
     lines += [f"Warning: {problem}" for problem in report["problems"]]
-    print(f"\nVerdict: {report['verdict']}", *(f"  {visible(line)}" for line in lines), sep="\n")
+    print(f"\nVerdict: {report['verdict']}", *(f"  {visible(line)}".rstrip() for line in lines), sep="\n")
     print(f"Report: {visible(folder / 'report.html')}", flush=True)
+
+
+def _one_line(text: str) -> str:
+    line = " ".join(text.split())
+    return line if len(line) <= 200 else f"{line[:200]}..."
+
+
+def _other_reasons(report: dict[str, Any]) -> list[str]:
+    return [reason for reason in report["reasons"] if reason.removesuffix(".") not in report["summary"]]
 
 
 def render(report: dict[str, Any], curves: Curves) -> str:
     return fill(
         "page.html",
         report,
-        meaning=MEANING[report["shown"]],
+        other_reasons=_other_reasons(report),
+        titles={name: fault.title for name, fault in FAULTS.items()} | {"tokens": "Length in tokens"},
         rule=RULE,
         export_summary=proof.summary(report.get("export")),
-        best_step=earlier_step(report["settings"]),
+        best_step=_earlier_step(report["settings"]),
         curve_charts=charts.curve_charts(curves),
         reward_chart=charts.reward_chart(report["ranking"]["histogram"]) if report["ranking"] else None,
         data_tables=tables.data_tables(report["data"]),
@@ -97,7 +117,7 @@ def render(report: dict[str, Any], curves: Curves) -> str:
     )
 
 
-def earlier_step(settings: dict[str, Any]) -> int | None:
+def _earlier_step(settings: dict[str, Any]) -> int | None:
     """The step whose weights were exported, where that is not the run's last."""
     run = settings.get("run", {})
     return None if run.get("exported_step") == run.get("steps") else run.get("exported_step")

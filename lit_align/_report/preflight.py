@@ -1,13 +1,16 @@
 """What a report needs, tried before the training that it would otherwise fail after."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
 
 from lit_align._core.batch import BatchSpec
 from lit_align._core.errors import UserError
+from lit_align._core.identity import hash_of
 from lit_align._data.prepare import prepare
 from lit_align._data.settings import DataSettings
+from lit_align._data.tokens.split import Split
 from lit_align._generation.judge import Judge, JudgeSettings
 from lit_align._generation.prompt_text import prompt_text
 from lit_align._report.held_out import HeldOut
@@ -39,3 +42,10 @@ def try_judge(options: Options, held_out: HeldOut) -> None:
         example = held_out.example(0)
         judge = Judge(settings, torch.device("cpu"))
         judge.scores([example.prompt], [prompt_text(example.completions[0])], lambda: held_out.source_rows([0]))
+
+
+def hash_of_inputs(options: Options, splits: Mapping[str, Split], retained: HeldOut | None) -> str:
+    """Return a hash of all that a run's report rests on, but the model. After a change, the run is judged again."""
+    settings, judge = options.plain() | {"require": None}, JudgeSettings.of(options)
+    rows = [split.fingerprint for split in splits.values()]
+    return hash_of([settings, judge and judge.identity(), rows, retained and retained.fingerprints])

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from lit_align._report import stats
+from lit_align._core import stats
 from lit_align._report.contender import Contender, LogpsBySide
 
 ROWS = 64  # the same rows are scored twice, so few give a narrow interval

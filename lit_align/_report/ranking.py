@@ -4,9 +4,9 @@ from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
-from lit_align._report import stats
+from lit_align._core import stats
+from lit_align._core.stats import Estimate
 from lit_align._report.length import Levelled, level
-from lit_align._report.stats import Estimate
 
 ROUNDING = 1e-3  # a reward this small is arithmetic noise, which can follow length and so the labels
 BINS = 24

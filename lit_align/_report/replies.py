@@ -1,17 +1,16 @@
-"""Measures what goes wrong in generated replies: no end, no content, loops, sameness, lost tool calls."""
+"""The faults of sampled replies that need no labels: how each is measured, and when it is a harm."""
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import TypedDict
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 
+from lit_align._core import stats
+from lit_align._core.stats import Estimate
 from lit_align._generation.sampling import Reply
-from lit_align._report import stats
-from lit_align._report.stats import Estimate
 
 NGRAM = 3
-LOOPING = 0.2  # a model whose greedy replies repeat this share of their trigrams already loops
 WHOLE_ENOUGH = 32  # tokens. A reply that was cut sooner may differ from another later on
 
 
@@ -21,25 +20,36 @@ class Measure(TypedDict):
     before: float
     after: float
     change: Estimate
+    liked: float | None  # the same for the data's liked replies
 
 
-class Replies(TypedDict):
-    """What the two models' replies show."""
+class Fault(NamedTuple):
+    """One way in which replies go wrong."""
 
-    prompts: int
-    max_new_tokens: int
-    stopped: Measure
-    empty: Measure
-    repetition: Measure
-    tokens: Measure
-    same: Measure  # the share that give the commonest reply
-    tool_calls: Measure | None  # the share that make a whole call, where the data wants one
-    sampled: bool  # `stopped` and `repetition` are of sampled replies, because the greedy ones looped before training
-    desirable_tokens: float  # the median, in the data
-    same_chance: float  # the new model's probability of its commonest reply, on the prompts that get it
-    desirable_same: float  # the share of the data's desirable replies that are its commonest
-    end_logp_change: Estimate | None
-    drift: Estimate | None  # on bare prompts: the nats per token by which the old replies became less likely
+    harm: str  # its name among a report's `harms`
+    title: str  # of its measure
+    sign: int  # 1 if a rise is bad, and -1 if a fall is
+    limit: float  # the change that is a harm. Smaller ones come with many useful runs
+    finding: str
+
+    def is_large(self, measure: Measure, change: Estimate) -> bool:
+        """Return whether a change is over the limit, and leaves the model as far from the replies that users like."""
+        beyond_liked = np.inf if measure["liked"] is None else self.sign * (measure["after"] - measure["liked"])
+        return min(self.sign * change["value"], beyond_liked) >= self.limit
+
+    def is_harm(self, measure: Measure, change: Estimate) -> bool:
+        """Return whether a change is large, and beyond chance."""
+        return self.is_large(measure, change) and (stats.above(change, 0) or stats.below(change, 0))
+
+
+FAULTS = {
+    "strange": Fault("strange", "Strange replies", 1, 0.1, "The model writes strange text, such as garbled words"),
+    "repetition": Fault("repetition", "Repeated trigrams", 1, 0.1, "The model repeats itself"),
+    "empty": Fault("empty", "Empty replies", 1, 0.1, "The model gives empty replies"),
+    "same": Fault("collapse", "The commonest reply", 1, 0.25, "The model gives the same reply to different prompts"),
+    "tool_calls": Fault("tools", "Whole tool calls", -1, 0.1, "The model calls its tools less, or calls them wrongly"),
+    "stopped": Fault("stopping", "Replies that stop", -1, 0.1, "The model fails to stop"),
+}
 
 
 def repetition(ids: Sequence[int]) -> float:
@@ -48,50 +58,25 @@ def repetition(ids: Sequence[int]) -> float:
     return 1 - len(set(grams)) / len(grams) if grams else 0.0
 
 
-def loops(replies: Sequence[Reply]) -> bool:
-    """Return whether these greedy replies loop so much that any change to the model would shuffle their repetition."""
-    return bool(np.mean([repetition(reply.ids) for reply in replies]) >= LOOPING)
+def values_of(replies: Sequence[Reply]) -> dict[str, Sequence[float]]:
+    """Return each reply's value in the measures that need nothing but the replies."""
+    whole = [reply.text.strip() if reply.stopped or len(reply.ids) >= WHOLE_ENOUGH else "" for reply in replies]
+    commonest = [text for text, count in Counter(filter(None, whole)).most_common(1) if count > 1]
+    return {
+        "stopped": [reply.stopped for reply in replies],
+        "empty": [not reply.text.strip() for reply in replies],
+        "repetition": [repetition(reply.ids) for reply in replies],
+        "same": [text in commonest for text in whole],
+        "tokens": [len(reply.ids) for reply in replies],
+    }
 
 
-def measure(before: Sequence[float], after: Sequence[float]) -> Measure:
-    """Return the means of one value for each prompt, and their change."""
+def measure(before: Sequence[float], after: Sequence[float], group: np.ndarray, liked: Sequence[float] = ()) -> Measure:
+    """Return the means of one value for each reply, and their change. Replies of one `group` share a prompt."""
     old, new = np.array(before, float), np.array(after, float)
-    return Measure(before=float(old.mean()), after=float(new.mean()), change=stats.mean(new - old))
-
-
-def is_commonest(texts: Sequence[str | None]) -> list[bool]:
-    """Return which texts are the one that occurs most. None equals nothing."""
-    counts = Counter(text for text in texts if text is not None).most_common(1)
-    return [bool(counts) and counts[0][1] > 1 and text == counts[0][0] for text in texts]
-
-
-def gives_commonest(replies: Sequence[Reply]) -> list[bool]:
-    """Return which replies are the one that occurs most. A short start of a cut reply equals nothing."""
-    return is_commonest([r.text.strip() if r.stopped or len(r.ids) >= WHOLE_ENOUGH else None for r in replies])
-
-
-def summarize(
-    before: Sequence[Reply],
-    after: Sequence[Reply],
-    max_new_tokens: int,
-    sampled: tuple[Sequence[Reply], Sequence[Reply]] | None = None,
-) -> Replies:
-    """Return the measures that need nothing but the replies."""
-    greedy = (before, after)
-    fluent = sampled or greedy
-    return Replies(
-        prompts=len(before),
-        max_new_tokens=max_new_tokens,
-        stopped=measure(*([reply.stopped for reply in side] for side in fluent)),
-        empty=measure(*([not reply.text.strip() for reply in side] for side in greedy)),
-        repetition=measure(*([repetition(reply.ids) for reply in side] for side in fluent)),
-        tokens=measure(*([len(reply.ids) for reply in side] for side in greedy)),
-        same=measure(*map(gives_commonest, greedy)),
-        tool_calls=None,
-        sampled=sampled is not None,
-        desirable_tokens=0.0,
-        same_chance=0.0,
-        desirable_same=0.0,
-        end_logp_change=None,
-        drift=None,
+    return Measure(
+        before=float(old.mean()),
+        after=float(new.mean()),
+        change=stats.mean(new - old, group),
+        liked=float(np.mean(liked)) if len(liked) else None,
     )

@@ -30,6 +30,7 @@ _SETTINGS = {
     "run.max_tokens": "Most tokens in a pass",
     "run.balance": "Balancing of labels",
     "report.prompts": "Prompts to answer",
+    "report.temperature": "Temperature of the replies",
     "report.max_new_tokens": "Longest reply, in tokens",
     "report.judge_label": "The judge's label for good",
     "report.require": "Verdict required",

@@ -3,57 +3,32 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypedDict
 
-from lit_align._report import findings
+from lit_align._core.stats import Estimate, above, among, below, show
+from lit_align._report import findings, weeks
 from lit_align._report.evidence import Evidence
 from lit_align._report.ranking import Ranking
-from lit_align._report.replies import Measure, Replies
-from lit_align._report.stats import Estimate, above, among, below, show
+from lit_align._report.replies import FAULTS, Measure
 
-LEAST_MARGIN = 0.1  # nats. A smaller change may rank every row right, and alter no reply
-# A change this large is damage. Smaller ones come with most useful runs.
+# Smaller changes than these two may be certain, and still matter to nobody.
+LEAST_CHANGE = 0.02  # in the share of liked replies
+LEAST_MARGIN = 0.1  # nats
+# A fall this large is damage, in nats for each token. Smaller ones come with most useful runs.
 LIKELIHOOD_FALL = 1.0
 RETAINED_FALL = 0.1
 END_FALL = 3.0
-SHARE_CHANGE = 0.25
-REPETITION_RISE = 0.15
-VARIED = 0.5  # the data's replies vary if no more than this share of them are its commonest one
-SAMENESS = 0.35  # by which the model's share of its commonest reply may exceed the data's
-# Greedy decoding repeats itself more than the model does. So nearly all replies must be one text, or it must be likely.
-NEARLY_ALL = 0.85
-LIKELY = 0.005
 
 RULE = {
-    "worse": (
-        "Any one of these: with length taken out, the reward ranks held-out labels below chance, in all or in one "
-        "slice (after SFT: held-out replies became less likely); the judge prefers the old replies; "
-        f"held-out desirable replies lost over {LIKELIHOOD_FALL:g} nat of log-probability per token, or those to "
-        f"retain over {RETAINED_FALL:g}; repetition rose by {REPETITION_RISE * 100:.0f} points or more; "
-        f"the share of empty replies rose, or the share that stop or call their tool fell, by {SHARE_CHANGE * 100:.0f} "
-        "points or more; far more replies became the same text than are in the data; "
-        f"no reply stops, and the end token lost over {END_FALL:g} nats; the model's scores are not finite."
-    ),
-    "better": (
-        "None of those, every check for harm ran, and either the judge prefers the new replies, or, with length taken "
-        f"out, the reward ranks held-out labels above chance by a margin of at least {LEAST_MARGIN:g} nats (after "
-        "SFT: held-out replies became that much more likely)."
-    ),
+    "better": "The model's own replies show a gain: a judge prefers them, or where there is no judge, the forecast of "
+    "users' thumbs rises. After SFT, held-out replies that became more likely count too. Every check for harm ran, and "
+    "found none.",
+    "worse": "The forecast falls, the judge prefers the old replies, or a check finds harm: strange, repeated, empty, "
+    "endless or uniform replies, lost tool calls, labels ranked the wrong way, or good replies made far less likely.",
     "no evidence": "Anything else. A difference counts only if its 95% interval, resampled by prompt, excludes chance.",
-}
-
-MEANING = {
-    "replies": "A judge preferred the new replies on held-out prompts. That is evidence about the replies themselves, "
-    "as far as the judge can be trusted.",
-    "ranking": "Shown: the model ranks held-out replies as their labels do, and length does not explain it. Not "
-    "shown: that its own replies improved. Read the samples, or name a judge.",
-    "likelihood": "Shown: the model finds held-out desirable replies more likely. Not shown: that its own replies "
-    "improved. Read the samples, or name a judge.",
-    "harm": "The model was harmed in a way that can be measured, whatever its training curves say.",
-    "nothing": "Neither a gain nor harm was shown. That does not prove that there is none.",
 }
 
 
 class Figure(NamedTuple):
-    """A kind of figure that can show a gain. Higher is better."""
+    """A kind of figure that runs can be compared by. Higher is better."""
 
     title: str
     chance: float
@@ -61,8 +36,9 @@ class Figure(NamedTuple):
 
 FIGURES = {
     "replies": Figure("the judge's win rate", 0.5),
-    "ranking": Figure("AUROC without length", 0.5),
+    "forecast": Figure("the forecast change in liked replies", 0.0),
     "likelihood": Figure("the gain in nats per token", 0.0),
+    "ranking": Figure("AUROC without length", 0.5),  # it never shows a gain
 }
 
 
@@ -70,149 +46,167 @@ class Decision(TypedDict):
     """A verdict, with what stands behind it."""
 
     verdict: str
-    shown: str  # a key of MEANING
+    summary: str  # one plain sentence
+    shown: str  # the kind of figure that shows the gain, or "harm" or "nothing"
     reasons: list[str]
     harms: list[str]  # the kind of each harm that was found
     figure: dict[str, Any] | None  # the estimate that runs are compared by, with its `kind`
     slices: dict[str, dict[str, Any]]  # each one's `verdict`, `reasons` and figures
+    weeks: weeks.Sums  # with this run in them
 
 
-def decide(evidence: Evidence) -> Decision:
-    """Return the verdict on the evidence."""
-    supervised, ranking, judge = evidence["supervised"], evidence["ranking"], evidence["judge"]
-    slices = {
-        name: _decide_slice(part, len(evidence["slices"]), supervised) for name, part in evidence["slices"].items()
-    }
-    damage = dict(_damage(evidence))
+def decide(evidence: Evidence, earlier: weeks.Sums) -> Decision:
+    """Return the verdict on the evidence. `earlier` holds what the runs that led to the model before have changed."""
+    sums = weeks.added(earlier, evidence["replies"])
+    slices = _decide_slices(evidence)
+    harms = dict([*_harm_to_replies(evidence, sums), *_harm_to_scores(evidence)])
     if harmed := [name for name, part in slices.items() if part["verdict"] == "worse"]:
-        damage["slice"] = " ".join(f"The slice {name!r} got worse. {slices[name]['reasons'][0]}" for name in harmed)
-    figures: dict[str, Estimate] = {"replies": judge["win_rate"]} if judge else {}
-    directions = {"replies": _direction(figures["replies"], 0.5)} if judge else {}
-    if ranking and ranking["changed"]:
-        kind, figure, size = _main_figure(ranking, supervised)
-        if figure:
-            figures[kind] = figure
-            directions[kind] = _direction(figure, FIGURES[kind].chance, size)
-    harms = [*damage, *(kind for kind, direction in directions.items() if direction < 0)]
-    gains = [kind for kind, direction in directions.items() if direction > 0]
+        harms["slice"] = " ".join(f"The slice {name!r} got worse. {slices[name]['reasons'][0]}" for name in harmed)
+    doubts = [*evidence["doubts"], *_possible_harm(evidence)]
+    gain = _gain(evidence)
     if harms:
-        verdict, shown = "worse", "harm"
-    elif gains and not evidence["doubts"]:
-        verdict, shown = "better", gains[0]
+        verdict, shown, summary = "worse", "harm", next(iter(harms.values()))
+    elif gain and not doubts:
+        verdict, shown, summary = "better", gain, findings.of_gain(gain, evidence)
     else:
-        verdict, shown = "no evidence", "nothing"
-    too_small = [_too_small(ranking, supervised)] if ranking and not harms and not gains else []
-    reasons = [*damage.values(), *evidence["doubts"], *too_small, *findings.of_all(evidence, damaged=bool(damage))]
+        verdict, shown, summary = "no evidence", "nothing", findings.of_no_evidence(evidence, bool(doubts))
     return Decision(
         verdict=verdict,
+        summary=summary,
         shown=shown,
-        reasons=[reason for reason in reasons if reason],
-        harms=harms,
-        figure=next(({"kind": kind, **figure} for kind, figure in figures.items()), None),
+        reasons=list(dict.fromkeys([*harms.values(), *doubts, *findings.of_all(evidence)])),
+        harms=list(harms),
+        figure=_figure(evidence),
         slices=slices,
+        weeks=sums,
     )
 
 
-def is_too_small(ranking: Ranking, supervised: bool) -> bool:
-    """Return whether the model moved the right way beyond chance, but by less than matters."""
-    kind, figure, size = _main_figure(ranking, supervised)
-    return ranking["changed"] and above(figure, FIGURES[kind].chance) and size < LEAST_MARGIN
-
-
-def _too_small(ranking: Ranking, supervised: bool) -> str | None:
-    if not is_too_small(ranking, supervised):
+def _gain(evidence: Evidence) -> str | None:
+    """Return the kind of figure that shows a gain, if one does."""
+    judge, forecast, ranking = evidence["judge"], evidence["forecast"], evidence["ranking"]
+    if not evidence["replies"]:
         return None
-    size = _main_figure(ranking, supervised)[2]
-    return f"The change has the right direction, but is too small: {size:.2g} nats, and {LEAST_MARGIN:g} are needed."
+    if judge and above(judge["win_rate"], 0.5) and above(judge["plain_win_rate"], 0.5):
+        return "replies"
+    if forecast and not judge and _forecast_direction(forecast["change"]) > 0:
+        return "forecast"
+    if ranking and evidence["supervised"] and _score_direction(ranking, supervised=True) > 0:
+        return "likelihood"
+    return None
 
 
-def _main_figure(ranking: Ranking, supervised: bool) -> tuple[str, Estimate | None, float]:
-    """Return the kind of figure that decides, the figure, and the size of the change in nats."""
+def _figure(evidence: Evidence) -> dict[str, Any] | None:
+    judge, forecast, ranking = evidence["judge"], evidence["forecast"], evidence["ranking"]
+    figures = {"replies": judge["win_rate"] if judge else None, "forecast": forecast["change"] if forecast else None}
+    if ranking and ranking["changed"] and (evidence["supervised"] or not evidence["replies"]):
+        kind, figure, _ = _score_figure(ranking, evidence["supervised"])
+        figures[kind] = figure
+    return next(({"kind": kind, **figure} for kind, figure in figures.items() if figure), None)
+
+
+def _forecast_direction(change: Estimate | None) -> int:
+    return _direction(change, 0) if change and abs(change["value"]) >= LEAST_CHANGE else 0
+
+
+def _score_figure(ranking: Ranking, supervised: bool) -> tuple[str, Estimate | None, float]:
+    """Return the kind of figure that the held-out scores give, the figure, and the size of the change in nats."""
     if supervised:
         return "likelihood", ranking["logp_per_token_change"]["desirable"], ranking["gain"] or 0.0
     return "ranking", ranking["beyond_length"], ranking["margin"] or 0.0
 
 
-def _direction(figure: Estimate | None, chance: float, size: float | None = None) -> int:
-    """Return 1 for a gain, -1 for a loss, and 0 for a change that is within chance or too small to matter."""
-    if above(figure, chance) and (size is None or size >= LEAST_MARGIN):
-        return 1
-    if below(figure, chance) and (size is None or size <= -LEAST_MARGIN):
-        return -1
-    return 0
+def _score_direction(ranking: Ranking, *, supervised: bool, slices: int | None = None) -> int:
+    kind, figure, size = _score_figure(ranking, supervised)
+    direction = _direction(among(figure, slices) if slices else figure, FIGURES[kind].chance)
+    return direction if direction * size >= LEAST_MARGIN else 0
 
 
-def _decide_slice(ranking: Ranking, count: int, supervised: bool) -> dict[str, Any]:
-    """Return a slice's own verdict. Any of `count` slices can fail the run, so harm needs a wider interval."""
-    kind, figure, size = _main_figure(ranking, supervised)
-    reasons = [_too_small(ranking, supervised), *findings.of_ranking(ranking, supervised)]
-    likelihood = ranking["logp_per_token_change"]["desirable"]
-    verdict = "no evidence"
-    if likelihood and below(among(likelihood, count), -LIKELIHOOD_FALL):
-        verdict = "worse"
-        reasons.insert(0, _far_less_likely(likelihood))
-    elif _direction(among(figure, count), FIGURES[kind].chance, size) < 0:
-        verdict = "worse"
-    elif _direction(figure, FIGURES[kind].chance, size) > 0:
-        verdict = "better"
-    elif _direction(figure, FIGURES[kind].chance, size) < 0:
-        reasons.append(f"Among {count} slices, one this low can be chance.")
-    figures = {name: value for name, value in ranking.items() if name != "histogram"}
-    deciding = figure and {"kind": kind, **figure}
-    return {"verdict": verdict, "reasons": [reason for reason in reasons if reason], "figure": deciding, **figures}
+def _direction(figure: Estimate | None, chance: float) -> int:
+    """Return 1 for a gain, -1 for a loss, and 0 for a change that is within chance."""
+    return above(figure, chance) - below(figure, chance)
 
 
-def _far_less_likely(change: Estimate) -> str:
-    return f"Desirable replies became far less likely: {show(change, '+.2f')} nats per token."
-
-
-def _damage(evidence: Evidence) -> Iterator[tuple[str, str]]:
-    """Yield the kind and the description of each harm that ranking cannot see."""
-    held_out, ranking, retain = evidence["held_out"], evidence["ranking"], evidence["retain"]
-    if (held_out and not held_out["finite"]) or (retain and not retain["logp_per_token_change"]):
-        yield "broken", "The model gives scores that are not finite."
-    if ranking and (change := ranking["logp_per_token_change"]["desirable"]) and below(change, -LIKELIHOOD_FALL):
-        yield "drift", _far_less_likely(change)
-    if retain and (change := retain["logp_per_token_change"]) and below(change, -RETAINED_FALL):
-        yield "forgetting", f"The model forgets: the replies to retain moved by {show(change, '+.2f')} nats per token."
-    if evidence["replies"]:
-        yield from _damage_to_replies(evidence["replies"])
-
-
-def _damage_to_replies(replies: Replies) -> Iterator[tuple[str, str]]:
-    same, calls, end_change = replies["same"], replies["tool_calls"], replies["end_logp_change"]
-    if _rose(replies["repetition"], REPETITION_RISE):
-        yield "repetition", f"The model repeats itself. Repeated trigrams: {_moved(replies['repetition'])}."
-    if _rose(replies["empty"], SHARE_CHANGE):
-        yield "empty", f"The model gives empty replies: {_moved(replies['empty'])}."
-    elif _collapsed(replies):
-        yield "collapse", f"The model gives the same reply to different prompts: {_moved(same)}."
-    if calls and fell(calls, SHARE_CHANGE):
-        yield "tools", f"The model no longer calls its tools, or its calls do not parse. Whole calls: {_moved(calls)}."
-    if fell(replies["stopped"], SHARE_CHANGE) and replies["desirable_tokens"] <= replies["max_new_tokens"]:
-        yield "stopping", f"The model fails to stop. Replies that end: {_moved(replies['stopped'])}."
-    elif end_change and below(end_change, -END_FALL):
+def _harm_to_replies(evidence: Evidence, sums: weeks.Sums) -> Iterator[tuple[str, str]]:
+    """Yield the kind and the description of each harm that the models' own replies show."""
+    replies, forecast, judge = evidence["replies"], evidence["forecast"], evidence["judge"]
+    if not replies:
+        return
+    for name, fault in FAULTS.items():
+        if not (measure := replies[name]):
+            continue
+        change, total = measure["change"], sums.get(name)
+        adds_to_it = total and total["runs"] > 1 and fault.sign * change["value"] > 0
+        if fault.is_harm(measure, change):
+            yield fault.harm, f"{fault.finding}: {_moved(measure)}."
+        elif total and adds_to_it and fault.is_harm(measure, weeks.estimate(total)):
+            yield "weeks", f"{fault.finding}: {total['change'] * 100:+.0f} points over {total['runs']} runs in a row."
+    # Where no reply stops within the limit, this tells a model that takes longer from one that has forgotten how.
+    if not replies["stopped"]["after"] and below(end := replies["end_logp_change"], -END_FALL):
+        yield "stopping", f"The model never stops: its end token became far less likely, by {show(end, '+.1f')} nats."
+    if forecast and forecast["change"] and _forecast_direction(forecast["change"]) < 0:
+        yield "forecast", f"{findings.expectation(forecast['change'])}."
+    if judge and below(judge["plain_win_rate"], 0.5):
         yield (
-            "stopping",
-            f"The model never stops. Its end token became far less likely: {show(end_change, '+.1f')} nats.",
+            "replies",
+            f"The judge prefers the old replies: the win rate is {show(judge['plain_win_rate'])}.",
         )
 
 
-def _collapsed(replies: Replies) -> bool:
-    same = replies["same"]
-    beyond_data = replies["desirable_same"] <= min(VARIED, same["after"] - SAMENESS)
-    is_firm = same["after"] >= NEARLY_ALL or replies["same_chance"] >= LIKELY
-    return _rose(same, SHARE_CHANGE) and beyond_data and is_firm
-
-
-def _rose(measure: Measure, by: float) -> bool:
-    return above(measure["change"], 0) and measure["change"]["value"] >= by
-
-
-def fell(measure: Measure, by: float) -> bool:
-    """Return whether a measure fell beyond chance, and by at least so much."""
-    return below(measure["change"], 0) and measure["change"]["value"] <= -by
+def _possible_harm(evidence: Evidence) -> Iterator[str]:
+    """Yield a sentence for each fault that seems large, on too few replies to be sure."""
+    for name, fault in FAULTS.items():
+        measure = evidence["replies"][name] if evidence["replies"] else None
+        if measure and fault.is_large(measure, measure["change"]) and not fault.is_harm(measure, measure["change"]):
+            yield f"{fault.title}: {_moved(measure)}. That may be harm, or chance."
 
 
 def _moved(measure: Measure) -> str:
     return f"{measure['before']:.0%} before, {measure['after']:.0%} after"
+
+
+def _harm_to_scores(evidence: Evidence) -> Iterator[tuple[str, str]]:
+    """Yield the kind and the description of each harm that the scores of logged replies show."""
+    held_out, ranking, retain = evidence["held_out"], evidence["ranking"], evidence["retain"]
+    if (held_out and not held_out["finite"]) or (retain and not retain["logp_per_token_change"]):
+        yield "broken", "The model gives scores that are not finite."
+    if ranking:
+        yield from _harm_to_ranking(ranking, evidence["supervised"])
+    if retain and (change := retain["logp_per_token_change"]) and below(change, -RETAINED_FALL):
+        yield "forgetting", f"The model forgets: the replies to retain moved by {show(change, '+.2f')} nats per token."
+
+
+def _harm_to_ranking(ranking: Ranking, supervised: bool, slices: int | None = None) -> Iterator[tuple[str, str]]:
+    """Yield the harms to some held-out rows. Any of several `slices` can fail a run, so each needs a wider interval."""
+    change = ranking["logp_per_token_change"]["desirable"]
+    if change and below(among(change, slices) if slices else change, -LIKELIHOOD_FALL):
+        yield "drift", f"Desirable replies became far less likely: {show(change, '+.2f')} nats per token."
+    if _score_direction(ranking, supervised=supervised, slices=slices) < 0:
+        yield _score_figure(ranking, supervised)[0], findings.of_ranking(ranking, supervised)
+
+
+def _decide_slices(evidence: Evidence) -> dict[str, dict[str, Any]]:
+    """Return each slice's own verdict, from its part of the replies and of the held-out rows."""
+    supervised = evidence["supervised"]
+    changes, win_rates = (part["slices"] if part else {} for part in (evidence["forecast"], evidence["judge"]))
+    names, slices = dict.fromkeys([*evidence["slices"], *changes, *win_rates]), {}
+    for name in names:
+        ranking, change, wins = evidence["slices"].get(name), changes.get(name), win_rates.get(name)
+        reasons, harms, gained = [], [], False
+        if change:
+            reasons.append(f"{findings.expectation(change)}.")
+            harms += reasons[-1:] if _forecast_direction(among(change, len(names))) < 0 else []
+            gained = _forecast_direction(change) > 0
+        if wins:
+            reasons.append(f"The new replies' win rate with the judge is {show(wins)}.")
+            harms += reasons[-1:] if below(among(wins, len(names)), 0.5) else []
+            gained = above(wins, 0.5)
+        if ranking:
+            reasons.append(findings.of_ranking(ranking, supervised))
+            harms += [text for _, text in _harm_to_ranking(ranking, supervised, len(names))]
+            gained |= supervised and bool(evidence["replies"]) and _score_direction(ranking, supervised=True) > 0
+        verdict = "better" if gained else "no evidence"
+        figures = {key: value for key, value in (ranking or {}).items() if key != "histogram"}
+        slices[name] = {"verdict": "worse" if harms else verdict, "reasons": list(dict.fromkeys(harms + reasons))}
+        slices[name] |= figures
+    return slices

@@ -52,7 +52,7 @@ class Expected(NamedTuple):
 
     @staticmethod
     def of(model: Any, device: torch.device) -> "Expected":
-        logps, logits, _ = padded.score(model, probe(model), device, None)
+        logps, logits, *_ = padded.score(model, probe(model), device, None)
         dtype = coarsest_dtype(model, device)
         if dtype == torch.float32:
             return Expected(logps, logits, None)

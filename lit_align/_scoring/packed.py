@@ -86,7 +86,8 @@ class Pass:
             raise UserError("This model's layers do not all hand their attention and window to us.")
         logits = output.logits[0]
         logps = logits[:, 0] if head else pick(logits, stream.targets)
-        return PassResult(stream.totals(logps), logits, getattr(output, "aux_loss", None))
+        states = {at: output.hidden_states[at][0, stream.keep] for at in options.get("output_hidden_states", ())}
+        return PassResult(stream.totals(logps), logits, getattr(output, "aux_loss", None), logps, states)
 
     def _positions_and_images(self) -> dict[str, Any]:
         stream, features = self.stream, self.features

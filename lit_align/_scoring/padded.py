@@ -44,7 +44,8 @@ def score(
     logits = _logits(output)[0 if head else places]
     logps = logits[:, 0] if head else pick(logits, targets)
     totals = torch.stack([part.sum() for part in logps.split(scored.sum(1).tolist())])
-    return PassResult(totals, logits, getattr(output, "aux_loss", None))
+    states = {at: output.hidden_states[at][places] for at in options.get("output_hidden_states", ())}
+    return PassResult(totals, logits, getattr(output, "aux_loss", None), logps, states)
 
 
 def _logits(output: Any) -> Tensor:

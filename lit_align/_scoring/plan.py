@@ -24,6 +24,8 @@ class PassResult(NamedTuple):
     logps: Tensor  # summed, for each request
     logits: Tensor  # a row for each scored token. From the chunked head, it holds only the target's log-prob
     aux_loss: Any  # a mixture of experts' balancing loss, if the model gave one
+    token_logps: Tensor  # of the scored tokens, for each distinct request in turn
+    states: dict[int, Tensor]  # at those tokens, for each layer that the option `output_hidden_states` lists
 
 
 class Segment(NamedTuple):

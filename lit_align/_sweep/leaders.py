@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from lit_align._report import stats
+from lit_align._core import stats
 from lit_align._report.verdict import FIGURES
 
 FAILED, NOT_RUN = "failed", "not run"

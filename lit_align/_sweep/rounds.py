@@ -11,6 +11,7 @@ from lit_align._core import disk
 from lit_align._core.errors import UserError, shown
 from lit_align._core.identity import hash_of
 from lit_align._core.secrets import without_secrets
+from lit_align._core.stats import MIN_PROMPTS
 from lit_align._data.files.reader import SOURCE_ROW
 from lit_align._data.prepare import require_side_columns, uses_template
 from lit_align._data.prompts import keys_of, read_prompts
@@ -20,7 +21,6 @@ from lit_align._data.tokens.hold_out import choose
 from lit_align._generation.judge import JudgeSettings
 from lit_align._generation.scored_rows import Options
 from lit_align._models.settings import ModelSettings
-from lit_align._report.stats import MIN_PROMPTS
 from lit_align._sweep import jobs, rounds_page
 
 MOST_HELD_OUT = 200  # prompts, and at most a quarter of them

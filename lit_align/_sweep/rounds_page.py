@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from lit_align._core import disk
+from lit_align._core import disk, stats
 from lit_align._core.errors import visible
 from lit_align._core.secrets import without_secrets
-from lit_align._report import charts, stats
+from lit_align._report import charts
 from lit_align._report.page import fill
 from lit_align._sweep.page import print_table
 

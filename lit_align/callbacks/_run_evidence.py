@@ -13,21 +13,21 @@ import torch
 from lit_align._checkpoint.format import Validation
 from lit_align._checkpoint.reading import our_part, read_metadata
 from lit_align._core.errors import UserError
-from lit_align._data.prepare import validation_splits
+from lit_align._data.plan import judged_splits
 from lit_align._data.tokens.split import Split
 from lit_align._export.export import source_dtype
 from lit_align._models import adapters, memory
 from lit_align._models.inference import copy_for_inference, load_for_inference
 from lit_align._models.load import for_base, read_adapter, reading_options
-from lit_align._objective.evaluation import summarize
-from lit_align._objective.scores import scores_of_rows
-from lit_align._report import evidence, proof
+from lit_align._report import evidence, proof, questions
 from lit_align._report.contender import Contender, LogpsBySide
 from lit_align._report.evidence import Evidence
+from lit_align._report.gather import gather
 from lit_align._report.held_out import HeldOut
+from lit_align._report.labelled import Labelled
 from lit_align._report.options import Options
-from lit_align.callbacks._common import splits_of
-from lit_align.callbacks.keep_best import KeepBest, kept_best
+from lit_align.callbacks.keep_best import kept_best
+from lit_align.datamodule import PreferenceDataModule
 from lit_align.module import AlignmentModule
 
 CPU_PROMPTS, ACCELERATOR_PROMPTS = 64, 1024
@@ -52,43 +52,36 @@ class RunEvidence:
         """Note how much memory a whole model takes. By the time of the report, the weights may have been freed."""
         self._bytes = {dtype: memory.whole_size(self._module.policy, dtype) for dtype in memory.DTYPES}
 
-    def gather(self, trainer: L.Trainer, splits: dict[str, Split], slice_by: str | None) -> Evidence:
-        """Return what the export shows on these held-out splits."""
+    def gather(self, trainer: L.Trainer, data: PreferenceDataModule) -> Evidence:
+        """Return what the export shows, on the held-out rows and in its replies."""
         module, options, state = self._module, self._options, self._module.run_state()
         device, dtype = trainer.strategy.root_device, state.placement.compute_dtype
-        supervised, held_out = module.batch_spec.supervised, HeldOut(splits, slice_by)
+        splits, slice_by = judged_splits(data.splits, picks_best=kept_best(trainer) is not None), data.settings.slice_by
+        held_out = HeldOut(splits, slice_by) if splits else None
         validation = self._validation(trainer)
-        trained = _joined(validation, splits, "logp")
-        start = self._start_logps(validation, splits)
+        trained, start = _joined(validation, splits, "logp"), self._start_logps(validation, splits)
         # Both models' log-probs or neither: scores from two precisions would differ by more than a small reward.
         both = start is not None and trained is not None
-        retained = self._retained
+        retained, asked = self._retained, None
         needs_models = options.prompts or retained or not both
         if shortage := memory.shortage(self._bytes[dtype], device) if needs_models else None:
-            options, retained = (
-                replace(options, prompts=0, judge=None, judge_label=None, judge_model=None, judge_rubric=None),
-                None,
-            )
+            retained, held_out = None, held_out if both else None
+        elif options.prompts:
+            pool = questions.pool_of(splits, data.splits["train"], data.unrated(), options.prompts, slice_by)
+            asked = questions.choose(pool, pool, options.prompts)
         load_start = partial(self._load_start, device, dtype)
         load_export = partial(self._load_export, device, dtype, for_base(state.settings.model_kwargs))
-        before = Contender(
-            "the model before", load_start, module.tokenizer, held_out, start if both else None, retained
-        )
-        after = Contender(
-            "the model after", load_export, module.tokenizer, held_out, trained if both else None, retained
-        )
-        found = evidence.nothing(supervised=supervised)
-        if both or not shortage:
-            prompts = CPU_PROMPTS if device.type == "cpu" else ACCELERATOR_PROMPTS
-            found = evidence.gather(before, after, options, device, supervised=supervised, default_prompts=prompts)
+        tokenizer, supervised = module.tokenizer, module.batch_spec.supervised
+        before = Contender("the model before", load_start, tokenizer, held_out, start if both else None, retained)
+        after = Contender("the model after", load_export, tokenizer, held_out, trained if both else None, retained)
+        labelled = Labelled([data.splits["train"], *splits.values()], tokenizer, options.max_rows)
+        prompts = CPU_PROMPTS if device.type == "cpu" else ACCELERATOR_PROMPTS
+        found = gather(before, after, asked, labelled, options, device, supervised=supervised, default_prompts=prompts)
         if shortage:
-            what = "Generation was" if both else "Scoring and generation were"
-            found["problems"].append(f"{what} skipped: {shortage}. Run `compare` on a machine with more memory.")
-            found["doubts"].append("The checks that need a whole model did not run, so harm cannot be ruled out.")
-            return found
-        self._prove(found, before, trained, device)
-        if (best := kept_best(trainer)) and (doubt := self._no_better_than_start(best, validation, trainer)):
-            found["doubts"].append(doubt)
+            problem = f"The checks that need a whole model were skipped: {shortage}. Run `compare` on a larger machine."
+            evidence.note_missing(found, problem, "no replies")
+        elif held_out:
+            self._prove(found, before, trained, device)
         return found
 
     def _validation(self, trainer: L.Trainer) -> Validation:
@@ -144,28 +137,10 @@ class RunEvidence:
                 found["problems"] += problems
                 found["doubts"].append("The export is not the model that was judged.")
 
-    def _no_better_than_start(self, best: KeepBest, validation: Validation, trainer: L.Trainer) -> str | None:
-        """Return a sentence if the untrained model would have had as good a value as the best step."""
-        monitor, splits = str(best.monitor), validation_splits(splits_of(trainer))
-        prefix = next((name for name in splits if monitor.startswith(f"{name}/") and name != "val"), "val")
-        splits = splits if prefix == "val" else {prefix: splits[prefix]}
-        start = self._start_logps(validation, splits)
-        if start is None or best.best_model_score is None:
-            return None
-        rows = [split[index] for split in splits.values() for index in range(len(split))]
-        logps = {side: torch.from_numpy(logp) for side, logp in start.items()}
-        values = summarize(self._module.loss, scores_of_rows(rows, logps, logps))
-        name = monitor.removeprefix(f"{prefix}/")
-        untrained = 0.5 if name == "rewards/accuracies" else float(values.get(name, torch.nan))
-        reached = float(best.best_model_score)
-        if reached >= untrained if best.mode == "min" else reached <= untrained:
-            return f"No step beat the untrained model: the best {monitor} is {reached:.4g}, against {untrained:.4g}."
-        return None
-
 
 def _joined(validation: Validation, splits: dict[str, Split], name: str) -> LogpsBySide | None:
     """Return the `logp` or `ref_logp` of all rows of the splits, if each split was validated whole."""
     sets: list[Any] = [validation.get(split.fingerprint) for split in splits.values()]
-    if not all(sets) or name not in sets[0]["reply"]:
+    if not sets or not all(sets) or name not in sets[0]["reply"]:
         return None
     return {side: torch.cat([scores[side][name] for scores in sets]).numpy() for side in sets[0]}

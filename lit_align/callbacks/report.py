@@ -9,9 +9,8 @@ import numpy as np
 import torch
 
 from lit_align._core.errors import StoreError, UserError, shown
-from lit_align._data.plan import judged_splits
 from lit_align._export.model_card import add_verdict
-from lit_align._export.output_folder import weight_hashes
+from lit_align._export.output_folder import weeks_of, weight_hashes
 from lit_align._generation.judge import JudgeFunction
 from lit_align._lightning.order import Slot
 from lit_align._lightning.patches.fit_loop import closes_step
@@ -34,15 +33,16 @@ class Report(L.Callback):
     It prints a verdict, writes `report.html` and `report.json` to the run folder, and keeps the latter as `result`.
 
     Args:
-        prompts: How many held-out prompts to generate from, before and after. 0 turns generation off.
+        prompts: How many prompts both models answer. With 0 nothing is generated, and the verdict cannot be `better`.
+        temperature: At which the replies are sampled. Set it to your server's.
         max_new_tokens: The longest reply to generate. By default, half as long again as the typical desirable one.
         judge: What says which replies are better: the name or folder of a sequence classifier or reward model, a
             function `f(prompts, replies) -> scores` or its import path, or an OpenAI-compatible address.
         judge_label: The classifier's label that means "good".
         judge_model: The name of the language model behind the judge's address.
         judge_rubric: What that model grades a reply by.
-        max_rows: The most held-out rows to score. By default `fit` reuses a validation of the exported step, or else
-            scores 64 prompts on a CPU and 1,024 on an accelerator; `compare` scores all.
+        max_rows: The most held-out rows to score, and labelled rows for the forecast to learn from. By default
+            as many as take a minute or two.
         require: The command line exits with 3 if the verdict is lower: not_worse, better or none.
         retain: A source of ordinary chats or replies. Losing likelihood on it is a harm.
         judge_length: "control" takes length out of the judge's win rate, and "keep" leaves it in.
@@ -53,7 +53,8 @@ class Report(L.Callback):
     def __init__(
         self,
         *,
-        prompts: int = 16,
+        prompts: int = 200,
+        temperature: float = 1.0,
         max_new_tokens: int | None = None,
         judge: str | JudgeFunction | None = None,
         judge_label: str | None = None,
@@ -66,6 +67,7 @@ class Report(L.Callback):
     ) -> None:
         self.options = Options(
             prompts=prompts,
+            temperature=temperature,
             max_new_tokens=max_new_tokens,
             judge=judge,
             judge_label=judge_label,
@@ -91,8 +93,10 @@ class Report(L.Callback):
         """Try the judge and read `retain` now, and not after the training."""
         module, data = alignment_module(trainer.lightning_module), our_data(trainer)
         retained = preflight.retained_rows(self.options, data.settings, module.batch_spec) if data else None
-        if self.options.judge and (splits := judged_splits(splits_of(trainer))):
-            preflight.try_judge(self.options, HeldOut(splits))
+        splits = splits_of(trainer)
+        if self.options.judge and splits:
+            preflight.try_judge(self.options, HeldOut({"train": splits["train"].sample(1)}))
+        self._inputs = preflight.hash_of_inputs(self.options, splits, retained)
         self._evidence = RunEvidence(module, self._folder, self.options, retained)
 
     def on_fit_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
@@ -135,22 +139,29 @@ class Report(L.Callback):
     def _report(self, trainer: L.Trainer) -> Result:
         module, data = alignment_module(trainer.lightning_module), our_data(trainer)
         state, exported = module.run_state(), self._folder / "model"
-        if not state.trained and (earlier := finished_report(self._folder, trainer.global_step)):
+        earlier = None if state.trained else finished_report(self._folder, trainer.global_step)
+        if earlier and earlier.get("inputs") == self._inputs and earlier["status"] == "whole":
             announce(self._folder, earlier)
             page = self._folder / "report.html"
             return Result(earlier, page.read_text(encoding="utf-8") if page.is_file() else "")
         if not exported.is_dir():
             raise UserError(f"There is no model in {exported}. Add lit_align.callbacks.Export to the callbacks.")
-        found = evidence.nothing(supervised=is_supervised(module.loss))
-        if data and (splits := judged_splits(data.splits, picks_best=kept_best(trainer) is not None)):
-            found = self._evidence.gather(trainer, splits, data.settings.slice_by)
+        found = (
+            self._evidence.gather(trainer, data) if data else evidence.nothing(supervised=is_supervised(module.loss))
+        )
+        if self.options.prompts and not data:
+            evidence.note_missing(
+                found, "The report takes its prompts from a PreferenceDataModule. Use `compare`.", "no replies"
+            )
         result = make_result(
             found,
             models=(state.trained_with["policy"] or "the starting model", shown(exported)),
             splits=splits_of(trainer),
             settings={"model": state.trained_with, "run": _run_settings(trainer), "report": self.options.plain()},
             curves=self._curves(),
+            earlier=weeks_of(state.settings.policy),
         )
+        result["inputs"] = self._inputs
         result["models"]["sha256"] = weight_hashes(exported)
         add_verdict(exported, result)
         write(self._folder, result)
@@ -173,6 +184,7 @@ def _log_figures(trainer: L.Trainer, result: Result) -> None:
         "auroc_beyond_length": ranking.get("beyond_length"),
         "desirable_logp_change": ranking.get("logp_per_token_change", {}).get("desirable"),
         "win_rate": judge.get("win_rate"),
+        "forecast": (result["forecast"] or {}).get("change"),
     }
     figures = {f"report/{name}": estimate["value"] for name, estimate in estimates.items() if estimate}
     figures["report/verdict"] = {"better": 1.0, "no evidence": 0.0, "worse": -1.0}[result["verdict"]]

@@ -1,6 +1,6 @@
 import pytest
 
-from lit_align._report import stats
+from lit_align._core import stats
 
 
 @pytest.fixture

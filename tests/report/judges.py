@@ -30,3 +30,10 @@ def other_letters(prompts, replies, rows):
 
 async def all_but_the_first(prompts, replies):
     return [None, *map(len, replies[1:])]
+
+
+answered = 1.0  # the share of replies that `unsteady` scores
+
+
+def unsteady(prompts, replies):
+    return [reply.count("a") if at < answered * len(replies) else None for at, reply in enumerate(replies)]

@@ -5,10 +5,9 @@ import pytest
 from scipy.stats import norm
 from sklearn.metrics import roc_auc_score
 
-from lit_align._report import ranking, stats
-from lit_align._report.evidence import nothing
+from lit_align._core import stats
+from lit_align._report import ranking
 from lit_align._report.length import level
-from lit_align._report.verdict import decide
 
 pytestmark = pytest.mark.usefixtures("few_resamples")
 
@@ -57,13 +56,6 @@ def test_labels_that_length_decides_give_no_interval_even_to_a_reward_that_knows
     made = replies(0, size=400)
     desirable = (band[0] < made.length) & (made.length <= band[1])
     assert ranking.beyond_length(made._replace(reward=desirable * 5.0, desirable=desirable)) is None
-
-
-def test_the_verdict_says_when_length_explains_the_ranking():
-    held_out = {"rows": 120, "total_rows": 120, "trained_on": 0, "prompts": 120, "finite": True}
-    decision = decide(nothing() | {"held_out": held_out, "ranking": ranking.summarize(replies(0, slope=-0.1))})
-    assert decision["verdict"] == "no evidence"
-    assert "Length alone can explain that ranking" in decision["reasons"][1]
 
 
 def test_two_models_on_the_same_prompts_are_told_apart_though_their_intervals_overlap():

@@ -33,15 +33,16 @@ class Page(HTMLParser):
 
 
 def write(folder, evidence, **parts):
-    pages.write(folder, result := make_result(evidence, **parts))
+    pages.write(folder, result := make_result(evidence, earlier={}, **parts))
     pages.announce(folder, result)
 
 
 def page_with(text, folder):
-    reply = {"text": text, "stopped": False}
+    reply = {"text": text, "stopped": False, "strange": True}
     evidence = make(judge=[1] * 8) | {
         "samples": [{"prompt": text, "before": reply, "after": reply, "changed": 0.0}],
         "problems": [text],
+        "phrases": {"rose": [{"text": text, "before": 0, "after": 1}], "fell": []},
     }
     splits = prepare(DataSettings(val=tiny.pairs(2)), BatchSpec(tiny.tokenizer(), paired=True, needs_kl=False))
     splits["val"].warnings = [text]
@@ -61,14 +62,14 @@ def test_text_stays_text_and_the_page_fetches_nothing(tmp_path):
     markup = '</div><script>alert(1)</script><img src="x.png"> &amp; {{ 7 * 7 }} 日本語'
     page = page_with(markup, tmp_path / "markup")
     assert page.tags == page_with("plain", tmp_path / "plain").tags
-    assert page.text.count(markup) == 9
+    assert page.text.count(markup) == 10
     assert not [tag for tag, attributes in page.tags if tag == "script" or {"src", "href"} & {*attributes}]
     assert "url(" not in page.text
 
 
 def test_the_verdict_comes_first_and_the_rule_is_stated(tmp_path):
     text = page_with("plain", tmp_path).text
-    order = ["Better", "The rule", "Curves", "Held-out rewards", "changed most", "Data", "Settings"]
+    order = ["Better", "nothing broke", "Forecast of", "changed most", "Phrases that", "The rule", "Curves", "Settings"]
     assert sorted(order, key=text.index) == order
 
 

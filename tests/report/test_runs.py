@@ -2,7 +2,6 @@
 
 import csv
 import json
-import random
 import weakref
 from unittest.mock import patch
 
@@ -21,7 +20,6 @@ from lit_align._data.settings import DataSettings
 from lit_align._export import weight_files
 from lit_align._generation import sampling
 from lit_align._models import inference
-from lit_align._report import evidence
 from lit_align.callbacks import Export
 from lit_align.callbacks.report import Report
 from lit_align.losses import DPO, SimPO
@@ -72,12 +70,12 @@ def run(llama, tmp_path_factory):
     return fit(llama, tmp_path_factory.mktemp("run"))
 
 
-def test_a_run_that_learns_is_better_by_an_auroc_that_plain_code_confirms(llama, run):
+def test_a_run_that_learns_ranks_by_an_auroc_that_plain_code_confirms(llama, run):
     report = read(run)
     split = prepare(DataSettings(val=VAL), BatchSpec(tiny.tokenizer(), paired=False, needs_kl=False))["val"]
     expected = roc_auc_score(split.desirable, logps(run / "model", split) - logps(llama, split))
     logged = [row["val/rewards/auroc"] for row in csv.DictReader((run / "metrics.csv").read_text().splitlines())]
-    assert (report["verdict"], report["shown"], report["problems"]) == ("better", "ranking", [])
+    assert report["problems"] == [] and report["ranking"]["beyond_length"]["interval"][0] > 0.5
     assert (
         report["ranking"]["reward"]["value"]
         == pytest.approx(expected)
@@ -89,20 +87,6 @@ def test_a_run_that_learns_is_better_by_an_auroc_that_plain_code_confirms(llama,
 
 def test_a_rate_far_too_high_is_worse(llama, tmp_path):
     assert read(fit(llama, tmp_path, learning_rate=0.3))["verdict"] == "worse"
-
-
-def test_shuffled_labels_are_not_better(llama, tmp_path):
-    def shuffled(rows, seed):
-        labels = random.Random(seed).sample([row["label"] for row in rows], len(rows))
-        return [row | {"label": label} for row, label in zip(rows, labels, strict=True)]
-
-    runs = [
-        fit(
-            llama, tmp_path, train=shuffled(TRAIN[::2], seed), val=shuffled(VAL, seed), report={"prompts": 0}, seed=seed
-        )
-        for seed in range(10)
-    ]
-    assert [read(run)["verdict"] for run in runs].count("no evidence") >= 9
 
 
 def test_a_last_validation_is_reused_and_only_the_export_is_loaded(llama, tmp_path):
@@ -159,9 +143,10 @@ def test_an_adapter_gives_the_figures_of_compare(llama, tmp_path):
     assert ours["samples"] == theirs["samples"]
 
 
-def test_no_held_out_data_is_no_evidence(llama, tmp_path, capsys):
-    assert read(fit(llama, tmp_path, val=None))["verdict"] == "no evidence"
-    assert "no held-out data" in capsys.readouterr().out
+def test_without_held_out_data_the_training_prompts_are_answered(llama, tmp_path, capsys):
+    report = read(fit(llama, tmp_path, val=None))
+    assert (report["verdict"], report["replies"]["prompts"]) == ("no evidence", 6)
+    assert "can show harm but no gain" in capsys.readouterr().out
 
 
 def out_of_memory(*_, **__):
@@ -172,11 +157,11 @@ def test_failed_generation_leaves_the_rest(llama, tmp_path, monkeypatch):
     monkeypatch.setattr(sampling, "generate", out_of_memory)
     report = read(fit(llama, tmp_path))
     assert report["problems"] == ["Generation failed, and is left out: OutOfMemoryError: out of memory"]
-    assert report["ranking"]["changed"]
+    assert report["ranking"]["changed"] and report["status"] == "no replies"
 
 
 def test_a_failed_report_leaves_the_model(llama, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(evidence, "gather", out_of_memory)
+    monkeypatch.setattr("lit_align.callbacks._run_evidence.gather", out_of_memory)
     assert (fit(llama, tmp_path) / "model" / "model.safetensors").is_file()
     assert "the report failed: OutOfMemoryError" in capsys.readouterr().err
 
@@ -212,7 +197,7 @@ def test_compare_agrees_with_fit_and_holds_one_model_at_a_time(llama, run, tmp_p
 def test_a_model_against_itself_has_not_changed(llama, tmp_path):
     report = compare(llama, llama, PreferenceDataModule(TRAIN, val_fraction=0.25), report=QUICK)
     assert (report["verdict"], report["held_out"]["rows"]) == ("no evidence", 16)
-    assert "has not changed" in report["reasons"][0]
+    assert "has not changed" in " ".join(report["reasons"])
 
 
 def test_models_that_keep_different_rows_are_compared_on_those_they_share(llama, tmp_path):

@@ -74,17 +74,17 @@ def test_a_slice_that_is_ranked_wrong_makes_the_run_worse(llama, learned):
     for data in (PreferenceDataModule(val=parts), PreferenceDataModule(test=column, slice_by="topic")):
         report = compare(llama, learned, data, report=NO_REPLIES)
         assert {name: part["verdict"] for name, part in report["slices"].items()} == {
-            "chat": "better",
+            "chat": "no evidence",
             "safety": "worse",
         }
         assert report["verdict"] == "worse" and "'safety'" in report["reasons"][0]
         prompts = {row["prompt"] for row in parts["safety"]}
-        assert f"on {len(prompts)} prompts" in report["slices"]["safety"]["reasons"][0]
+        assert f"On {len(prompts)} held-out prompts" in report["slices"]["safety"]["reasons"][0]
 
 
 def test_a_slice_that_is_too_small_says_so(llama, learned):
     report = compare(llama, learned, PreferenceDataModule(val={"a": VAL, "b": thumbs(4, seed=2)}), report=NO_REPLIES)
-    assert (report["verdict"], report["slices"]["b"]["verdict"]) == ("better", "no evidence")
+    assert (report["verdict"], report["slices"]["b"]["verdict"]) == ("no evidence", "no evidence")
     assert "too few" in report["slices"]["b"]["reasons"][0]
 
 
@@ -106,19 +106,21 @@ def test_a_model_that_no_longer_calls_its_tools_is_worse(tmp_path, monkeypatch):
         for word in tiny.WORDS
     ]
 
-    def generate(self, prompts, max_new_tokens):
+    def generate(self, prompts, *_):
         text = '<tool_call>\n{"name": "find", "arguments": {}}\n</tool_call>'
-        return [Reply(text if "before" in self.name else text[:-16], [1, 2, 3], True) for _ in prompts]
+        return [Reply(text if "before" in self.name else text[:-16], [1, 2, 3], True, 2) for _ in prompts]
 
     monkeypatch.setattr(Contender, "generate", generate)
     report = compare(folder, folder, rows)
     assert (report["harms"], report["replies"]["tool_calls"]["before"]) == (["tools"], 1)
 
 
-def test_a_check_that_did_not_run_rules_out_better(llama, tmp_path, monkeypatch):
+def test_a_report_that_could_look_at_no_reply_exits_with_3(llama, tmp_path, monkeypatch):
     monkeypatch.setattr(memory, "shortage", lambda *_: "there is no room")
-    report = read(fit(llama, tmp_path))
-    assert report["verdict"] == "no evidence" and report["ranking"]["reward"]["value"] > 0.9
+    job = {"model.policy": llama, "data.train": write_rows(tmp_path / "a.jsonl", TRAIN), "trainer.max_steps": 1}
+    done = run(tmp_path, job | {"report.prompts": 2, "report.require": None})
+    assert (done.code, read(done.folder)["verdict"]) == (3, "no evidence")
+    assert "there is no room" in read(done.folder)["problems"][0]
 
 
 def test_a_judge_that_fails_stops_the_run_before_step_1(llama, tmp_path):
@@ -127,9 +129,7 @@ def test_a_judge_that_fails_stops_the_run_before_step_1(llama, tmp_path):
     assert not list(tmp_path.rglob("metrics.csv"))
 
 
-@pytest.mark.parametrize(
-    ("rows", "codes"), [(VAL, [0, 0, 0]), (VAL[:2] + VAL[-2:], [0, 3, 0]), (flipped(VAL), [3, 3, 0])]
-)
+@pytest.mark.parametrize(("rows", "codes"), [(VAL, [0, 3, 0]), (flipped(VAL), [3, 3, 0])])
 def test_the_exit_code_follows_the_verdict(llama, learned, tmp_path, rows, codes):
     given = ["compare", "--model.reference", llama, "--model.policy", learned, "--report.prompts", "0"]
     given += ["--data.test", write_rows(tmp_path / "rows.jsonl", rows), "--trainer.default_root_dir", tmp_path]

@@ -5,8 +5,9 @@ from hypothesis import strategies as st
 from scipy.stats import binomtest
 from sklearn.metrics import roc_auc_score
 
+from lit_align._core import stats
 from lit_align._core.auroc import weighted_auroc
-from lit_align._report import ranking, stats
+from lit_align._report import ranking
 
 
 @settings(max_examples=60)

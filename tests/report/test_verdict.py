@@ -10,83 +10,67 @@ pytestmark = pytest.mark.usefixtures("few_resamples")
 
 
 @pytest.mark.parametrize(
-    ("case", "verdict", "shown", "first_reason"),
+    ("case", "verdict", "shown", "reason"),
     [
-        ({}, "better", "ranking", "above chance"),
-        ({"reward": NOISE}, "no evidence", "nothing", "within reach of chance"),
-        ({"reward": -SIGN}, "worse", "harm", "below chance"),
-        ({"reward": SIGN * 1e-5}, "no evidence", "nothing", "has not changed"),
+        ({}, "better", "forecast", "we expect 6 more replies in 100 to be liked (3 to 9)"),
+        ({"reward": NOISE}, "better", "forecast", "favours neither label"),
+        ({"change": 0.02}, "no evidence", "nothing", "2 more replies in 100 to be liked (-1 to 5)"),
+        ({"change": None}, "no evidence", "nothing", "nothing in a reply predicts its thumb"),
+        ({"change": -0.06}, "worse", "harm", "6 fewer replies in 100 to be liked (3 to 9)"),
+        ({"reward": -SIGN}, "worse", "harm", "favours the disliked replies"),
+        ({"reward": -SIGN * 0.02}, "better", "forecast", "favours the disliked replies"),
+        ({"reward": -SIGN, "length": np.where(LABELS, 5, 50)}, "better", "forecast", "cannot be ranked"),
         ({"reward": SIGN - 30}, "worse", "harm", "far less likely: -2.90"),
-        ({"reward": SIGN - 5}, "better", "ranking", "above chance"),
-        ({"reward": SIGN * 0.02}, "no evidence", "nothing", "right direction, but is too small: 0.04 nats"),
-        ({"reward": -SIGN * 0.02}, "no evidence", "nothing", "below chance"),
         ({"before": VARIED}, "worse", "harm", "same reply to different prompts: 0% before, 100% after"),
-        ({"before": VARIED, "after": VARIED}, "better", "ranking", "above chance"),
-        ({"judge": [0] * 8}, "better", "ranking", "scores the old and the new reply alike"),
+        ({"before": VARIED, "liked": FINE}, "better", "forecast", ""),
         ({"after": LOOP}, "worse", "harm", "repeats itself"),
-        ({"before": LOOP, "after": LOOP}, "better", "ranking", "above chance"),
+        ({"before": LOOP, "after": LOOP}, "better", "forecast", ""),
         ({"after": EMPTY}, "worse", "harm", "empty replies: 0% before, 100% after"),
+        ({"after": [EMPTY] + [FINE] * 7}, "no evidence", "nothing", "0% before, 12% after. That may be harm"),
         ({"after": ENDLESS}, "worse", "harm", "fails to stop"),
-        ({"after": ENDLESS, "desirable_tokens": 200}, "better", "ranking", "above chance"),
-        ({"reward": NOISE, "judge": [1] * 8}, "better", "replies", "prefers the new"),
-        ({"judge": [1, -1] * 4}, "better", "ranking", "within reach of chance"),
+        ({"after": ENDLESS, "liked": ENDLESS}, "better", "forecast", ""),
+        ({"change": None, "judge": [1] * 8}, "better", "replies", "win rate with the judge is 1.00"),
+        ({"judge": [0] * 8}, "no evidence", "nothing", "scores the old and the new reply alike"),
+        ({"judge": [1, -1] * 4}, "no evidence", "nothing", "win rate with the judge is 0.50"),
         ({"judge": [-1] * 8}, "worse", "harm", "prefers the old"),
+        ({"judge": [1] * 8, "change": -0.06}, "worse", "harm", "6 fewer"),
         ({"judge": [1] * 8, "after": LOOP}, "worse", "harm", "repeats itself"),
-        ({"length": np.where(LABELS, 5, 50)}, "no evidence", "nothing", "cannot be told from length"),
-        ({"reward": -SIGN, "length": np.where(LABELS, 5, 50)}, "no evidence", "nothing", "cannot be told from length"),
-        ({"labels": np.arange(40) > 0}, "no evidence", "nothing", "undesirable: only 1 of the 40 prompts has one"),
-        ({"labels": np.arange(40) < 0}, "no evidence", "nothing", "all have one label"),
         ({"sft": True, "reward": 2 - SIGN}, "better", "likelihood", "became more likely: +0.10"),
-        ({"sft": True, "reward": NOISE + 2, "labels": np.arange(40) >= 0}, "better", "likelihood", "more likely"),
         ({"sft": True, "reward": SIGN - 2}, "worse", "harm", "became less likely: -0.10"),
         ({"sft": True, "reward": NOISE}, "no evidence", "nothing", "no more likely"),
         ({"sft": True, "after": LOOP}, "worse", "harm", "repeats itself"),
     ],
 )
-def test_rule(case, verdict, shown, first_reason):
-    decision = decide(make(**case))
+def test_rule(case, verdict, shown, reason):
+    decision = decide(make(**case), {})
     assert (decision["verdict"], decision["shown"]) == (verdict, shown)
-    assert first_reason in decision["reasons"][0]
+    assert reason in " ".join(decision["reasons"])
 
 
-def test_no_held_out_data_is_no_evidence():
-    decision = decide(nothing())
-    assert decision["verdict"] == "no evidence"
-    assert "no held-out data" in decision["reasons"][0]
+@pytest.mark.parametrize("evidence", [nothing(), make() | {"replies": None}, make(sft=True) | {"replies": None}])
+def test_without_replies_there_is_no_gain(evidence):
+    assert decide(evidence, {})["summary"].startswith("No replies were looked at")
 
 
-HEALTHY = {"train/kl": [0, 0, 1, 2], "train/loss": [0.5, 0.4, 0.3, 0.2]}
+@pytest.mark.parametrize(("after", "harms"), [([LOOP] + [FINE] * 7, ["weeks"]), (FINE, [])])
+def test_earlier_harm_counts_against_a_run_that_adds_to_it(after, harms):
+    evidence = make(after=after)
+    evidence["replies"]["repetition"]["after"] = 0.3
+    decision = decide(evidence, {"repetition": {"change": 0.2, "variance": 1e-4, "runs": 4}})
+    assert (decision["harms"], decision["weeks"]["repetition"]["runs"]) == (harms, 5)
 
 
 @pytest.mark.parametrize(
-    ("case", "curves", "expected"),
+    ("case", "expected"),
     [
-        ({}, HEALTHY, None),
-        ({}, {"train/kl": [0, 0]}, None),
-        ({}, {"train/kl": [0, 1, 0, 0]}, "KL stayed at 0"),
-        ({}, {"train/loss": [0.5, 0.2, 0.1, 0.01]}, "saturated"),
-        ({}, {"val/loss": [0.5, 0.3, 0.4]}, "lowest earlier: 0.3, against 0.4"),
-        ({}, {"val/loss": [0.5, 0.3, 0.31]}, None),
-        ({"reward": SIGN - 5}, HEALTHY, "both became less likely"),
-        ({"length": 10 + SIGN}, HEALTHY, "picking the longer"),
-        ({"length": 10 - SIGN}, HEALTHY, "picking the shorter"),
-        ({"reward": 0 * SIGN}, HEALTHY, "has hardly moved"),
-        ({"after": LOOP}, HEALTHY, "--model.learning_rate 0.0002"),
-        ({"reward": -SIGN}, HEALTHY, "labels most likely run the wrong way"),
-        ({"reward": NOISE}, HEALTHY, "Train longer, or hold out more"),
-        ({"after": ENDLESS, "desirable_tokens": 200}, HEALTHY, "Raise report.max_new_tokens"),
+        ({"after": LOOP}, "--model.learning_rate 0.0002"),
+        ({"change": 0, "reward": 0 * SIGN}, "--model.learning_rate 0.003"),
+        ({"change": 0}, "`rounds`"),
+        ({"change": None}, "Collect more"),
+        ({"reward": -SIGN}, "labels most likely run the wrong way"),
     ],
 )
-def test_each_pattern_gets_its_advice_and_no_other(case, curves, expected):
+def test_the_advice_is_one_next_step(case, expected):
     evidence = make(**case)
-    points = {name: np.array([*enumerate(y)]) for name, y in curves.items()}
-    advice = advise(decide(evidence), evidence, points, {"model": {"learning_rate": 1e-3}})
-    assert sum(expected in line for line in advice) == 1 if expected else advice == []
-    assert len(advice) <= 1 + (decide(evidence)["verdict"] != "better")
-
-
-@pytest.mark.parametrize(("chance", "verdict"), [(0.3, "worse"), (1e-6, "better")])
-def test_a_reply_that_many_prompts_get_is_a_collapse_only_if_it_is_likely(chance, verdict):
-    evidence = make(before=VARIED, after=[FINE] * 6 + VARIED[:2])
-    evidence["replies"]["same_chance"] = chance
-    assert decide(evidence)["verdict"] == verdict
+    [advice] = advise(decide(evidence, {}), evidence, {"model": {"learning_rate": 1e-3}})
+    assert expected in advice

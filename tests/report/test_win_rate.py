@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from lit_align._report import stats, win_rate
+from lit_align._core import stats
+from lit_align._report import win_rate
 
 
 class Reply:
@@ -12,7 +13,9 @@ class Reply:
 
 
 def corrected(scores, lengths):
-    return win_rate.beyond_length(np.array(scores), [[Reply(n) for n in side] for side in lengths])
+    return win_rate.beyond_length(
+        np.array(scores), [[Reply(n) for n in side] for side in lengths], np.arange(len(scores[0]))
+    )
 
 
 @pytest.mark.parametrize("flipped", [False, True])
@@ -32,3 +35,10 @@ def test_a_noisy_liking_for_length_is_seldom_a_win(longer_by):
         lengths = rng.integers(40, 80, (2, 48)) + [[0], [longer_by]]
         wins += stats.above(corrected(lengths + rng.normal(0, 10, (2, 48)), lengths), 0.5)
     assert wins <= 2
+
+
+def test_a_tie_stays_a_tie_though_the_length_changed():
+    rng = np.random.default_rng(0)
+    old = rng.integers(60, 90, 100)
+    new = old - np.where(np.arange(100) < 15, 50, rng.integers(1, 9, 100))
+    assert corrected([np.ones(100), np.arange(100) >= 15], [old, new])["value"] <= 0.5 + 0.15 / 2

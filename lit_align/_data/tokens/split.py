@@ -62,6 +62,14 @@ class Split:
         """Whether that is this split's fingerprint under any loss: only one with a KL term hashes the partners."""
         return fingerprint in (self.fingerprint, replace(self, needs_kl=not self.needs_kl).fingerprint)
 
+    def sample(self, most: int) -> "Split":
+        """Return at most so many rows, without partners. They are those of the first prompts, by their hashes."""
+        return replace(self, rows=self.rows[np.sort(np.argsort(self.group, kind="stable")[:most])], needs_kl=False)
+
+    def as_trained_on(self) -> "Split":
+        """Return these rows, each marked as one that the training data holds."""
+        return replace(self, seen=self.rows)
+
     def example(self, index: int, last_turns: int | None = None) -> Example:
         """Return a row's texts, before truncation. With `last_turns`, its prompt has at most so many."""
         return self.table.example(int(self.rows[index]), last_turns)

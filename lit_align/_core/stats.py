@@ -8,7 +8,7 @@ import numpy as np
 
 from lit_align._core.auroc import weighted_auroc
 
-RESAMPLES = 2000
+RESAMPLES = 1000
 TAIL = 0.025
 SLICES_TAIL = 0.01  # the chance that any unharmed slice seems harmed
 MIN_PROMPTS = 5  # with fewer, resampling says nothing
@@ -36,11 +36,20 @@ def below(estimate: Estimate | None, bound: float) -> bool:
 
 def among(estimate: Estimate | None, count: int) -> Estimate | None:
     """Return the estimate with the wider interval that it needs as one of `count`, any of which can fail a run."""
-    if not (estimate and estimate["interval"]):
+    return estimate and stretched(estimate, NormalDist().inv_cdf(SLICES_TAIL / count) / NormalDist().inv_cdf(TAIL))
+
+
+def stretched(estimate: Estimate, factor: float, within: tuple[float, float] = (-np.inf, np.inf)) -> Estimate:
+    """Return the estimate with an interval that is so many times as wide."""
+    if not estimate["interval"]:
         return estimate
-    stretch = NormalDist().inv_cdf(SLICES_TAIL / count) / NormalDist().inv_cdf(TAIL)
-    value, (low, high) = estimate["value"], estimate["interval"]
-    return {"value": value, "interval": (value + stretch * (low - value), value + stretch * (high - value))}
+    low, high = np.clip(estimate["value"] + factor * np.subtract(estimate["interval"], estimate["value"]), *within)
+    return estimate | {"interval": (float(low), float(high))}
+
+
+def spans(estimate: Estimate | None, value: float) -> bool:
+    """Return whether a value lies inside the interval, so that the truth may be on either side of it."""
+    return bool(estimate and estimate["interval"] and estimate["interval"][0] < value < estimate["interval"][1])
 
 
 def leads(first: Estimate, second: Estimate) -> bool:
@@ -104,21 +113,23 @@ def auroc(
         return None
     statistic = weighted_auroc(scores, desirable, stratum)
     estimate = resample(lambda drawn: statistic(drawn * weights), group, prompts)
-    if weight is not None and estimate["interval"]:
-        value, stretch = estimate["value"], 1 + FITTED / prompts
-        low, high = (min(max(value + stretch * (end - value), 0.0), 1.0) for end in estimate["interval"])
-        estimate["interval"] = low, high
+    if weight is not None:
+        estimate = stretched(estimate, 1 + FITTED / prompts, within=(0, 1))
     return widen(estimate, prompts)
 
 
-def resample(statistic: Callable[[np.ndarray], float], group: np.ndarray, prompts: int) -> Estimate:
-    """A percentile bootstrap. `statistic` is given how many times each row was drawn."""
+def resample(statistic: Callable[[np.ndarray], float], group: np.ndarray, prompts: int, error: float = 0) -> Estimate:
+    """Return a percentile bootstrap. `statistic` is given how many times each row was drawn.
+
+    `error` is the standard deviation of a further error, which does not come from these rows.
+    """
     value = float(statistic(np.ones(len(group))))
     if prompts < MIN_PROMPTS:
         return {"value": value, "interval": None}
     distinct, member = np.unique(group, return_inverse=True)
     size, rng = len(distinct), np.random.default_rng(0)
     draws = [statistic(np.bincount(rng.integers(size, size=size), minlength=size)[member]) for _ in range(RESAMPLES)]
+    draws = list(draws + error * rng.standard_normal(RESAMPLES))
     low, high = np.nanquantile(draws, [TAIL, 1 - TAIL])
     kept = np.nan_to_num(draws[:KEPT], nan=value).round(5).tolist()
     return {"value": value, "interval": (float(low), float(high)), "resamples": kept}

@@ -1,0 +1,1 @@
+"""A model of users' thumbs, which rests on what the starting model makes of a reply."""

@@ -1,0 +1,64 @@
+"""What the starting model makes of some replies: its hidden states, and how much each token surprises it."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from lit_align._core.batch import Completion, Prompt, Request, pieces_of
+from lit_align._core.errors import UserError
+from lit_align._core.packing import pack
+from lit_align._scoring import Scorer
+
+PASS_TOKENS = 2048
+PROMPT_TAIL = 32  # a prompt is known by its last tokens, which have seen the rest
+
+
+class Impression(NamedTuple):
+    """One reply behind its prompt, as the starting model sees it."""
+
+    prompt: np.ndarray  # hidden states: of the prompt's last token, and the mean of those before
+    reply: np.ndarray  # the mean over the reply
+    ids: np.ndarray  # the reply's scored tokens
+    surprise: np.ndarray  # the negative log-probability of each
+
+
+@torch.no_grad()
+def read(model: Any, requests: Sequence[Request]) -> list[Impression]:
+    """Return the impression of each request. Equal requests are read once."""
+    keys = [(prompt.key, reply.ids.tobytes(), reply.scored.tobytes()) for prompt, reply in requests]
+    distinct = sorted(dict(zip(keys, requests, strict=True)).items(), key=lambda item: item[0])
+    config = model.config.get_text_config()
+    depth, positions = config.num_hidden_layers, getattr(config, "max_position_embeddings", None) or sys.maxsize
+    layers = sorted({0, depth // 2, 3 * depth // 4, depth})
+    scorer, found = Scorer.choose(model), {}
+    for batch in pack(distinct, PASS_TOKENS, lambda item: pieces_of(_with_tail(item[1], positions))):
+        widened = [_with_tail(request, positions) for _, request in batch]
+        [result] = scorer.passes(model, widened, (), output_hidden_states=layers)
+        if not result.token_logps.isfinite().all():
+            raise UserError("The starting model gives scores that are not finite. Check its weights and dtype.")
+        # A few tokens have states of a far greater norm, and would drown the others.
+        normed = [F.layer_norm(result.states[layer].float(), result.states[layer].shape[1:]) for layer in layers]
+        counts = [int(reply.scored.sum()) for _, reply in widened]
+        states = torch.cat([each.cpu() for each in normed], 1).split(counts)
+        for (key, (_, reply)), own, logps in zip(batch, states, result.token_logps.cpu().split(counts), strict=True):
+            ids = reply.ids[reply.scored]
+            start = len(own) - len(ids)  # the prompt's last token, which predicts the reply's first
+            of_prompt = torch.cat([own[start], own[: start + 1].mean(0)])
+            found[key] = Impression(of_prompt.numpy(), own[start:].mean(0).numpy(), ids, -logps[start:].numpy())
+    return [found[key] for key in keys]
+
+
+def _with_tail(request: Request, positions: int) -> Request:
+    """Return the request with its prompt's last text tokens scored too, since a pass gives only scored states."""
+    prompt, reply = request
+    if not prompt.images:  # a prompt that left no room for its reply was answered without its start
+        prompt = Prompt(prompt.ids[-max(positions - len(reply.ids), 1) :])
+    after_images = np.flatnonzero(prompt.ids < 0).max(initial=-1) + 1
+    cut = min(max(len(prompt) - PROMPT_TAIL, after_images + 1), len(prompt))
+    tail = prompt.ids[cut:]
+    longer = Completion(np.concatenate([tail, reply.ids]), np.concatenate([np.ones(len(tail), bool), reply.scored]))
+    return Prompt(prompt.ids[:cut], prompt.images), longer

@@ -1,0 +1,89 @@
+"""Learns from thumbs which replies users like, beyond what their prompts explain."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from lit_align._core import stats
+from lit_align._core.stats import Estimate
+from lit_align._rater.impressions import Impression
+from lit_align._rater.regression import Components, Ridge, cross_predict
+
+PROMPT_COMPONENTS, REPLY_COMPONENTS = 128, 192
+BENDS = 320  # random hinges on a reply's features, which let the fit follow how two of them combine
+MEASURE_WEIGHT = 0.2  # the standard deviation of each plain measure, beside hidden states of 1 in all
+FEWEST_PROMPTS = 10  # with each label
+CONTRASTED = 0.9  # where this share of the replies has a sibling with the other label, siblings are compared directly
+
+
+class Rater:
+    """A reply's chance of a thumb up: what is usual for its prompt, and a part for how the reply differs from usual.
+
+    Without that split, thumbs that follow the topic would look like a taste in replies.
+    """
+
+    def __init__(self, seen: Sequence[Impression], liked: np.ndarray, group: np.ndarray) -> None:
+        """Fit labelled replies. Those of one `group` share a prompt, and `can_fit` must hold."""
+        self._of_prompt = Components(np.stack([each.prompt for each in seen]), PROMPT_COMPONENTS)
+        self._of_reply = Components(np.stack([each.reply for each in seen]), REPLY_COMPONENTS)
+        self._known_measures = _measures(seen)
+        prompts, replies, thumbs = self._prompts(seen), self._replies(seen), liked.astype(float)
+        both = np.column_stack([thumbs, replies])
+        self._usual_thumb, self._usual_reply = Ridge(prompts, thumbs), Ridge(prompts, replies)
+        usual = _group_means(both, group)
+        if np.mean((usual[:, 0] > 0) & (usual[:, 0] < 1)) < CONTRASTED:
+            usual = np.column_stack([cross_predict(prompts, thumbs, group), cross_predict(prompts, replies, group)])
+        thumb_left, reply_left = (both - usual)[:, 0], (both - usual)[:, 1:]
+        self._taste = Ridge(reply_left, thumb_left)
+        self.skill = _correlation(cross_predict(reply_left, thumb_left, group), thumb_left, group)
+
+    @staticmethod
+    def can_fit(liked: np.ndarray, group: np.ndarray) -> bool:
+        """Return whether enough prompts have each label."""
+        return min(len(np.unique(group[mask])) for mask in (liked, ~liked)) >= FEWEST_PROMPTS
+
+    @property
+    def has_skill(self) -> bool:
+        """Whether it predicts thumbs that it has not seen, beyond chance. If not, its chances mean nothing."""
+        return stats.above(self.skill, 0)
+
+    def chances(self, seen: Sequence[Impression]) -> np.ndarray:
+        """Return each reply's chance of a thumb up."""
+        prompts = self._prompts(seen)
+        return (self._usual_thumb(prompts) + self._taste(self._replies(seen) - self._usual_reply(prompts))).clip(0, 1)
+
+    def errors(self, seen: Sequence[Impression]) -> np.ndarray:
+        """Return a row for each reply, whose product with standard normal numbers is a draw of its chance's error."""
+        return (self._replies(seen) - self._usual_reply(self._prompts(seen))) @ self._taste.error
+
+    def _prompts(self, seen: Sequence[Impression]) -> np.ndarray:
+        return self._of_prompt(np.stack([each.prompt for each in seen]))
+
+    def _replies(self, seen: Sequence[Impression]) -> np.ndarray:
+        known = self._known_measures
+        measures = _measures(seen).clip(known.min(0), known.max(0))  # the thumbs say nothing of what lies beyond
+        measures = MEASURE_WEIGHT * (measures - known.mean(0)) / (known.std(0) + 1e-6)
+        plain = np.column_stack([self._of_reply(np.stack([each.reply for each in seen])), measures])
+        rng = np.random.default_rng(0)
+        bent = plain @ rng.normal(size=(plain.shape[1], BENDS)) + rng.normal(0, 0.5, BENDS)
+        return np.column_stack([plain, 6 * bent.clip(min=0) / BENDS**0.5])
+
+
+def _measures(seen: Sequence[Impression]) -> np.ndarray:
+    """Return each reply's length, and its mean and greatest surprise."""
+    return np.array([(np.log(len(each.ids)), each.surprise.mean(), each.surprise.max()) for each in seen])
+
+
+def _group_means(values: np.ndarray, group: np.ndarray) -> np.ndarray:
+    _, member, sizes = np.unique(group, return_inverse=True, return_counts=True)
+    sums = np.zeros((len(sizes), values.shape[1]))
+    np.add.at(sums, member, values)
+    return (sums / sizes[:, None])[member]
+
+
+def _correlation(predicted: np.ndarray, actual: np.ndarray, group: np.ndarray) -> Estimate:
+    """Return the correlation of cross-validated predictions with what they predict."""
+    predicted, actual = predicted - predicted.mean(), actual - actual.mean()
+    products = predicted * actual / max(predicted.std() * actual.std(), 1e-12)
+    # Each of two rows helps to predict the other, so chance counts twice. Resampling sees it once.
+    return stats.stretched(stats.mean(products, group), 2**0.5, within=(-1, 1))
