@@ -9,6 +9,7 @@ validation:
   unrecognized_links: warn
 nav:
   - Start: index.md
+  - Tutorial: tutorial.md
   - Tasks:
       - Train a model: training.md
       - Use a product's log: logs.md

@@ -1,5 +1,6 @@
 """The examples in the docs run, and their links lead somewhere."""
 
+import json
 import re
 import runpy
 import shlex
@@ -12,7 +13,7 @@ from lightning.pytorch.cli import LightningCLI
 
 from scripts import reference
 from tests import tiny
-from tests.ranks import ROOT, Process, write_rows
+from tests.ranks import ROOT, Process, run_arguments, write_rows
 
 
 def test_the_embedding_examples_run(llama, tmp_path):
@@ -44,6 +45,22 @@ def test_a_users_own_lightning_cli_runs_our_config_with_a_subclass(llama, tmp_pa
         runpy.run_path("train.py", run_name="__main__")
     assert made[0].trainer.callback_metrics["train/loss"] == pytest.approx(2 * 0.5)  # KTO starts at one half
     assert (tmp_path / "lightning_logs/version_0/report.json").is_file()
+
+
+def test_the_tutorial_runs(llama, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    small = ["--model.policy", llama, "--trainer.max_steps=2", "--report.prompts=4", "--report.max_new_tokens=4"]
+    for language, code in re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL):
+        if language == "python":
+            exec(code, {})
+        elif language == "yaml":
+            (tmp_path / "job.yaml").write_text(code)
+        else:
+            _, command, *arguments = shlex.split(code.replace("\\\n", ""))
+            assert run_arguments(tmp_path, [command, *arguments[:2], *small, *arguments[2:]]).error is None
+    report = json.loads((tmp_path / "week2/lightning_logs/version_0/report.json").read_text())
+    assert report["models"]["before"] == "week1/lightning_logs/version_0/model"
+    assert report["data"]["train"]["rows"] + report["data"]["val"]["rows"] == 220
 
 
 def test_links_lead_to_files_and_headings():
