@@ -16,6 +16,7 @@ from lit_align._data.formats.cells import decoded
 from lit_align._data.formats.columns import Fields, normalized, value_at
 from lit_align._data.formats.dialects import KNOWN_BLOCKS
 from lit_align._data.formats.example import BadRow, Dropped
+from lit_align._data.formats.labels import UNRATED
 from lit_align._data.formats.limits import MAX_DEPTH, TOO_DEEP
 from lit_align._data.formats.messages import ROLES, Message, as_message, speaker_of, with_plain_keys
 from lit_align._data.formats.turns import looks_like_turns
@@ -77,8 +78,11 @@ def may_lack_text(fields: Fields) -> bool:
     return is_blank or any(snake_case(name) in _TRACE_IDS for name in fields.row)
 
 
-def unwrap(fields: Fields) -> Dropped | None:
-    """Put a trace's turns, system turn and tools into `fields`. Return why it has nothing to train on, if so."""
+def unwrap(fields: Fields, *, is_unrated: bool = False) -> Dropped | None:
+    """Put a trace's turns, system turn and tools into `fields`. Return why it has nothing to train on, if so.
+
+    A trace that `is_unrated` is not opened, since most are.
+    """
     if "instruction" in fields or "preferred_output" in fields:
         return None
     is_named = any(name in fields for name in ("prompt", "question", "messages"))
@@ -89,6 +93,9 @@ def unwrap(fields: Fields) -> Dropped | None:
     is_trace = asked in fields and (not is_named or snake_case(fields.name(asked)).endswith(tuple(_SIDES)))
     if is_trace and _is_no_model(attributes):
         return Dropped("no call of a model")
+    if is_trace and is_unrated and "completion" in fields:
+        fields.note("turns", "replies")
+        return UNRATED
     envelope = _Envelope(is_trace=is_trace, is_quoted=is_trace and _is_quoted(fields.unchecked(asked)))
     prompt = reply = None
     if asked in fields and (is_trace or fields.is_mapped(asked)):

@@ -62,6 +62,13 @@ class Feedback:
             seen["own label", None] += at not in found and tree.rating(at) is not None
         return found
 
+    def leaves_unrated(self, fields: Fields) -> bool:
+        """Return whether a row has an id with no score, and no rating or second reply of its own."""
+        if any(map(fields.filled, ("label", "score", "rejected", "ranks"))):
+            return False
+        paths = _paths(tuple(fields.row), self.keys, ())
+        return bool(paths) and not self._matches(fields.row, paths, None, Seen())
+
     def label(self, fields: Fields, tree: Tree | None = None) -> None:
         """Make a row's score its label. With an id and no score, the row is unrated, unless it has a label."""
         turns_have_ids = tree is not None and any(name in turn for turn in tree.raw for name in OWN_IDS)
@@ -82,7 +89,7 @@ class Feedback:
         found = []
         for key, path in paths:
             rated = key, as_id(row[path] if path in row else value_at(row, path))
-            if rated[1] and rated in self.scores:
+            if rated in self.scores:
                 seen["joined", (rated, hash_of(repr(text)))] += 1
                 found.append((path, self.scores[rated]))
         return found

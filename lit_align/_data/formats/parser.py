@@ -65,7 +65,8 @@ class Parser:
         fields = self.columns.pick(plain_row, seen)
         if product == REPEATS_CHATS and self.settings.signals:
             raise UserError("data.signals needs Open WebUI's export of chats. That of feedback repeats each chat.")
-        if dropped := unwrap(fields):
+        is_unrated = self.feedback is not None and not self.trains_unrated and self.feedback.leaves_unrated(fields)
+        if dropped := unwrap(fields, is_unrated=is_unrated):
             return [dropped]
         pictures = RowImages(fields, folder, file, self.settings, takes_images=self.takes_images)
         for name in MEDIA:
