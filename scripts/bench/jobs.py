@@ -14,8 +14,9 @@ from unittest.mock import patch
 import datasets
 import lightning as L
 
-from lit_align import AlignmentModule, PreferenceDataModule
+from lit_align import AlignmentModule, PreferenceDataModule, compare
 from lit_align._cli.terminal import quiet_libraries
+from lit_align.callbacks import Report
 from lit_align.losses import DPO, KTO
 from scripts.bench.logs import Row
 
@@ -61,3 +62,16 @@ def fit(
             module, datamodule=PreferenceDataModule(rows, **data or {})
         )
     return module
+
+
+def judge(
+    start: Path | str, model: Any, tokenizer: Any, data: PreferenceDataModule, folder: Path, **options: Any
+) -> dict[str, Any]:
+    """Return the verdict on a model against the one that it started from, with the forecast."""
+    for part in (model, tokenizer):
+        part.save_pretrained(folder / "candidate")
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+        report = compare(str(start), str(folder / "candidate"), data, report=Report(**options))
+    change = report["forecast"]["change"] or {"value": None, "interval": None}
+    found = {name: report[name] for name in ("verdict", "harms", "problems")}
+    return found | {"forecast": change["value"], "interval": change["interval"], "replies": report["replies"]["count"]}

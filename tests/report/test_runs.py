@@ -191,7 +191,8 @@ def test_compare_agrees_with_fit_and_holds_one_model_at_a_time(llama, run, tmp_p
     monkeypatch.setattr(inference, "load_model", load)
     compare(llama, str(run / "model"), PreferenceDataModule(TRAIN, val=VAL), report=QUICK, output=tmp_path)
     assert len(loaded) >= 2
-    assert [read(tmp_path)[key] for key in ("reasons", "samples")] == [read(run)[key] for key in ("reasons", "samples")]
+    ours, theirs = read(run), read(tmp_path)
+    assert (ours["samples"], ours["figure"]["value"]) == (theirs["samples"], pytest.approx(theirs["figure"]["value"]))
 
 
 def test_a_model_against_itself_has_not_changed(llama, tmp_path):
