@@ -65,10 +65,11 @@ VENDORS = {
 def test_each_vendors_scores_find_their_text(tmp_path, vendor, suffix):
     key, score = VENDORS[vendor]
     scores, file = [score(IDS[1], False), score("f" * 16, True), score(IDS[0], True)], tmp_path / f"scores.{suffix}"
+    missing = {"na_rep": "null"} if suffix == "csv" else {}
     if suffix == "jsonl":
         write(file, jsonl(scores))
     else:
-        getattr(pd.json_normalize(scores), f"to_{suffix}".replace("xlsx", "excel"))(file, index=False)
+        getattr(pd.json_normalize(scores), f"to_{suffix}".replace("xlsx", "excel"))(file, index=False, **missing)
     pd.DataFrame(log(key)).to_parquet(tmp_path / "log.parquet")
     assert labels(tmp_path / "log.parquet", file) == EXPECTED
     split = train(log(key), feedback=file)

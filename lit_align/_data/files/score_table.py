@@ -10,7 +10,7 @@ from lit_align._data.files.locate import open_source
 from lit_align._data.files.tables import Wanted
 from lit_align._data.formats.cells import decoded
 from lit_align._data.formats.example import BadRow, quote
-from lit_align._data.formats.feedback import KEYS, OWN_IDS, Feedback, Score, as_id, id_columns
+from lit_align._data.formats.feedback import EMPTY, KEYS, OWN_IDS, Feedback, Score, as_id, id_columns
 from lit_align._data.formats.labels import as_number, word_meaning
 from lit_align._data.formats.side_columns import as_time
 from lit_align._data.formats.unread import snake_case
@@ -107,7 +107,7 @@ def _flattened(raw: Mapping[Any, Any], start: str = "") -> Row:
 def _first(row: Mapping[str, Any], columns: tuple[str, ...]) -> Any:
     for column in columns:
         value = row.get(column)
-        if value is not None and value == value and value != "":
+        if str(value).strip() not in (*EMPTY, "NaT"):
             return value
     return None
 
@@ -171,10 +171,10 @@ def _latest(votes: list[_Vote]) -> Score:
             last = max(reversed(votes), key=lambda vote: as_time(vote.time, "a changed score") or 0)
     except BadRow as error:
         raise UserError(f"data.feedback: {last.place}: {error}.") from None
-    value = decoded(last.value)
+    value = last.value
     if value is None or isinstance(value, bool):
         return value
-    if (number := as_number(value)) is not None:
+    if (number := as_number(str(value))) is not None:
         return number
     meaning = word_meaning(str(value))
     if meaning is None:

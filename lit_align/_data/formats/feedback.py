@@ -20,6 +20,7 @@ _OF_A_WHOLE = ("trace_id", "conversation_id", "chat_id", "thread_id")
 KEYS = (*_OF_A_TURN, *_OF_A_CALL, *_OF_A_WHOLE)
 OWN_IDS = ("id", "uuid", "uid", "_id")
 _OF_SOMETHING_ELSE = re.compile(r"(.*_)?(parent|user|author|rater|annotator|session|project|model|config|queue)_.*")
+EMPTY = ("", "null", "NULL", "None", "nan", "\\N")  # as tools write a missing value into a table
 _HEX = re.compile(r"(0x)?[0-9a-f-]{16,}")
 
 Score = bool | float | str | None  # a thumb, a number, "tie" where people differ, or None for a withdrawn one
@@ -32,6 +33,8 @@ def as_id(value: Any) -> str:
     if value is None:
         return ""
     text = value.hex() if isinstance(value, bytes) else str(value).strip()
+    if text in EMPTY:
+        return ""
     return text.lower().removeprefix("0x").replace("-", "") if _HEX.fullmatch(text.lower()) else text
 
 
