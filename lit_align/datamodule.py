@@ -15,6 +15,7 @@ from lit_align._core.errors import UserError
 from lit_align._core.ranks import gather_ranks
 from lit_align._core.secrets import without_secrets
 from lit_align._data.batches import batching
+from lit_align._data.batches.anchors import Anchors
 from lit_align._data.batches.batching import BATCH_SIZE, MAX_TOKENS
 from lit_align._data.batches.hparams import plain_settings
 from lit_align._data.batches.loader import FixedBatches, TrainLoader, loader_arguments
@@ -53,6 +54,7 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
         self._spec: BatchSpec | None = None  # what `splits` were made for
         self._snapshots: Snapshots = {}  # and from
         self._unrated: Unrated | None = None  # beside them, once somebody has asked
+        self._anchors: Anchors | None = None
         self._worked_out: StepLayout | None = None  # for the Trainer's fit, if the accumulation is ours to choose
         self._position = Position()
 
@@ -120,6 +122,7 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
             self.splits = prepare(self.settings, spec, self._snapshots)
             self.hold_out = record_of(self.splits, self.settings, spec) if self.settings.val is None else None
             self._spec, self._unrated = spec, None
+            self._anchors = None
             for warning in dict.fromkeys(w for split in self.splits.values() for w in split.warnings):
                 rank_zero_warn(warning)
         if stage == "predict" and "predict" not in self.splits:
@@ -145,8 +148,11 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
             self._unrated = unrated_turns(self.settings, self._spec, self.splits, self._snapshots)
         return self._unrated
 
-    def anchor_rows(self) -> Split | None:
-        return self.unrated().train
+    def anchors(self) -> Anchors | None:
+        if self._anchors is None and self._spec and self._spec.anchored and "train" in self.splits:
+            unrated = self.unrated().train
+            self._anchors = Anchors(self.splits["train"], unrated) if unrated else None
+        return self._anchors
 
     def forget_rows(self) -> None:
         """Have the sources read again. It is not public."""
@@ -194,14 +200,15 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
 
     def _train_sampler(self) -> StepSampler:
         trainer, split, shuffle = self.trainer, self._split("train"), self._shuffle()
+        anchors = self.anchors()
         if trainer and self._worked_out:
-            return StepSampler(split, self._worked_out, shuffle)
+            return StepSampler(split, self._worked_out, shuffle, anchors=anchors)
         layout = self._layout()._replace(accumulation=trainer.accumulate_grad_batches if trainer else 1)
         if not (self.global_batch_size or self.max_tokens):
-            return StepSampler(split, layout, shuffle)
+            return StepSampler(split, layout, shuffle, anchors=anchors)
         layout = layout._replace(global_batch_size=self.global_batch_size or layout.step_rows)
         batching.warn_of_sizes(layout, shuffle, self.settings)
-        sampler = StepSampler(split, layout, shuffle)
+        sampler = StepSampler(split, layout, shuffle, anchors=anchors)
         sampler.work_out_accumulation(accumulation.epochs_to_check(trainer, len(split), sampler.steps))
         return sampler
 
@@ -240,7 +247,8 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
         trainer, sampler = self.trainer, self._position.loader.sampler
         epochs = accumulation.epochs_to_train(trainer, len(sampler.split), sampler.steps)
         steps_left = trainer.max_steps - trainer.global_step if trainer.max_steps >= 0 else None
-        return [sampler.split[index] for index in sampler.largest_pass(epochs, steps_left)]
+        rows, anchors = sampler.largest_pass(epochs, steps_left), self.anchors()
+        return [sampler.split[index] for index in rows] + (anchors.of(rows) if anchors else [])
 
     def _in_order(self, name: str) -> Any:
         split, settings = self._split(name), self.settings

@@ -19,7 +19,7 @@ __all__ = ["PairedMetrics", "RewardAUROC", "UnpairedMetrics"]
 # A smaller margin is a tie. Before step 1, rounding alone would decide, and differently on each layout.
 _ROUNDING = 1e-5
 _MEANS = ("loss", "rewards/chosen", "rewards/rejected", "logps/chosen", "logps/rejected")
-_OF_A_STEP = ("kl_share", "tokens_per_second")  # what the module adds in training
+_OF_A_STEP = ("anchor", "kl_share", "tokens_per_second")  # what the module adds in training
 
 
 def _all_reduce(state: Tensor, group: Any = None) -> list[Tensor]:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -17,6 +18,7 @@ from lit_align._checkpoint import reading as saved
 from lit_align._checkpoint.trust import overrides_of_trust
 from lit_align._core.batch import Batch, BatchSpec, Rows
 from lit_align._core.errors import UserError
+from lit_align._core.patching import patched
 from lit_align._core.secrets import without_secrets
 from lit_align._data.batches import collate
 from lit_align._export import export
@@ -38,6 +40,7 @@ from lit_align._models.lora import as_settings
 from lit_align._models.placement import Placement, back_on, keeping_buffers
 from lit_align._models.settings import ModelSettings
 from lit_align._models.spec import make_spec
+from lit_align._objective.anchor import checked_weight
 from lit_align._objective.objective import Objective
 from lit_align._objective.scores import BatchScores, predictions, sides_of
 from lit_align.losses import Loss
@@ -69,6 +72,8 @@ class AlignmentModule(L.LightningModule):
         warmup: Steps of warm-up, or a share of the run when below 1.
         weight_decay: Of the default optimizer, or of one that is given by its short name.
         lr_floor: The share of the peak rate on which the linear and cosine schedules end.
+        anchor: The weight of the term that holds the policy to its reference on the log's tokens. 0 gives the paper's
+            loss. By default 0.007, less where `beta` is below 0.1, and 0 for a loss with no reference.
     """
 
     def __init__(
@@ -93,11 +98,13 @@ class AlignmentModule(L.LightningModule):
         weight_decay: float = 0.0,
         lr_floor: float = 0.0,
         processor_kwargs: dict[str, Any] | None = None,
+        anchor: float | None = None,
     ) -> None:
         super().__init__()
         self.loss = make_loss(loss)
         if reference is not None and not self.loss.needs_reference:
             raise UserError(f"{type(self.loss).__name__} uses no reference, so drop model.reference.")
+        anchor = checked_weight(anchor, self.loss)
         settings = ModelSettings(
             policy=policy,
             reference=reference,
@@ -118,14 +125,16 @@ class AlignmentModule(L.LightningModule):
         self._models = Models(settings, sides_of(self.loss), needs_reference=self.loss.needs_reference)
         self._objective = Objective()
         self._optimization = Optimization(optimizer, lr_scheduler, warmup, weight_decay, lr_floor)
-        self._saved_state = SavedState(self._models, self._objective, self._optimization)
+        self._saved_state = SavedState(self._models, self._objective, self._optimization, anchor)
         self._configured_for: Placement | None = None  # in this run
         self._scoring: Scoring | None = None  # once this run has started
         self._best: BestStep | None = None  # of the last fit
+        self._anchoring = False  # while our own `compute_loss` scores a training batch
         self._chosen_rate: float | None = None  # by the first fit or by a checkpoint, where the user names none
         self._arguments = without_secrets(settings.plain()) | {
             "loss": without_secrets(describe_loss(self.loss)),
             "learning_rate": None if learning_rate is None else checked_rate(learning_rate),
+            "anchor": anchor,
             "lr_scheduler": None if callable(lr_scheduler) else lr_scheduler,
             **self._optimization.plain(),
         }
@@ -155,7 +164,7 @@ class AlignmentModule(L.LightningModule):
     @cached_property
     def batch_spec(self) -> BatchSpec:
         """What the DataModule needs to know. It loads no weights."""
-        return make_spec(self._models.settings, self.loss)
+        return replace(make_spec(self._models.settings, self.loss), anchored=self._anchor > 0)
 
     @property
     def tokenizer(self) -> Any:
@@ -163,7 +172,13 @@ class AlignmentModule(L.LightningModule):
 
     def _present_settings(self) -> dict[str, Any]:
         """Return the hyperparameters, with the loss as it is now. Its attributes may have been set since."""
-        return {**self.hparams, "loss": without_secrets(describe_loss(self.loss)), "learning_rate": self._known_rate()}
+        present = {"loss": without_secrets(describe_loss(self.loss)), "learning_rate": self._known_rate()}
+        return {**self.hparams, **present, "anchor": self._anchor}
+
+    @property
+    def _anchor(self) -> float:
+        """The anchor's weight."""
+        return self._saved_state.anchor(self.loss)
 
     @property
     def _step(self) -> int | None:
@@ -177,12 +192,15 @@ class AlignmentModule(L.LightningModule):
     def compute_loss(self, batch: Batch) -> Tensor:
         """The batch's loss, weighted so that its mean over ranks and micro-steps is the mean over rows.
 
-        All ranks must call it together. Override it to train on another loss.
+        In training it includes the anchor. All ranks must call it together. Override it to train on another loss.
         """
-        scores = self.score(batch)
+        training, anchor = self.training and torch.is_grad_enabled(), self._anchor
+        with patched(self, "_anchoring", training and anchor > 0):
+            scores = self.score(batch)
         ranks = len(batch.micro_step.rows_by_rank) if batch.micro_step else self._models.placement.world_size
-        training = self.training and torch.is_grad_enabled()
-        return self._objective.loss(self.loss, scores, batch.micro_step, ranks, training=training, step=self._step)
+        return self._objective.loss(
+            self.loss, scores, batch.micro_step, ranks, training=training, step=self._step, anchor_weight=anchor
+        )
 
     def score(self, batch: Batch) -> BatchScores:
         """The batch's `Scores` by name: `chosen` and `rejected`, or `replies` with the bool tensor `desirable`.
@@ -194,9 +212,12 @@ class AlignmentModule(L.LightningModule):
         training = self.training and torch.is_grad_enabled()
         evaluating = self._trainer is not None and self._trainer.state.stage not in (None, "train")
         complete = batch if batch.micro_step else collate.complete(batch, self.loss, self.policy)
-        rows = self._objective.baseline.thin_partners(self.loss, complete, self._step) if training else complete.rows
+        rows = complete.rows
+        if training:
+            rows = self._objective.baseline.thin_partners(self.loss, complete, self._step, anchored=self._anchoring)
+        unrated = run.unrated_turns(self._trainer, batch) if self._anchoring else None
         with self._models.as_served(self.policy, trained=self._objective.trained) if evaluating else nullcontext():
-            scores = scoring.score(batch, rows)
+            scores = scoring.score(batch, rows, unrated)
         if training:
             self._best = None
             self._objective.note_training(batch, rows, scores)
@@ -280,7 +301,7 @@ class AlignmentModule(L.LightningModule):
             self._scoring = None
             self._models.reference.forget_scores()
         if self._scoring is None:
-            self._scoring = run.start(trainer, self._models, self, inside_step=inside_step)
+            self._scoring = run.start(trainer, self._models, self, inside_step=inside_step, anchored=self._anchor > 0)
             if not self._models.reference.inside_policy:
                 self.reference = self._models.reference.frozen.model  # None, if the cache has replaced it
                 self._models.collect_freed_reference()

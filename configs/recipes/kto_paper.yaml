@@ -9,6 +9,7 @@ model:
       beta: 0.1
       desirable_weight: 1.0
       undesirable_weight: 1.0
+  anchor: 0
   learning_rate: 5.0e-6
   lr_scheduler: cosine
   warmup: 150

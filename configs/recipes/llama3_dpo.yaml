@@ -9,6 +9,7 @@ model:
     init_args:
       beta: 0.1
       sft_weight: 0.2
+  anchor: 0
   learning_rate: 1.0e-5
   lr_scheduler: linear
   warmup: 0.1

@@ -9,6 +9,7 @@ model:
     class_path: lit_align.losses.APOZero
     init_args:
       beta: 0.05
+  anchor: 0
   learning_rate: 1.0e-6
   lr_scheduler: cosine
   warmup: 0.1

@@ -8,6 +8,7 @@ model:
     init_args:
       beta: 5.0
       per_token: true
+  anchor: 0
   learning_rate: 5.0e-7
   lr_scheduler: linear
   warmup: 0.1

@@ -7,6 +7,7 @@ model:
     class_path: lit_align.losses.DPO
     init_args:
       beta: 0.01
+  anchor: 0
   learning_rate: 5.0e-7
   lr_scheduler: cosine
   warmup: 0.1

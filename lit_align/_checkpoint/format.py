@@ -4,7 +4,7 @@ from typing import Any, TypedDict
 
 from torch import Tensor
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 KEY = "lit_align"  # of the module's state in Lightning's checkpoint
 
 # By the fingerprint of a split that was validated whole: each side's `logp`, and its `ref_logp` if there is one.
@@ -21,7 +21,8 @@ class BaselineState(TypedDict):
 class StoredScores(TypedDict):
     """The log-probs that a reference has given."""
 
-    keys: Tensor  # for each, a hash of the prompt and the reply
+    keys: Tensor  # for each reply, a hash of it and its prompt
+    lengths: Tensor  # and how many of the values are its own
     values: Tensor
 
 
@@ -40,6 +41,7 @@ class ModuleState(TypedDict):
     optimization: dict[str, Any]
     rates: list[float]  # the peak learning rate of each parameter group
     loss: str  # its class
+    anchor: float  # its weight
     baseline: BaselineState
     scores: dict[str, StoredScores]  # by a hash of all that decides them, beside the tokens
     validation: Validation  # of these very weights, for the report

@@ -30,6 +30,7 @@ CHANGED_DEFAULTS = {
     "data.val_fraction": ChangedDefault(1, before=0.1, now=None),
     "data.balance": ChangedDefault(1, before="oversample", now="auto"),
     "data.group_by_prompt": ChangedDefault(1, before=False, now=None),
+    "model.anchor": ChangedDefault(2, before=0.0, now=None),
 }
 
 
@@ -46,9 +47,13 @@ def upgrade(checkpoint: dict[str, Any], path: Path | None = None, *, from_gpu: b
     if checkpoint[KEY]["format_version"] == FORMAT_VERSION:
         return
     hparams = checkpoint.get("hyper_parameters", {})
+    version = checkpoint[KEY]["format_version"]
+    checkpoint[KEY] = upgrade_module_state(checkpoint[KEY], hparams)
+    hparams["anchor"] = 0.0
+    if version > 1:
+        return
     config_file = config_beside(path) if path else None
     config = read_config(config_file) if config_file else {}
-    checkpoint[KEY] = upgrade_module_state(checkpoint[KEY], hparams)
     checkpoint[KEY]["export"]["precision"] = _precision_of_format_1(checkpoint, config, from_gpu=from_gpu)
     _reset_unused_schedule_settings(hparams, checkpoint[KEY]["optimization"].get("lr_scheduler"))
 
@@ -67,6 +72,8 @@ def upgrade_module_state(state: dict[str, Any], hparams: dict[str, Any]) -> Modu
     _refuse_newer(state["format_version"], "checkpoint")
     if state["format_version"] == FORMAT_VERSION:
         return cast(ModuleState, state)
+    if state["format_version"] == 2:
+        return cast(ModuleState, state | {"format_version": FORMAT_VERSION, "anchor": 0.0})
     # Two releases wrote format 1. The first of them stored none of the keys that have a fallback here.
     return ModuleState(
         format_version=FORMAT_VERSION,
@@ -83,6 +90,7 @@ def upgrade_module_state(state: dict[str, Any], hparams: dict[str, Any]) -> Modu
         optimization=state["optimization"] and {"warmup": 10, "lr_floor": 0.0} | state["optimization"],
         rates=state.get("rates", [state["learning_rate"]]),
         loss=state.get("loss") or hparams["loss"]["class_path"],
+        anchor=0.0,
         baseline={"totals": state["baseline"], "kl_watch": state.get("kl_watch", {})},
         scores=state["scores"],
         export={"precision": "32-true", "chat_template": None, "template_is_file": False},
@@ -152,7 +160,15 @@ def upgrade_config(file: Path) -> dict[str, Any]:
             config[section].setdefault(setting, copy.deepcopy(default.before))
     if version == 1 and isinstance(config.get("model"), dict):
         _reset_unused_schedule_settings(config["model"], config["model"].get("lr_scheduler"))
+    if version <= 2 and isinstance(config.get("model"), dict) and not _has_deepspeed_config(config):
+        config["model"]["lr_scheduler"] = config["model"].get("lr_scheduler") or "constant_with_warmup"
     return config
+
+
+def _has_deepspeed_config(config: dict[str, Any]) -> bool:
+    """Return whether a run gave DeepSpeed a config of its own, which may hold the schedule."""
+    strategy = (config.get("trainer") or {}).get("strategy")
+    return isinstance(strategy, dict) and bool(strategy.get("init_args", {}).get("config"))
 
 
 def _refuse_newer(version: int, what: str) -> None:

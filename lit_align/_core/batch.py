@@ -24,6 +24,7 @@ class BatchSpec:
     supervised: bool = False  # the loss learns from desirable replies alone, so a row needs no label
     chat_template_kwargs: Mapping[str, Any] | None = None
     vision: Vision | None = None  # of a model that takes images
+    anchored: bool = False  # training may also score unrated turns
 
 
 @runtime_checkable
@@ -117,6 +118,12 @@ class Rows(Protocol):
     def __getitem__(self, index: int) -> Row: ...
 
 
+class AnchorRows(Rows, Protocol):
+    """Unrated turns, each of which is scored beside one row of the training split."""
+
+    def of(self, rows: Iterable[int]) -> list[Row]: ...
+
+
 class PreparedData:
     """A DataModule whose rows are all known before the run, so that the reference can score them first."""
 
@@ -125,8 +132,8 @@ class PreparedData:
     max_tokens: int | None = None  # in one forward pass
     hold_out: Mapping[str, Any] | None = None  # how the training data was divided, for the run to store
 
-    def anchor_rows(self) -> Rows | None:
-        """Return a sample of the unrated turns that may be trained on, if there are any. All ranks get the same."""
+    def anchors(self) -> AnchorRows | None:
+        """Return the unrated turns that are trained on, if there are any. All ranks get the same."""
         return None
 
     def epoch_steps(self) -> int | None:
@@ -134,7 +141,7 @@ class PreparedData:
         return None
 
     def largest_pass(self) -> Sequence[Row]:
-        """Return the rows of the largest training pass that the Trainer will make. All ranks get the same."""
+        """Return the rows of the largest training pass, with their unrated turns. All ranks get the same."""
         return []
 
 

@@ -13,7 +13,7 @@ from lit_align._export.config_files import ModelSource
 from lit_align._models import load, lora, towers
 from lit_align._models.settings import ModelSettings
 
-_NUMBERS = ("learning_rate", "warmup", "weight_decay", "lr_floor")
+_NUMBERS = ("anchor", "learning_rate", "warmup", "weight_decay", "lr_floor")
 _NAMES = ("optimizer", "lr_scheduler", "quantize")
 _HERE = "THIS_MODEL"
 _VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)

@@ -7,7 +7,7 @@ import lightning as L
 import torch
 from lightning.pytorch.utilities import rank_zero_warn
 
-from lit_align._core.batch import Batch, PreparedData, Rows
+from lit_align._core.batch import Batch, PreparedData, Row, Rows
 from lit_align._core.errors import UserError
 from lit_align._lightning.models import Models
 from lit_align._lightning.patches import deepspeed
@@ -23,8 +23,21 @@ def prepared_data(trainer: L.Trainer | None) -> PreparedData | None:
 
 
 def splits(trainer: L.Trainer | None) -> list[Rows]:
+    """Return all prepared rows that the run scores."""
     data = prepared_data(trainer)
-    return list(data.splits.values()) if data else []
+    if trainer is None or data is None:
+        return []
+    anchors = data.anchors() if trainer.state.fn == "fit" else None
+    return [*data.splits.values(), anchors] if anchors else list(data.splits.values())
+
+
+def unrated_turns(trainer: L.Trainer | None, batch: Batch) -> list[Row]:
+    """Return the unrated turns that go with a batch of training rows."""
+    data = prepared_data(trainer)
+    anchors = data.anchors() if data else None
+    if data and anchors and batch.micro_step and batch.micro_step.fingerprint == data.splits["train"].fingerprint:
+        return anchors.of(batch.index or ())
+    return []
 
 
 def check_batch(trainer: L.Trainer | None, batch: object) -> None:
@@ -45,7 +58,9 @@ def check_batch(trainer: L.Trainer | None, batch: object) -> None:
         )
 
 
-def start(trainer: L.Trainer | None, models: Models, module: L.LightningModule, *, inside_step: bool) -> Scoring:
+def start(
+    trainer: L.Trainer | None, models: Models, module: L.LightningModule, *, inside_step: bool, anchored: bool
+) -> Scoring:
     """Do the work before a run's first batch, and return what scores its batches. All ranks call this together."""
     if strategy := deepspeed.strategy_of(trainer):
         deepspeed.after_engine(strategy)
@@ -56,7 +71,8 @@ def start(trainer: L.Trainer | None, models: Models, module: L.LightningModule, 
         scoring = models.start(policy, second, module.device, data, held=held)
         if reference.caches and trainer and data:
             with stoppable(trainer, "while scoring the reference. The scores so far are kept.") as check:
-                reference.fill_cache(data, check, quiet=not trainer.progress_bar_callback)
+                quiet = not trainer.progress_bar_callback
+                reference.fill_cache(data, splits(trainer), check, by_token=anchored, quiet=quiet)
             reference.free(inside_step=inside_step)
         elif reference.caches and trainer:
             rank_zero_warn("model.cache_reference does nothing here: it needs a PreferenceDataModule's rows.")

@@ -16,11 +16,12 @@ from lit_align._lightning.models import Models
 from lit_align._lightning.optimizer import Optimization
 from lit_align._models.load import load_config, reading_options
 from lit_align._models.settings import ModelSettings
+from lit_align._objective.anchor import default_weight
 from lit_align._objective.objective import Objective
 from lit_align.losses import Loss
 from lit_align.losses._description import describe_loss
 
-_HOW_IT_TRAINED = ("loss", "learning_rate", "optimizer", "lr_scheduler", "warmup", "weight_decay", "lr_floor")
+_HOW_IT_TRAINED = ("loss", "learning_rate", "optimizer", "lr_scheduler", "warmup", "weight_decay", "lr_floor", "anchor")
 # These `model_kwargs` say where the files are, how to compute, or what the loss adds. The model stays the same.
 _SAME_MODEL = [
     "cache_dir",
@@ -49,7 +50,9 @@ _SAME_MODEL = [
 class SavedState:
     """Collects the state of a module's parts for a checkpoint, and hands it back to them."""
 
-    def __init__(self, models: Models, objective: Objective, optimization: Optimization) -> None:
+    def __init__(self, models: Models, objective: Objective, optimization: Optimization, anchor: float | None) -> None:
+        self._given_anchor = anchor
+        self._loaded_anchor: float | None = None
         self._models, self._objective, self._optimization = models, objective, optimization
         self.loaded: ModuleState | None = None  # our part of the last checkpoint that was loaded
         self._trained_with: dict[str, Any] = {}  # and its settings
@@ -59,6 +62,13 @@ class SavedState:
         """Return the settings that made today's weights: a checkpoint's, until a step is taken with the module's."""
         earlier = {} if self._objective.trained else self._trained_with
         return without_trust({**hparams, **earlier})
+
+    def anchor(self, loss: Loss) -> float:
+        """Return the anchor's weight: the user's, or else that of the checkpoint's run, or else the default."""
+        if not loss.needs_reference:
+            return 0.0
+        known = self._loaded_anchor if self._given_anchor is None else self._given_anchor
+        return default_weight(loss) if known is None else known
 
     def for_export(self) -> dict[str, Any]:
         """Return the precision and the chat template that made today's weights."""
@@ -101,6 +111,7 @@ class SavedState:
             optimization=self._optimization.description,
             rates=self._optimization.rates or [learning_rate],
             loss=describe_loss(loss)["class_path"],
+            anchor=self.anchor(loss),
             baseline=self._objective.baseline.state_dict(loss, step),
             scores=self._models.reference.state_dict(),
             export=self.for_export(),
@@ -115,6 +126,7 @@ class SavedState:
         self._models.reference.load_state_dict(state["scores"])
         same_loss = state["loss"] == describe_loss(loss)["class_path"]  # one loss's baseline means nothing to another
         self._objective.load_state_dict(state["baseline"] if same_loss else None)
+        self._loaded_anchor = state["anchor"] if same_loss else None
         self._trained_with = {name: hparams[name] for name in _HOW_IT_TRAINED if name in hparams}
         self._extent = state["extent"]
         self.loaded = state

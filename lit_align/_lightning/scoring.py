@@ -10,6 +10,7 @@ from lit_align._core.batch import Batch, Row, Side
 from lit_align._core.errors import UserError
 from lit_align._core.ranks import on_all_ranks
 from lit_align._models.placement import Placement
+from lit_align._objective.anchor import drift
 from lit_align._objective.scores import BatchScores, rows_with, scores_of_rows
 from lit_align._reference.frozen_model import FILLER
 from lit_align._reference.reference import Reference
@@ -27,8 +28,11 @@ class Scoring:
     sides: tuple[Side, ...]
     placement: Placement
 
-    def score(self, batch: Batch, rows: Sequence[Row]) -> BatchScores:
-        """Return the scores of a batch's `rows`, which say whose partners count. All ranks must call this together."""
+    def score(self, batch: Batch, rows: Sequence[Row], unrated: Sequence[Row] | None = None) -> BatchScores:
+        """Return the scores of a batch's `rows`, which say whose partners count. All ranks must call this together.
+
+        With a list of `unrated` turns, even an empty one, the scores hold the anchor's sum over those and the rows.
+        """
         begins_step = not (batch.micro_step and batch.micro_step.continues_step)
         if begins_step:
             self.forget_images()
@@ -39,18 +43,31 @@ class Scoring:
         trained = [request for side in self.sides if side != "partner" for request in requests[side]]
         partners = requests.get("partner", [])
 
-        def by_side(logps: Tensor) -> dict[Side, Tensor]:
+        rated = len(trained)
+        trained += [(row.prompt, row.reply) for row in unrated or ()]
+
+        def by_side(by_token: list[Tensor]) -> dict[Side, Tensor]:
+            sums = [tokens.sum() for tokens in by_token[:rated] + by_token[len(trained) :]]
+            logps = torch.stack(sums) if sums else nothing
             return dict(zip(requests, logps.split([len(side) for side in requests.values()]), strict=True))
 
         # The reference comes first, so that its memory is free again before the policy's activations pile up.
-        ref_logps = by_side(self.reference.logps(batch, trained + partners)) if self.reference.needed else {}
+        reference = None
+        if self.reference.needed:
+            reference = self.reference.logps(batch, trained + partners, by_token=unrated is not None)
         first_pass = trained or [FILLER]
         second_pass = partners
         if "partner" in self.sides and not partners and self.placement.sharded:
             second_pass = [(first_pass[0][0], FILLER[1])]
         scored = self.scorer.score(self.policy, first_pass, second_pass)
-        logps = by_side(torch.cat([scored.main[: len(trained)], scored.detached[: len(partners)]]))
-        return replace(scores_of_rows(rows, logps, ref_logps, batch.extra_names), router_loss=scored.router_loss)
+        nothing = scored.main[:0]  # a rank with no rows must still take part in backward
+        policy = scored.by_token[: len(trained)] + scored.by_token[len(first_pass) :][: len(partners)]
+        ref_logps = {} if reference is None else by_side(reference)
+        scores = scores_of_rows(rows, by_side(policy), ref_logps, batch.extra_names)
+        anchor = None
+        if unrated is not None and reference is not None:
+            anchor = drift(*(torch.cat([nothing, *model[: len(trained)]]) for model in (policy, reference)))
+        return replace(scores, router_loss=scored.router_loss, anchor=anchor)
 
     def forget_images(self) -> None:
         """Let go of the features of the last step's images."""

@@ -27,6 +27,7 @@ class Baseline:
         self._open: list[Tensor] = []  # the totals of each micro-step of the step under way
         self._step: int | None = None
         self._delayed = False  # that step trains with the value from before it
+        self._anchored = False
 
     def state_dict(self, loss: Loss, step: int) -> BaselineState:
         self._settle(loss, step)
@@ -37,8 +38,9 @@ class Baseline:
         self._watch = KLWatch(**state["kl_watch"])
         self._open = []
 
-    def thin_partners(self, loss: Loss, batch: Batch, step: int | None) -> Sequence[Row]:
+    def thin_partners(self, loss: Loss, batch: Batch, step: int | None, *, anchored: bool) -> Sequence[Row]:
         """Return a training batch's rows, without the partners that are not worth scoring."""
+        self._anchored = anchored
         self._settle(loss, step)
         if not (is_adaptive(loss) and self._watch.resting):
             return batch.rows
@@ -72,7 +74,8 @@ class Baseline:
                 if self._watch.resting:  # a few partners are no estimate to train with
                     self._settled = torch.zeros_like(self._settled)
                 _, count, total, squares, rows = totals.tolist()
-                self._watch.update(count, total, squares, rows if self._delayed else rows / len(self._open))
+                rows = rows if self._delayed else rows / len(self._open)
+                self._watch.update(count, total, squares, rows, anchored=self._anchored)
             self._open = []
         self._step = step
 

@@ -31,15 +31,21 @@ class KLWatch:
         tamed = torch.where(log_ratios > 0, log_ratios, 2 - 2 * (1 - log_ratios.clamp(max=0)).sqrt())
         return torch.stack([tamed.sum(), tamed.square().sum()])
 
-    def update(self, count: float, total: float, squares: float, rows: float) -> None:
-        """With one optimizer step's sums. `rows` is how many partners a full estimate is the mean of."""
+    def update(self, count: float, total: float, squares: float, rows: float, *, anchored: bool = False) -> None:
+        """Add one optimizer step's sums. `rows` is how many partners a full estimate is the mean of.
+
+        An anchor holds the estimate near 0, where it changes little. It then rests unless it is clearly above 0.
+        """
         self.count, self.total = DECAY * self.count + count, DECAY * self.total + total
         self.squares = DECAY * self.squares + squares
-        self.resting = False
+        self.resting = anchored
         if self.count > FEWEST_WATCHED and rows:
             mean = self.total / self.count
             variance = max(0, self.squares - self.count * mean**2) / (self.count - 1)
-            self.resting = mean + STANDARD_ERRORS * math.sqrt(variance * (1 / rows + 1 / self.count)) < -MARGIN
+            if anchored:
+                self.resting = mean - STANDARD_ERRORS * math.sqrt(variance / self.count) < MARGIN
+            else:
+                self.resting = mean + STANDARD_ERRORS * math.sqrt(variance * (1 / rows + 1 / self.count)) < -MARGIN
 
 
 def watched_rows(batch: Batch) -> frozenset[int]:

@@ -23,7 +23,7 @@ class StepTotals:
             self._metrics = new_metrics(loss, world_size)
         self._scored: dict[Batch, tuple[Sequence[Row], BatchScores]] = {}  # in this micro-step
         self._finite: list[tuple[list[str], Tensor]] = []
-        self._router_loss: Tensor | float = 0.0
+        self._beside_loss: Tensor | float = 0.0  # the router's and the anchor's part of this micro-step
         self._tokens = 0
 
     def add_scores(self, batch: Batch, rows: Sequence[Row], scores: BatchScores) -> None:
@@ -32,22 +32,25 @@ class StepTotals:
             self._scored[batch] = rows, combined(Tensor.detach, scores)
             self._finite.append(([row.source for row in rows], finite(scores)))
 
-    def add_losses(self, values: Tensor, router_loss: Tensor) -> None:
-        """Note the losses of the batch that was scored last."""
+    def add_losses(self, values: Tensor, router_loss: Tensor, anchor: Tensor | None) -> None:
+        """Note the losses of the batch that was scored last, and the other terms as they were weighted."""
         if self._finite and len(self._finite[-1][0]) == len(values):
             self._finite.append((self._finite[-1][0], values.isfinite()))
-        self._router_loss = router_loss
+        self._beside_loss = router_loss
+        if anchor is not None:
+            self._metrics.add_sum("anchor", anchor.detach(), 1)
+            self._beside_loss = router_loss + anchor.detach()
 
     def end_micro_step(self, loss: Tensor | None) -> None:
-        """Add the micro-step to the metrics. `loss` is what `training_step` returned, with the router's part."""
+        """Add the micro-step to the metrics. `loss` is what `training_step` returned, with all its parts."""
         for rows, scores in self._scored.values():
             record(self._metrics, self._loss, scores)
             self._tokens += sum(row.tokens for row in rows)
             if is_adaptive(self._loss):
                 self._metrics.add_sum("kl_share", len(rows_with("partner", rows)), len(rows))
         if loss is not None:
-            self._metrics.add_sum("loss", loss.reshape(()) - self._router_loss, 1)
-        self._scored, self._router_loss = {}, 0.0
+            self._metrics.add_sum("loss", loss.reshape(()) - self._beside_loss, 1)
+        self._scored, self._beside_loss = {}, 0.0
 
     def nan_unless_finite(self, loss: Tensor) -> Tensor:
         """The loss, or NaN if a score in this step was not finite."""
@@ -99,6 +102,7 @@ class Objective:
         *,
         training: bool,
         step: int | None,
+        anchor_weight: float,
     ) -> Tensor:
         """Weighted so that its mean over ranks and micro-steps is the mean over the step's rows."""
         if training:
@@ -112,9 +116,11 @@ class Objective:
         else:  # only the ranks know their rows, and none knows those of the next micro-step
             weight = world_size / sum_ranks(to_device(len(values), values.device), world_size).clamp(min=1)
         router_loss = values.new_zeros(()) if scores.router_loss is None else scores.router_loss * len(values)
+        total = (values.sum() + router_loss) * weight
+        anchor = None if scores.anchor is None else scores.anchor * anchor_weight * weight
         if self._step is not None and training and values.requires_grad:
-            self._step.add_losses(values, router_loss.detach() * weight)
-        return _nan_unless((values.sum() + router_loss) * weight, finite(scores))
+            self._step.add_losses(values, router_loss.detach() * weight, anchor)
+        return _nan_unless(total if anchor is None else total + anchor, finite(scores))
 
     def checked(self, loss: Tensor) -> Tensor:
         """Return NaN if any score in this step was not finite. This covers subclasses that override `compute_loss`."""

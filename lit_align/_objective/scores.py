@@ -23,6 +23,7 @@ class PairScores:
     chosen: Scores
     rejected: Scores
     router_loss: Tensor | None = None  # of a mixture of experts, times its coefficient
+    anchor: Tensor | None = None  # its sum over the batch, before its weight. Only in training
 
 
 @dataclass
@@ -33,20 +34,21 @@ class ReplyScores:
     desirable: Tensor
     partners: Scores | None = None  # of other prompts' replies, if the loss has a KL estimate: perhaps fewer, or none
     router_loss: Tensor | None = None
+    anchor: Tensor | None = None
 
 
 BatchScores = PairScores | ReplyScores
 
 
 def combined(function: Callable[..., Tensor], *parts: Any) -> Any:
-    """Return scores whose every tensor is `function` of that tensor in each of the parts, with no router's loss."""
+    """Return scores whose every tensor is `function` of that tensor in each of the parts, with no batch's sums."""
     first = parts[0]
     if first is None:
         return None
     if isinstance(first, Tensor):
         return function(*parts)
     if isinstance(first, dict):
-        names = [name for name in first if name != "router_loss"]
+        names = [name for name in first if name not in ("router_loss", "anchor")]
         return {name: combined(function, *(part[name] for part in parts)) for name in names}
     return type(first)(**combined(function, *map(vars, parts)))
 

@@ -38,13 +38,15 @@ def read(model: Any, requests: Sequence[Request]) -> list[Impression]:
     for batch in pack(distinct, PASS_TOKENS, lambda item: pieces_of(_with_tail(item[1], positions))):
         widened = [_with_tail(request, positions) for _, request in batch]
         [result] = scorer.passes(model, widened, (), output_hidden_states=layers)
-        if not result.token_logps.isfinite().all():
+        if not result.logps.isfinite().all():
             raise UserError("The starting model gives scores that are not finite. Check its weights and dtype.")
         # A few tokens have states of a far greater norm, and would drown the others.
         normed = [F.layer_norm(result.states[layer].float(), result.states[layer].shape[1:]) for layer in layers]
         counts = [int(reply.scored.sum()) for _, reply in widened]
         states = torch.cat([each.cpu() for each in normed], 1).split(counts)
-        for (key, (_, reply)), own, logps in zip(batch, states, result.token_logps.cpu().split(counts), strict=True):
+        for (key, (_, reply)), own, logps in zip(
+            batch, states, torch.cat(result.by_token).cpu().split(counts), strict=True
+        ):
             ids = reply.ids[reply.scored]
             start = len(own) - len(ids)  # the prompt's last token, which predicts the reply's first
             of_prompt = torch.cat([own[start], own[: start + 1].mean(0)])

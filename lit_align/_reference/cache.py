@@ -3,12 +3,14 @@
 import time
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
+from typing import cast
 
 import numpy as np
 import torch
 import xxhash
-from safetensors import numpy as safetensors
+from safetensors import torch as safetensors
 
+from lit_align._checkpoint.format import StoredScores
 from lit_align._core import disk
 from lit_align._core.batch import PreparedData, Request, Rows, Side
 from lit_align._core.cache import mark_used
@@ -17,11 +19,11 @@ from lit_align._core.ranks import from_first_rank, gather_ranks
 from lit_align._models.placement import Placement
 from lit_align._reference.memory import ScoreMemory, ScoreRequests, key_of
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 STORE_EVERY = 300  # seconds of scoring that a kill can cost
 
 # One reply of a run's data: where to find it, and what decides the pass that it goes into.
-_FIELDS = ("key", "split", "row", "side", "prompt", "prompt_length", "reply_length")
+_FIELDS = ("key", "split", "row", "side", "prompt", "prompt_length", "reply_length", "scored")
 _REPLY = np.dtype([(name, np.int64) for name in _FIELDS])
 
 
@@ -39,21 +41,24 @@ class ScoreCache:
         self._replies = self._distinct_replies()
         found = self._read() if placement.rank == 0 else []
         self._stored: set[int] = set()
-        for keys, values in from_first_rank(found, placement.device, placement.world_size):
-            memory.add(keys, torch.from_numpy(values))
-            self._stored.update(keys)
+        for stored in from_first_rank(found, placement.device, placement.world_size):
+            memory.restore(stored)
+            self._stored.update(stored["keys"].tolist())
 
-    def missing(self) -> np.ndarray:
+    def missing(self, *, by_token: bool) -> np.ndarray:
         """Return the replies that have no score yet, with a prompt's together, so that it is computed once."""
-        unknown = np.array([key not in self._memory for key in self._replies["key"].tolist()], bool)
+        needs = self._replies[["key", "scored"]].tolist()
+        unknown = np.array([not self._memory.knows(key, scored if by_token else 1) for key, scored in needs], bool)
         return np.sort(self._replies[unknown], order="prompt")
 
-    def fill(self, score: ScoreRequests, data: PreparedData, between: Callable[[], None], *, quiet: bool) -> None:
+    def fill(
+        self, score: ScoreRequests, data: PreparedData, between: Callable[[], None], *, by_token: bool, quiet: bool
+    ) -> None:
         """Score all that is missing, and store it, however it ends. `between` may raise to stop."""
         from tqdm.auto import tqdm
 
         rank, ranks = self._placement.rank, self._placement.world_size
-        passes = self._passes(data)
+        passes = self._passes(self.missing(by_token=by_token), data)
         if not passes:
             return
         disk.prepare_to_write("reference")
@@ -62,7 +67,7 @@ class ScoreCache:
         starts = range(0, len(passes), ranks)
         try:
             for start in tqdm(starts, "Scoring the reference", disable=quiet or rank > 0, leave=False):
-                by_rank = [replies["key"].tolist() for replies in passes[start : start + ranks]]
+                by_rank = [dict(replies[["key", "scored"]].tolist()) for replies in passes[start : start + ranks]]
                 requests = {int(reply["key"]): self._request(reply) for reply in passes[start + rank]}
                 self._memory.learn(by_rank, rank, requests, score)
                 between()
@@ -72,9 +77,8 @@ class ScoreCache:
         finally:
             self._store()
 
-    def _passes(self, data: PreparedData) -> list[np.ndarray]:
+    def _passes(self, missing: np.ndarray, data: PreparedData) -> list[np.ndarray]:
         """Return the missing replies in passes of the size that training takes."""
-        missing = self.missing()
 
         def pieces(at: int) -> dict[Hashable, int]:
             if not data.max_tokens:
@@ -96,37 +100,38 @@ class ScoreCache:
         for number, split in enumerate(self.splits):
             for index in range(rank, len(split), ranks):
                 row = split[index]
-                prompt = row.prompt
                 for side, reply in enumerate(map(row.side, self._sides)):
-                    mine.append(
-                        (key_of(prompt, reply), number, index, side, key_of(prompt), len(prompt), len(reply.ids))
-                    )
+                    sizes = len(row.prompt), len(reply.ids), reply.scored.sum()
+                    mine.append((key_of(row.prompt, reply), number, index, side, key_of(row.prompt), *sizes))
         replies = np.concatenate(gather_ranks(np.array(mine, _REPLY), ranks))
         _, firsts = np.unique(replies["key"], return_index=True)
         return replies[firsts]
 
-    def _read(self) -> list[tuple[list[int], np.ndarray]]:
-        """Return the keys and scores that each whole file holds of our replies."""
+    def _read(self) -> list[StoredScores]:
+        """Return what each whole file holds of our replies."""
         found = []
         for path in sorted(self._folder.glob(f"{self._prefix}*.safetensors")):
             with suppress(OSError):  # `cache` may have just removed it
                 content = path.read_bytes()
                 if path.name != self._name_of(content):
                     continue
-                stored = safetensors.load(content)
-                ours = np.isin(stored["keys"], self._replies["key"])
+                stored = cast(StoredScores, safetensors.load(content))
+                ours = torch.from_numpy(np.isin(stored["keys"].numpy(), self._replies["key"]))
                 if ours.any():
                     mark_used(path)
-                    found.append((stored["keys"][ours].tolist(), stored["values"][ours]))
+                    values = stored["values"][ours.repeat_interleave(stored["lengths"])]
+                    found.append(
+                        StoredScores(keys=stored["keys"][ours], lengths=stored["lengths"][ours], values=values)
+                    )
         return found
 
     def _store(self) -> None:
-        """Write the finite scores that no file holds yet."""
-        new = [key for key in self._replies["key"].tolist() if key in self._memory and key not in self._stored]
-        values = self._memory.values(new).cpu().numpy()
-        finite = np.isfinite(values)
-        if finite.any():
-            content = safetensors.save({"keys": np.array(new)[finite], "values": values[finite]})
+        """Write the scores that no file holds yet. If any is not finite, the next job computes them again."""
+        needs = self._replies[["key", "scored"]].tolist()
+        new = [key for key, scored in needs if self._memory.knows(key, scored) and key not in self._stored]
+        stored = self._memory.stored(new)
+        if new and stored["values"].isfinite().all():
+            content = safetensors.save(cast(dict, stored))
             path = self._folder / self._name_of(content)
             with disk.lock(self._folder.with_suffix(".lock")), disk.replacing(path) as staged:
                 staged.write_bytes(content)

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from lit_align._core.batch import Completion, Prompt, Request
 from lit_align._core.errors import UserError
 from lit_align._core.patching import all_patched
-from lit_align._core.ranks import to_device
 from lit_align._models import lora
 from lit_align._scoring import Scorer
 
@@ -51,15 +50,16 @@ class FrozenModel:
             yield self.model
 
     @torch.no_grad()
-    def logps(self, scorer: Scorer, requests: Sequence[Request]) -> Tensor:
+    def logps(self, scorer: Scorer, requests: Sequence[Request]) -> list[Tensor]:
+        """Return the log-probs of each request's scored tokens."""
         later = _past_the_budget(requests, self.budget) if self.budget else []
         first = [at for at in range(len(requests)) if at not in later]
         main = [requests[at] for at in first] or [FILLER]
         second = [requests[at] for at in later] or ([(main[0][0], FILLER[1])] if self.budget and self.sharded else [])
         with self.active() as model:
-            logps = scorer.score(model, main, second)
-        values = torch.cat([logps.main[: len(first)], logps.detached[: len(later)]])
-        return values[to_device(np.argsort(first + later), values.device)]
+            by_token = scorer.score(model, main, second).by_token
+        found = dict(zip(first, by_token, strict=False)) | dict(zip(later, by_token[len(main) :], strict=False))
+        return [found[at] for at in range(len(requests))]
 
 
 def _past_the_budget(requests: Sequence[Request], budget: int) -> list[int]:

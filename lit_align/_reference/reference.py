@@ -69,7 +69,7 @@ class Reference:
         self._cache = None
         if self.caches and splits:
             self._cache = ScoreCache(self._memory, splits, self._sides, self._placement)
-            if not len(self._cache.missing()):
+            if not len(self._cache.missing(by_token=True)):
                 return False
         return self.needed and not self.inside_policy
 
@@ -102,23 +102,31 @@ class Reference:
         """Note that the second model differs from its source, so that checkpoints must hold it."""
         self.changed = True
 
-    def logps(self, batch: Batch, requests: Sequence[Request]) -> Tensor:
-        """Return the log-probs of a batch's requests. A row of a prepared split is scored only once."""
+    def logps(self, batch: Batch, requests: Sequence[Request], *, by_token: bool) -> list[Tensor]:
+        """Return the log-probs of each request's scored tokens. A row of a prepared split is scored only once.
+
+        Without `by_token`, their sum may stand in for them.
+        """
         if batch.micro_step is None:
             return self._score(requests)
         keys = [key_of(*request) for request in requests]
-        lacking = [key for key in keys if key not in self._memory]
+        lacking = {}
+        for key, (_, reply) in zip(keys, requests, strict=True):
+            tokens = int(reply.scored.sum())
+            if not self._memory.knows(key, tokens if by_token else 1):
+                lacking[key] = tokens
         by_rank = gather_ranks(lacking, len(batch.micro_step.rows_by_rank), self._hosts)
         self._memory.learn(by_rank, batch.rank, dict(zip(keys, requests, strict=True)), self._score)
         return self._memory.values(keys)
 
-    def fill_cache(self, data: PreparedData, between: Callable[[], None], *, quiet: bool) -> None:
+    def fill_cache(
+        self, data: PreparedData, splits: list[Rows], between: Callable[[], None], *, by_token: bool, quiet: bool
+    ) -> None:
         """Score and store what is not known. A checkpoint may have brought scores since `needs_model`."""
-        splits = list(data.splits.values())
         cache, self._cache = self._cache, None
         if cache is None or cache.splits != splits:
             cache = ScoreCache(self._memory, splits, self._sides, self._placement)
-        cache.fill(self._score_and_forget, data, between, quiet=quiet)
+        cache.fill(self._score_and_forget, data, between, by_token=by_token, quiet=quiet)
 
     def free(self, *, inside_step: bool) -> None:
         """Give back the second model's memory."""
@@ -133,7 +141,7 @@ class Reference:
 
     def state_dict(self) -> dict[str, StoredScores]:
         """Return the scores for a checkpoint, so that a resumed run neither scores again nor rounds differently."""
-        return {self._memory.name: self._memory.state_dict()} | self._loaded
+        return {self._memory.name: self._memory.stored()} | self._loaded
 
     def load_state_dict(self, state: dict[str, StoredScores]) -> None:
         self._loaded = dict(state)
@@ -142,16 +150,16 @@ class Reference:
         """Remember those of a checkpoint's scores that this reference gave."""
         loaded, self._loaded = self._loaded, {}
         if stored := loaded.get(self._memory.name):
-            self._memory.add(stored["keys"].tolist(), stored["values"])
+            self._memory.restore(stored)
         for split in splits if loaded else ():
             found = scores_in_table(loaded, self._rests_on(), split, self._sides)
-            by_key = {key_of(*request): value for request, value in found}
-            self._memory.add(list(by_key), torch.tensor(list(by_key.values())))
+            by_key = {key: value for request, value in found if not self._memory.knows(key := key_of(*request))}
+            self._memory.add(dict.fromkeys(by_key, 1), torch.tensor(list(by_key.values())))
 
-    def _score(self, requests: Sequence[Request]) -> Tensor:
+    def _score(self, requests: Sequence[Request]) -> list[Tensor]:
         return self._frozen.logps(self._scorer, requests)
 
-    def _score_and_forget(self, requests: Sequence[Request]) -> Tensor:
+    def _score_and_forget(self, requests: Sequence[Request]) -> list[Tensor]:
         logps = self._score(requests)
         self.forget_images()
         return logps

@@ -52,7 +52,8 @@ class Expected(NamedTuple):
 
     @staticmethod
     def of(model: Any, device: torch.device) -> "Expected":
-        logps, logits, *_ = padded.score(model, probe(model), device, None)
+        plain = padded.score(model, probe(model), device, None)
+        logps, logits = plain.logps, plain.logits
         dtype = coarsest_dtype(model, device)
         if dtype == torch.float32:
             return Expected(logps, logits, None)

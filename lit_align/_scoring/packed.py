@@ -87,7 +87,7 @@ class Pass:
         logits = output.logits[0]
         logps = logits[:, 0] if head else pick(logits, stream.targets)
         states = {at: output.hidden_states[at][0, stream.keep] for at in options.get("output_hidden_states", ())}
-        return PassResult(stream.totals(logps), logits, getattr(output, "aux_loss", None), logps, states)
+        return PassResult(logits, getattr(output, "aux_loss", None), stream.by_request(logps), states)
 
     def _positions_and_images(self) -> dict[str, Any]:
         stream, features = self.stream, self.features

@@ -43,9 +43,9 @@ def score(
         output = model(to_device(ids[:, :-1], device), **options)
     logits = _logits(output)[0 if head else places]
     logps = logits[:, 0] if head else pick(logits, targets)
-    totals = torch.stack([part.sum() for part in logps.split(scored.sum(1).tolist())])
+    by_token = list(logps.split(scored.sum(1).tolist()))
     states = {at: output.hidden_states[at][places] for at in options.get("output_hidden_states", ())}
-    return PassResult(totals, logits, getattr(output, "aux_loss", None), logps, states)
+    return PassResult(logits, getattr(output, "aux_loss", None), by_token, states)
 
 
 def _logits(output: Any) -> Tensor:

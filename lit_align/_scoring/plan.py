@@ -21,11 +21,15 @@ from lit_align._core.ranks import to_device
 class PassResult(NamedTuple):
     """The result of one forward pass, packed or padded."""
 
-    logps: Tensor  # summed, for each request
     logits: Tensor  # a row for each scored token. From the chunked head, it holds only the target's log-prob
     aux_loss: Any  # a mixture of experts' balancing loss, if the model gave one
-    token_logps: Tensor  # of the scored tokens, for each distinct request in turn
+    by_token: list[Tensor]  # for each request, of its scored tokens
     states: dict[int, Tensor]  # at those tokens, for each layer that the option `output_hidden_states` lists
+
+    @property
+    def logps(self) -> Tensor:
+        """The summed log-prob of each request."""
+        return torch.stack([tokens.sum() for tokens in self.by_token])
 
 
 class Segment(NamedTuple):
@@ -79,9 +83,10 @@ class Stream:
             ]
         return found
 
-    def totals(self, token_logps: Tensor) -> Tensor:
-        sums = [part.sum() for part in token_logps.split(self.counts)]
-        return torch.stack([sums[branch] for branch in self.order])
+    def by_request(self, token_logps: Tensor) -> list[Tensor]:
+        """Return each request's share of the scored tokens' log-probs."""
+        parts = token_logps.split(self.counts)
+        return [parts[branch] for branch in self.order]
 
 
 class Plan:

@@ -26,6 +26,7 @@ class ScoredCall(NamedTuple):
     main: Tensor
     detached: Tensor
     router_loss: Tensor | None  # of a mixture of experts, times its coefficient
+    by_token: list[Tensor]  # before the sums, for both kinds of request
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,10 @@ class Scorer:
         first, *second = self.passes(model, requests, detached, **options)
         # Llama 4 names a coefficient, and computes no such loss.
         router_loss = coefficient * first.aux_loss.float() if coefficient and torch.is_tensor(first.aux_loss) else None
-        return ScoredCall(first.logps, second[0].logps if second else first.logps.new_zeros(0), router_loss)
+        main = first.logps
+        if not second:
+            return ScoredCall(main, main.new_zeros(0), router_loss, first.by_token)
+        return ScoredCall(main, second[0].logps, router_loss, first.by_token + second[0].by_token)
 
     def passes(
         self, model: nn.Module, requests: Sequence[Request], detached: Sequence[Request], **options: Any

@@ -53,13 +53,13 @@ class Packer:
     """Fills passes of at most `budget` tokens. A longer row goes alone.
 
     Rows with one number in `groups`, as of a prompt or a conversation, share a pass where they fit. What they have in
-    common then counts once.
+    common then counts once. `extra` are the tokens of each row's unrated turn.
     """
 
-    def __init__(self, split: Split, budget: int, groups: np.ndarray | None) -> None:
+    def __init__(self, split: Split, budget: int, groups: np.ndarray | None, extra: np.ndarray) -> None:
         self.split = split
         self.budget = budget
-        self._groups = groups
+        self._groups, self._extra = groups, extra
         self._sizes: dict[tuple[int, ...], int] = {}  # of the bundles so far, since each epoch has many of them again
 
     def tokens(self, rows: np.ndarray) -> int:
@@ -149,7 +149,7 @@ class Packer:
         """Return each group's rows as one bundle, or as the fewest runs of them that keep to the budget."""
         partners = self.split.partner_tokens[rows].astype(np.int64)
         if self._groups is None:
-            return _Bundles(np.arange(len(rows)), self.split.tokens[rows].astype(np.int64), partners)
+            return _Bundles(np.arange(len(rows)), self.split.tokens[rows] + self._extra[rows], partners)
         members: dict[int, list[int]] = {}
         for at in np.argsort(rows, kind="stable").tolist():
             members.setdefault(self._groups[rows[at]], []).append(at)
@@ -179,7 +179,7 @@ class Packer:
     def _size(self, rows: np.ndarray) -> int:
         key = tuple(rows.tolist())
         if key not in self._sizes:
-            self._sizes[key] = tokens_of([self.split[row] for row in key])
+            self._sizes[key] = tokens_of([self.split[row] for row in key]) + int(self._extra[rows].sum())
         return self._sizes[key]
 
 

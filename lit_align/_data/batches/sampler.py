@@ -17,6 +17,7 @@ from torch.utils.data import DistributedSampler
 
 from lit_align._core.batch import MicroStep
 from lit_align._data.batches import mixture
+from lit_align._data.batches.anchors import Anchors
 from lit_align._data.batches.conversations import balanced_places
 from lit_align._data.batches.passes import Packer, even_out
 from lit_align._data.tokens.split import Split
@@ -131,13 +132,19 @@ class StepSampler(DistributedSampler):
     """
 
     def __init__(
-        self, split: Split, layout: StepLayout, shuffle: Shuffle | None = None, groups: np.ndarray | None = None
+        self,
+        split: Split,
+        layout: StepLayout,
+        shuffle: Shuffle | None = None,
+        groups: np.ndarray | None = None,
+        anchors: Anchors | None = None,
     ) -> None:
         super().__init__(split, layout.world_size, layout.rank, shuffle=False)  # type: ignore[arg-type]
         self.split, self.layout, self.shuffler = split, layout, shuffle
         self.resume_at = (0, 0)  # an epoch, and the micro-steps of it that are done
         self._groups = shuffle.groups(split) if shuffle else groups
-        self._packer = Packer(split, layout.max_tokens, self._groups) if layout.max_tokens else None
+        self._extra = anchors.tokens if anchors else np.zeros(len(split), np.int64)
+        self._packer = Packer(split, layout.max_tokens, self._groups, self._extra) if layout.max_tokens else None
 
     def resume(self, epoch: int, done: int) -> None:
         """Start in this epoch, after so many of its micro-steps."""
@@ -183,11 +190,11 @@ class StepSampler(DistributedSampler):
         """
         coming = list(chain.from_iterable(map(self._steps, range(self.epoch, max(epochs, self.epoch + 1)))))
         coming = coming[self.skipped // self.layout.accumulation :][:steps]
-        tokens = self.split.tokens
+        tokens = self.split.tokens + self._extra
         heaviest = nlargest(_CANDIDATE_STEPS, coming, key=lambda rows: tokens[rows].sum())
         longest = nlargest(_CANDIDATE_STEPS, coming, key=lambda rows: tokens[rows].max())
         passes = [rows for step in heaviest + longest for rows in self._passes(step) if rows]
-        packer = self._packer or Packer(self.split, sys.maxsize, self._groups)
+        packer = self._packer or Packer(self.split, sys.maxsize, self._groups, self._extra)
         return max(passes, key=lambda rows: packer.tokens(np.array(rows)), default=[])
 
     def __iter__(self) -> Iterator[MicroStep]:

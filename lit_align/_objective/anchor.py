@@ -1,0 +1,44 @@
+"""The anchor: a term that holds the policy to its reference on each token of the log, so that the loss has an optimum.
+
+A preference loss falls for as long as the disliked replies do, and their probability may go to text that nobody has
+seen. The anchor is half the squared change in each token's log-odds. On a choice between words that is the change in
+log-probability, as in a KL penalty, so a preference can still be learned. On a token that was nearly certain it is the
+change in the chance of any other token, which is what garbles a reply.
+"""
+
+import math
+from numbers import Real
+
+from torch import Tensor
+
+from lit_align._core.errors import UserError
+from lit_align.losses import Loss
+
+PER_BETA = 0.07  # the default weight, since a loss's gradient grows with its beta. Chosen on the simulated products
+LARGEST_BETA = 0.1  # losses that usually have a larger one divide by a reply's length
+_LEAST_DOUBT = 1e-4  # below this, rounding would decide the chance of the other tokens
+
+
+def checked_weight(weight: float | None, loss: Loss) -> float | None:
+    """Return `model.anchor` as a plain number, or None where it is left open."""
+    if weight is None:
+        return None
+    if isinstance(weight, bool) or not isinstance(weight, Real) or not 0 <= weight < math.inf:
+        raise UserError(f"model.anchor must be a finite number of 0 or more, but is {weight!r}.")
+    if weight and not loss.needs_reference:
+        raise UserError(f"model.anchor needs a reference, and {type(loss).__name__} uses none. Set it to 0.")
+    return float(weight)
+
+
+def default_weight(loss: Loss) -> float:
+    """Return the weight of a run that names none."""
+    return round(PER_BETA * min(loss.beta, LARGEST_BETA), 12)
+
+
+def drift(logps: Tensor, ref_logps: Tensor) -> Tensor:
+    """Return the anchor's sum over some tokens, from the log-probs that the two models give them."""
+    return (_log_odds(logps) - _log_odds(ref_logps)).square().sum() / 2
+
+
+def _log_odds(logps: Tensor) -> Tensor:
+    return logps - (_LEAST_DOUBT - logps.clamp(max=0).expm1()).log()
