@@ -50,12 +50,16 @@ def _settings() -> Iterator[str]:
     yield "## Commands"
     shown: dict[tuple[str, str], str] = {}  # the first command that has each flag
     for name, (summary, flags) in COMMANDS.items():
-        texts = {}
+        own, borrowed = {}, []
         for flag, declaration in flags.items():
-            first = shown.setdefault((flag, declaration.help), name)
-            text = help._with_default(declaration.help, declaration.default)
-            texts[f"--{flag}"] = text if first == name else f"As for `{first}`."
-        yield from (f"### {name}", summary, _table("flag", texts))
+            if shown.setdefault((flag, declaration.help), name) == name:
+                own[f"--{flag}"] = help._with_default(declaration.help, declaration.default)
+            else:
+                borrowed.append(f"`--{flag}`")
+        yield f"### {name}"
+        yield f"{summary} It takes {', '.join(borrowed)} from above." if borrowed else summary
+        if own:
+            yield _table("flag", own)
 
 
 def _python() -> Iterator[str]:
