@@ -102,7 +102,9 @@ def _sample(job: Job) -> None:
 
 def _rounds(flags: Namespace) -> None:
     sampling = {name: getattr(flags, name) for name in SAMPLING}
-    exit_unless_met(*rounds(flags, sampling, parse("fit", flags.settings)))
+    job = Job("fit", flags.settings)
+    verdict = rounds(flags, sampling, job.options, job.data.settings, job.module.batch_spec)
+    exit_unless_met(verdict, job.report.options.require)
 
 
 def _sweep(flags: Namespace) -> None:

@@ -33,7 +33,11 @@ RUN_SETTINGS = {
 }
 SAMPLING = {
     "n": Flag(int, "Replies to each prompt.", 4),
-    "judge": Flag(str, "A classifier, a reward model, the import path of f(prompts, replies), or a server's address."),
+    "judge": Flag(
+        str,
+        "A classifier, a reward model, the import path of f(prompts, replies), a server's address, or `labels` for a "
+        "rater that learns from those of data.train.",
+    ),
     "judge_label": Flag(str, "The classifier's label that means good."),
     "judge_model": Flag(str, "The name of the language model behind the judge's address."),
     "judge_rubric": Flag(str, "What that model grades a reply by."),

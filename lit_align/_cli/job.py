@@ -39,7 +39,7 @@ class Job:
         _refuse_second_rate(self.options.model.optimizer)
         options = self.options.clone()
         options.pop("trainer")  # its loggers and strategy would make folders and start ranks
-        if command == "compare":  # it loads both models itself, and the config's loss may take no reference
+        if command in ("compare", "sample"):  # they load it themselves, and the config's loss may take no reference
             options.model.reference = None
         built = parser_of(command).instantiate(options)
         self.module: AlignmentModule = built.model

@@ -26,13 +26,14 @@ from lit_align._core.secrets import without_secrets
 from lit_align._data.prepare import uses_template
 from lit_align._data.prompts import encode_prompts, read_prompts
 from lit_align._data.settings import DataSettings
-from lit_align._generation import server
+from lit_align._generation import label_judge, server
 from lit_align._generation.journal import Journal
 from lit_align._generation.judge import Judge, JudgeSettings
 from lit_align._generation.sampling import prompt_room
 from lit_align._generation.scored_rows import Answered, Asked, Options, answer, scored_by
 from lit_align._models.fingerprint import fingerprint
 from lit_align._models.inference import load_for_inference
+from lit_align._models.load import for_base
 from lit_align._models.placement import Placement
 from lit_align._models.settings import ModelSettings
 
@@ -43,6 +44,9 @@ def sample(
     """Write the scored rows that the command's flags, `given`, ask for. With a server, the model may be unknown."""
     options = Options(given.n, given.max_new_tokens, given.temperature, given.top_p, int(given.seed_everything or 0))
     judging = JudgeSettings.of(given)
+    by_labels = given.judge == label_judge.NAME
+    if by_labels and given.server:
+        raise UserError("A rater reads the tokens of a reply, and a server gives only text. Leave --server out.")
     if bool(given.server) != bool(given.server_model):
         raise UserError("--server, an address such as http://HOST/v1, and --server_model, a name there, go together.")
     if data.train is None:
@@ -56,26 +60,37 @@ def sample(
         fabric = L.Fabric(**placing, plugins=[*launcher_plugins()])
         fabric.launch()
         group = patient_group(fabric.world_size)
-        judge = Judge(judging, fabric.device) if judging else None
+        judge = Judge(judging, fabric.device) if judging and not by_labels else None
+        rater = None
         if given.server:
             journal = _journal(output, [without_secrets(given.server), given.server_model], prompts, options)
             answering = partial(server.answer, server.connect(given.server, given.server_model, journal))
         else:
             assert settings is not None and spec is not None
             journal = _journal(output, _model_identity(settings, dtype) if is_first_rank() else [], prompts, options)
-            loading = (fabric.device, dtype, settings.quantize, settings.model_kwargs)
-            model = load_for_inference(settings.policy, spec.tokenizer, *loading, may_spread=fabric.world_size == 1)
-            answering = partial(answer, model, spec.tokenizer, given.batch_tokens)
+            load = partial(_load, settings, spec, fabric, dtype)
+            if by_labels and fabric.is_global_zero:
+                rater = label_judge.LabelJudge(partial(load, given.model.reference), spec, data, options)
+            answering = partial(answer, load(None), spec.tokenizer, given.batch_tokens)
         gather = partial(gather_ranks, world_size=fabric.world_size, group=group)
         columns = _answers(journal, fabric, gather, answering, judge, prompts, options)
+        del answering  # which holds the policy, and the rater's model needs its room
         if fabric.is_global_zero:
-            summary = _summary(columns, options, judge)
+            columns = rater.scored(prompts, columns) if rater else columns
+            summary = _summary(columns, options, judging)
             count = _write(output, prompts, columns)
         gather(None)
     if fabric.is_global_zero:
         for path in output.parent.glob(f".{glob.escape(output.name)}.{'?' * 32}.journal"):  # of all attempts
             path.unlink()
         print(f"Wrote {count:,} rows of {options.n} replies to {visible(output)}", *summary, sep="\n")
+
+
+def _load(settings: ModelSettings, spec: BatchSpec, fabric: L.Fabric, dtype: torch.dtype, other: str | None) -> Any:
+    """Return the policy, or an `other` model that is loaded like it."""
+    kwargs = settings.model_kwargs if other in (None, settings.policy) else for_base(settings.model_kwargs)
+    loading = (fabric.device, dtype, settings.quantize, kwargs)
+    return load_for_inference(other or settings.policy, spec.tokenizer, *loading, may_spread=fabric.world_size == 1)
 
 
 def _answers(
@@ -160,7 +175,7 @@ def _journal(output: Path, model: list[Any], prompts: list[Asked], options: Opti
     return Journal(output.with_name(f".{output.name}.{digest.hexdigest()}.journal"))
 
 
-def _summary(columns: list[dict[str, Any]], options: Options, judge: Judge | None) -> list[str]:
+def _summary(columns: list[dict[str, Any]], options: Options, judge: JudgeSettings | None) -> list[str]:
     """Return the lines that end the command. A result with no reply or no score is refused."""
     ended = [each for own in columns for each in own["ended"]]
     if not ended:
@@ -173,9 +188,7 @@ def _summary(columns: list[dict[str, Any]], options: Options, judge: Judge | Non
         by_row = [[score for score in own["scores"] if score is not None] for own in columns]
         scores = [score for row in by_row for score in row]
         if not scores:
-            raise UserError(
-                f"The judge {judge.settings.name!r} gave no reply a score. Mend it, and repeat the command."
-            )
+            raise UserError(f"The judge {judge.name!r} gave no reply a score. Mend it, and repeat the command.")
         differ = sum(len(set(row)) > 1 for row in by_row)
         lines = [f"The mean score is {np.mean(scores):.3g}. The scores differ within {differ:,} of the rows."]
         if len(scores) < len(ended):

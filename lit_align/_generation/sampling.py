@@ -26,6 +26,11 @@ class Reply(NamedTuple):
     stopped: bool
     end: int | None = None  # the token that it stopped on
 
+    @property
+    def written(self) -> list[int]:
+        """All tokens that the model wrote, with the end token."""
+        return self.ids if self.end is None else [*self.ids, self.end]
+
 
 class Randomness(NamedTuple):
     """How to sample. Each reply has its own seed, so it does not depend on the others in its batch."""

@@ -76,7 +76,7 @@ def answer(model: Any, tokenizer: Any, batch_tokens: int, prompts: Sequence[Aske
     for asked, at in zip(prompts, range(0, len(each), options.n), strict=True):
         own = replies[at : at + options.n]
         texts = [sampling.continuation(tokenizer, each[at], reply) if asked.plain else reply.text for reply in own]
-        ids = [[*reply.ids, reply.end] if reply.stopped else reply.ids for reply in own]
+        ids = [reply.written for reply in own]
         answers.append(Answered({"completions": texts, "ended": [r.stopped for r in own], "completion_ids": ids}))
     return answers
 

@@ -104,7 +104,8 @@ def _identities(data: DataSettings, model: ModelSettings) -> list[str]:
 def report_in(folder: Path) -> Any:
     """Return the content of a folder's report.json, or None if the job that writes it has not finished."""
     file = folder / "report.json"
-    return json.loads(file.read_bytes()) if file.is_file() else None
+    report = json.loads(file.read_bytes()) if file.is_file() else None
+    return None if report and report.get("status") == "retry" else report
 
 
 def as_flags(settings: dict[str, Any]) -> list[str]:
@@ -113,7 +114,7 @@ def as_flags(settings: dict[str, Any]) -> list[str]:
     for key, value in settings.items():
         if isinstance(value, Path):
             value = remote.name_of(value)
-        flags.append(f"--{key}={value if isinstance(value, str) else json.dumps(value)}")
+        flags.append(f"--{key}={value if isinstance(value, str) else json.dumps(value, default=remote.name_of)}")
     return flags
 
 

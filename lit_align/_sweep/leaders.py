@@ -14,6 +14,8 @@ Run = dict[str, Any]  # an entry of sweep.json
 
 def outcome(report: dict[str, Any]) -> Run:
     """What a sweep keeps of a run's report."""
+    if report.get("status") == "no replies" and report["verdict"] != "worse":
+        return without_report(FAILED, " ".join(report["problems"]))
     likelihood = report["ranking"] and report["ranking"]["logp_per_token_change"]["desirable"]
     kept = {name: report[name] for name in ("verdict", "reasons", "figure")}
     return kept | {"likelihood": likelihood, "held_out": report["held_out"]}

@@ -16,7 +16,8 @@ from lit_align._sweep.page import print_table
 FORMAT = 1
 _FIGURES = {
     "win_rate": "Win rate against the first model",
-    "drift": "Drift, nats per token",
+    "forecast": "Forecast change in liked replies",
+    "strange": "Share of strange replies",
     "tokens": "Length in tokens",
 }
 
@@ -26,6 +27,7 @@ def entry(number: int, folder: str, model: str, reports: dict[str, dict[str, Any
     first = reports["first"]
     name = next((name for name, report in reports.items() if report["verdict"] == "worse"), "first")
     replies = first["replies"] or {}
+    after = {key: {"value": replies[key]["after"], "interval": None} for key in ("strange", "tokens") if replies}
     return {
         "round": number,
         "folder": folder,
@@ -34,15 +36,16 @@ def entry(number: int, folder: str, model: str, reports: dict[str, dict[str, Any
         "reasons": [*(["It is worse than the round before."] if name == "previous" else []), *reports[name]["reasons"]],
         "verdicts": {name: report["verdict"] for name, report in reports.items()},
         "win_rate": first["judge"] and first["judge"]["win_rate"],
-        "drift": replies.get("drift"),
-        "tokens": replies and {"value": replies["tokens"]["after"], "interval": None},
+        "forecast": first["forecast"] and first["forecast"]["change"],
+        "strange": after.get("strange"),
+        "tokens": after.get("tokens"),
     }
 
 
 def publish(folder: Path, key: str, rounds: list[dict[str, Any]]) -> dict[str, Any]:
     """Write the page and rounds.json, and return the latter's content. Of equally good rounds, the first is best."""
     better = [each for each in rounds if each["verdict"] == "better"]
-    best = max(better, key=lambda each: each["win_rate"]["value"], default=None)
+    best = max(better, key=lambda each: (each["win_rate"] or each["forecast"] or {"value": 0})["value"], default=None)
     result = without_secrets({"format": FORMAT, "rests_on": key, "rounds": rounds, "best": best and best["model"]})
     points = {
         title: np.array([(each["round"], each[name]["value"]) for each in rounds if each[name]])
@@ -55,12 +58,17 @@ def publish(folder: Path, key: str, rounds: list[dict[str, Any]]) -> dict[str, A
 
 
 def _table(rounds: list[dict[str, Any]]) -> list[list[str]]:
-    rows = [["Round", "Verdict", *_FIGURES.values()]]
+    names = [name for name in _FIGURES if any(each[name] for each in rounds)]
+    rows = [["Round", "Verdict", *(_FIGURES[name] for name in names)]]
     for each in rounds:
-        estimates = [stats.show(each[name]) if each[name] else "" for name in ("win_rate", "drift")]
-        length = f"{each['tokens']['value']:.0f}" if each["tokens"] else ""
-        rows.append([str(each["round"]), each["verdict"], *estimates, length])
+        rows.append([str(each["round"]), each["verdict"], *(_cell(each[name]) for name in names)])
     return rows
+
+
+def _cell(estimate: stats.Estimate | None) -> str:
+    if estimate is None:
+        return ""
+    return stats.show(estimate) if estimate["interval"] else f"{estimate['value']:.3g}"
 
 
 def announce(folder: Path, result: dict[str, Any]) -> None:

@@ -93,6 +93,9 @@ def _run(output: jobs.Output, points: list[_Point]) -> str | None:
         if run["folder"] == sweep["best"] and point.parsed.data.test is not None:
             sweep = page.publish(folder, runs, _test(output, run["name"], point.parsed.data.test))
     page.announce(folder, sweep)
+    reports = [jobs.newest_run(folder / run["name"]) / name for run in runs for name in ("", "test")]
+    if any((path / "report.json").is_file() and not jobs.report_in(path) for path in reports):
+        raise UserError("A report is not finished, as when its judge is down. The same command finishes it.")
     return leaders.offered_verdict(sweep)
 
 

@@ -6,11 +6,13 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
 from lit_align._sweep import jobs
 from tests import mishaps, tiny
 from tests.ranks import arguments, run_arguments, write_rows
-from tests.report import judges
+from tests.report import judges, product
+from tests.report.test_sample import read as read_rows
 
 pytestmark = pytest.mark.usefixtures("few_resamples")
 
@@ -55,7 +57,7 @@ def test_rounds_learn_what_the_judge_wants_and_go_on_after_a_kill_in_any_phase(r
     whole = read(tmp_path / "whole")
     assert rounds.launched == ["sample", "fit", "compare", "sample", "fit", "compare", "compare"]
     assert whole["best"] in [f"{each['folder']}/model" for each in whole["rounds"] if each["verdict"] == "better"]
-    assert whole["rounds"][0]["drift"]["value"] > 0 and "Win rate" in (tmp_path / "whole/rounds.html").read_text()
+    assert whole["rounds"][0]["tokens"]["value"] > 0 and "Win rate" in (tmp_path / "whole/rounds.html").read_text()
     files = [tmp_path / "whole" / name for name in ("held_out.jsonl", "round_1/scored.jsonl", "round_2/scored.jsonl")]
     held, *trained = [{json.loads(line)["prompt"] for line in file.read_bytes().splitlines()} for file in files]
     assert len(held) == 15 and all(len(each | held) == 60 == len(each) + 15 for each in trained)
@@ -89,3 +91,31 @@ def test_rounds_hold_out_the_latest_users_and_keep_each_prompts_slice(rounds, tm
     held = [json.loads(line) for line in (tmp_path / "out/held_out.jsonl").read_bytes().splitlines()]
     assert [(row["prompt"], row["slice"]) for row in held] == [(row["question"], row["topic"]) for row in rows[40:]]
     assert "names 'usr', which no row has" in rounds("other", **settings | {"data.hold_out_by": "usr"}).error
+
+
+def share_of_a(folder):
+    logits = AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([[5, 6]])).logits[0, -1]
+    return logits[tiny.tokenizer().convert_tokens_to_ids(list(product.LETTERS))].softmax(0)[0].item()
+
+
+def test_rounds_from_thumbs_alone_are_judged_by_other_thumbs(rounds, tmp_path):
+    log = product.log(400) + [row | {"label": None} for row in product.log(20, seed=1)]
+    stars = [row | {"label": None if row["label"] is None else 1 + 4 * row["label"]} for row in log]
+    thumbs = {"model.policy": product.save(tmp_path / "product"), "judge": None, "model.loss": "KTO", "n": 4}
+    thumbs |= {"data.train": write_rows(tmp_path / "log.jsonl", stars), "data.columns": None, "max_new_tokens": 16}
+    thumbs |= {"data.label_threshold": 4, "data.batch_size": 32, "report.max_rows": None, "report.prompts": 100}
+    done = rounds("out", **thumbs | {"model.learning_rate": 0.0025})
+    assert (done.error, done.code) == (None, 0), done.printed[-2000:]
+    result = read(tmp_path / "out")
+    assert product.true_gain(share_of_a(result["best"])) > 0.1
+    assert result["rounds"][1]["forecast"]["value"] > result["rounds"][0]["forecast"]["value"] > 0
+    files = [tmp_path / "out" / f"{name}.jsonl" for name in ("held_out", "prompts", "unrated")]
+    held, taught, unrated = ({str(row["prompt"]) for row in read_rows(file)} for file in files)
+    assert unrated and len(held) + len(taught) + len(unrated) == len(held | taught | unrated) == 420
+
+    random_thumbs = {"data.train": write_rows(tmp_path / "noise.jsonl", product.log(300, follows="topic"))}
+    assert (
+        "cannot predict these labels"
+        in rounds("noise", **thumbs | random_thumbs | {"data.label_threshold": None}).error
+    )
+    assert "Give --judge" in rounds("bare", judge=None).error

@@ -215,14 +215,21 @@ def test_a_reply_reaches_the_judge_as_data(server):
 
 def test_the_report_leaves_out_a_prompt_that_its_judge_did_not_score(server, llama, tmp_path):
     server.faults = {"red": ["empty"]}
-    report = Report(judge=server.url, judge_model="judge", judge_rubric="Is it kind?", max_new_tokens=3)
+    report = Report(judge=server.url, judge_model="judge", judge_rubric="Is it kind?", max_new_tokens=3, prompts=10)
     found = compare(
         llama, tiny.save(tmp_path / "other", seed=1), [{"prompt": word} for word in tiny.WORDS], report=report
     )
     assert (found["judge"]["prompts"], found["judge"]["unscored"]) == (9, 1)
 
 
-def test_an_address_needs_its_model_and_rubric(options):
+def test_an_address_needs_its_model_and_rubric(options, llama):
     assert "needs judge_model" in run(".", options | {"judge_rubric": None}, "sample").error
-    flags = ["rounds", "--judge=a.b", "--output=unused", f"--server={options['server']}"]
+    flags = [
+        "rounds",
+        "--judge=a.b",
+        "--output=unused",
+        "--data.train=unused",
+        f"--model.policy={llama}",
+        f"--server={options['server']}",
+    ]
     assert "cannot be given each round's weights" in run_arguments(".", flags).error

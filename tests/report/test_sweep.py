@@ -12,10 +12,10 @@ import pytest
 from lit_align._reference.frozen_model import FrozenModel
 from lit_align._report import ranking
 from lit_align._sweep import jobs, leaders
-from tests import tiny
 from tests.ranks import arguments, run_arguments, write_rows
+from tests.report import product
 from tests.report.test_length import replies
-from tests.report.test_runs import TRAIN, VAL, thumbs
+from tests.report.test_runs import TRAIN, VAL
 
 pytestmark = pytest.mark.usefixtures("few_resamples")
 
@@ -57,28 +57,28 @@ def read(result):
     return json.loads((result.root / "sweep" / "sweep.json").read_text())
 
 
-def test_six_runs_score_the_reference_once_and_pass_over_a_ruinous_rate(sweep, launched, tmp_path, monkeypatch):
+def test_the_runs_score_the_reference_once_and_pass_over_a_ruinous_rate(sweep, launched, tmp_path, monkeypatch):
     scoring, logps = set(), FrozenModel.logps
     monkeypatch.setattr(FrozenModel, "logps", lambda *args: scoring.add(len(launched)) or logps(*args))
     result = sweep(
-        "{model.learning_rate: [1, 1e-3, 1e-9], model.loss.beta: [0.1, 0.5]}",
-        **{"model.policy": tiny.save(tmp_path / "unseen", seed=41)},
-        **{"data.test": write_rows(tmp_path / "test.jsonl", thumbs(30, seed=2))},
+        "{model.learning_rate: [1, 0.001, 1e-9]}",
+        **{"model.policy": product.save(tmp_path / "product"), "report.prompts": 100, "report.max_new_tokens": 16},
+        **{"data.train": write_rows(tmp_path / "log.jsonl", product.log(400)), "data.val": None},
+        **{"data.test": write_rows(tmp_path / "test.jsonl", product.log(100, seed=2))},
     )
     found = read(result)
-    assert ([command[0] for command in launched], scoring) == (["fit"] * 6 + ["compare"], {1})
+    assert ([command[0] for command in launched], scoring) == (["fit"] * 3 + ["compare"], {1})
     assert [(run["settings"]["model.learning_rate"], run["verdict"]) for run in found["runs"]] == [
-        *[(1e-3, "better")] * 2,
-        *[(1e-9, "no evidence")] * 2,
-        *[(1, "worse")] * 2,
+        (0.001, "better"),
+        (1e-9, "no evidence"),
+        (1, "worse"),
     ]
-    assert found["runs"][4]["figure"]["interval"][0] > 0.5
+    assert found["runs"][0]["figure"]["kind"] == "forecast"
     assert found["best"] == found["runs"][0]["folder"] and (Path(found["best"]) / "model").is_dir()
-    assert (found["test"]["verdict"], found["test"]["held_out"]["rows"]) == ("better", 30)
+    assert (found["test"]["verdict"], found["test"]["held_out"]["rows"]) == ("better", 100)
     page = (tmp_path / "sweep" / "sweep.html").read_text()
-    for text in (result.printed, page):
-        assert f"cannot be told apart from {found['runs'][1]['name']}" in text
-    assert page.count('<polyline class="run') >= 6
+    assert all(f"The winner is {found['runs'][0]['name']}" in text for text in (result.printed, page))
+    assert page.count('<polyline class="run') >= 3
 
 
 def test_a_sweep_goes_on_after_a_stop_and_a_failure_and_refuses_other_data(sweep, launched, tmp_path, monkeypatch):
@@ -94,6 +94,23 @@ def test_a_sweep_goes_on_after_a_stop_and_a_failure_and_refuses_other_data(sweep
     assert "pair" in runs["DPO"]["reasons"][0]
     write_rows(tmp_path / "train.jsonl", TRAIN[1:])
     assert "began with other settings, data or weights" in sweep(grid).error
+
+
+def test_a_judge_that_is_down_fails_the_sweep_and_the_same_command_finishes_it(sweep, launched, monkeypatch):
+    judged = {"report.judge": f"{__name__}.moody", "report.prompts": 8, "report.max_new_tokens": 2}
+    with monkeypatch.context() as patch:
+        patch.setitem(JUDGE, "is_down", True)
+        assert "The same command finishes it" in sweep("{trainer.max_steps: [1]}", **judged).error
+    assert read(sweep("{trainer.max_steps: [1]}", **judged))["runs"][0]["figure"]["kind"] == "replies"
+
+
+JUDGE = {"is_down": False}
+
+
+def moody(prompts, replies):
+    if JUDGE["is_down"] and len(replies) > 1:  # the trial before the run has one reply
+        raise ConnectionError
+    return [len(reply) for reply in replies]
 
 
 @pytest.mark.parametrize(
