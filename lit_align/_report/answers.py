@@ -1,7 +1,6 @@
 """Has two models answer the same prompts, and measures their replies."""
 
 from contextlib import suppress
-from difflib import SequenceMatcher
 from itertools import compress
 from typing import Any, NotRequired, TypedDict
 
@@ -44,7 +43,6 @@ class Sample(TypedDict):
     images: NotRequired[list[str]]  # thumbnails, as data URLs
     before: Shown
     after: Shown
-    changed: float  # the share of their tokens that the two replies do not have in common
 
 
 class Answers:
@@ -145,23 +143,22 @@ class Answers:
         return found
 
     def samples(self, scores: np.ndarray | None) -> list[Sample]:
-        """Return the first replies to the prompts on which they changed most. `scores` are a judge's."""
+        """Return the first replies to some prompts that are picked by chance, those that changed first."""
+        old, new = self.replies
+        firsts = sorted(range(len(self.questions.examples)), key=lambda at: old[at].ids == new[at].ids)
         samples = []
-        for example, at in zip(self.questions.examples, np.unique(self.asked, return_index=True)[1], strict=True):
-            old, new = (side[at] for side in self.replies)
-            shown = [
-                Shown(text=reply.text, stopped=reply.stopped, strange=bool(strange[at]))
-                for reply, strange in zip((old, new), self.strange, strict=True)
-            ]
+        for at in firsts[:MAX_SAMPLES]:
+            before, after = (
+                Shown(text=side[at].text, stopped=side[at].stopped, strange=bool(strange[at]))
+                for side, strange in zip(self.replies, self.strange, strict=True)
+            )
             if scores is not None and np.isfinite(scores[:, at]).all():
-                shown[0]["judge"], shown[1]["judge"] = scores[:, at].tolist()
-            changed = 1 - SequenceMatcher(None, old.ids, new.ids, autojunk=False).ratio()
-            samples.append(Sample(prompt=prompt_text(example.prompt), before=shown[0], after=shown[1], changed=changed))
-        most_changed = sorted(range(len(samples)), key=lambda at: -samples[at]["changed"])[:MAX_SAMPLES]
-        for at in most_changed:
-            if keys := images.keys_in(self.questions.examples[at].prompt):
-                samples[at]["images"] = [images.data_url(key, thumbnail=True) for key in keys]
-        return [samples[at] for at in most_changed]
+                before["judge"], after["judge"] = scores[:, at].tolist()
+            prompt = self.questions.examples[at].prompt
+            samples.append(Sample(prompt=prompt_text(prompt), before=before, after=after))
+            if keys := images.keys_in(prompt):
+                samples[-1]["images"] = [images.data_url(key, thumbnail=True) for key in keys]
+        return samples
 
 
 def _as_request(prompt: Prompt, reply: Reply) -> Request:

@@ -8,7 +8,7 @@ from typing import TypedDict
 LONGEST = 6  # words
 SHOWN = 5  # in each direction
 DEVIATIONS = 3  # a change must pass so many, since thousands of phrases are tried
-OVERLAP = 0.8  # a phrase is not shown if this share of its changed replies holds one that is
+OVERLAP = 0.8  # a phrase is not shown if this share of its replies holds one that is
 
 # Each Chinese or Japanese character counts as a word, and so does each mark.
 _WORD = re.compile(r"\s*(?:[\u3040-\u30ff\u4e00-\u9fff]|[^\W\u3040-\u30ff\u4e00-\u9fff]+(?:['’]\w+)?|\S)")
@@ -29,19 +29,14 @@ def changed(before: Sequence[str], after: Sequence[str]) -> dict[str, list[Phras
         for number, reply in enumerate(replies):
             for phrase in _phrases(reply):
                 holders[phrase][side].add(number)
-    moved = {
-        phrase: (new - old, old - new)
-        for phrase, (old, new) in holders.items()
-        if abs(len(new) - len(old)) > DEVIATIONS * len(old ^ new) ** 0.5
-    }
-    count = len(before)
-    return {
-        direction: [
+    count, found = len(before), {}
+    for direction, order in (("rose", 1), ("fell", -1)):
+        gaining = _most_gained({phrase: sides[::order] for phrase, sides in holders.items()})
+        found[direction] = [
             Phrase(text=phrase, before=len(holders[phrase][0]) / count, after=len(holders[phrase][1]) / count)
-            for phrase in _most_gained({phrase: sets[::order] for phrase, sets in moved.items()})
+            for phrase in gaining
         ]
-        for direction, order in (("rose", 1), ("fell", -1))
-    }
+    return found
 
 
 def _phrases(reply: str) -> set[str]:
@@ -51,13 +46,17 @@ def _phrases(reply: str) -> set[str]:
     return {" ".join("".join(words[start : end + 1]).split()) for start, end in spans if words[end][-1].isalnum()}
 
 
-def _most_gained(moved: dict[str, Sequence[set[int]]]) -> list[str]:
-    """Return the phrases that gained most replies over those that they lost. Each is the longest of its near twins."""
-    gain = {phrase: len(gained) - len(lost) for phrase, (gained, lost) in moved.items() if len(gained) > len(lost)}
+def _most_gained(holders: dict[str, Sequence[set[int]]]) -> list[str]:
+    """Return the phrases that gained most replies for how common they are. Each is the longest of its near twins."""
+    gain = {
+        phrase: (len(new) - len(old)) / (len(new) + len(old)) ** 0.5
+        for phrase, (old, new) in holders.items()
+        if len(new) - len(old) > DEVIATIONS * len(old ^ new) ** 0.5
+    }
     shown: list[str] = []
     for phrase in sorted(gain, key=lambda phrase: (-gain[phrase], phrase)):
-        gained = moved[phrase][0]
-        if len(shown) < SHOWN and all(len(gained & moved[other][0]) < OVERLAP * len(gained) for other in shown):
+        own = holders[phrase][1]
+        if len(shown) < SHOWN and all(len(own & holders[other][1]) < OVERLAP * len(own) for other in shown):
             twins = [other for other in gain if phrase in other and gain[other] >= OVERLAP * gain[phrase]]
             shown.append(max(twins, key=lambda twin: (len(twin), twin)))
     return list(dict.fromkeys(shown))

@@ -40,7 +40,7 @@ def write(folder, evidence, **parts):
 def page_with(text, folder):
     reply = {"text": text, "stopped": False, "strange": True}
     evidence = make(judge=[1] * 8) | {
-        "samples": [{"prompt": text, "before": reply, "after": reply, "changed": 0.0}],
+        "samples": [{"prompt": text, "before": reply, "after": reply}],
         "problems": [text],
         "phrases": {"rose": [{"text": text, "before": 0, "after": 1}], "fell": []},
     }
@@ -69,7 +69,7 @@ def test_text_stays_text_and_the_page_fetches_nothing(tmp_path):
 
 def test_the_verdict_comes_first_and_the_rule_is_stated(tmp_path):
     text = page_with("plain", tmp_path).text
-    order = ["Better", "nothing broke", "Forecast of", "changed most", "Phrases that", "The rule", "Curves", "Settings"]
+    order = ["Better", "nothing broke", "Forecast of", "side by side", "Phrases that", "The rule", "Curves", "Settings"]
     assert sorted(order, key=text.index) == order
 
 
