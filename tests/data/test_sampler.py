@@ -182,11 +182,10 @@ def test_an_evaluation_fills_its_passes_in_order(split, ranks, budget):
     assert all(max(split.fed([*rows, later[0]])) > budget for rows, later in pairwise(filled))
 
 
-def test_passes_are_full_and_nearly_balanced():
+def test_passes_are_full():
     split, shuffle = Labels(900, 500), Shuffle(0, "oversample")
     got = passes(split, worked_out(split, shuffle, 64, 2, 2048), shuffle)
     assert np.mean([split.tokens[rows].sum() for rows in got]) > 0.7 * 2048
-    assert np.mean([excess(split, rows) <= 1 for rows in got]) > 0.97
 
 
 def mixed(split, *shares):

@@ -81,13 +81,11 @@ class Packer:
         """Whether `spread` keeps to the budget."""
         return self._fill(self._bundles(rows), count, strict=True) is not None
 
-    def spread(self, rows: np.ndarray, count: int, *, balanced: bool) -> list[list[int]]:
+    def spread(self, rows: np.ndarray, count: int) -> list[list[int]]:
         """A step's rows in `count` passes, the fullest first, so that the ranks of a micro-step have alike ones."""
         bundles = self._bundles(rows)
         targets = self._fill(bundles, count, strict=False)
         assert targets is not None
-        if balanced and self._groups is None:
-            self._balance(targets, bundles, np.where(self.split.desirable[rows], 1, -1), count)
         passes = _by_pass(rows, targets[bundles.of_row], count)
         return [passes[at] for at in np.argsort(-np.bincount(targets, bundles.tokens, count), kind="stable").tolist()]
 
@@ -120,30 +118,6 @@ class Packer:
             seconds[to] += partners
             targets.append(to)
         return np.array(targets)[np.argsort(order)]
-
-    def _balance(self, targets: np.ndarray, rows: _Bundles, signs: np.ndarray, count: int) -> None:
-        """Swap rows of about one length between passes that lean to opposite labels, while the budget allows."""
-        # A table of each pass's rows. Its gaps point at a last row that has no label and no tokens.
-        sizes, order = np.bincount(targets, minlength=count), np.argsort(targets, kind="stable")
-        table = np.full((count, sizes.max()), len(targets))
-        table[np.arange(sizes.max()) < sizes[:, None]] = order
-        signs, tokens, partners = (np.append(column, 0).astype(np.int32) for column in (signs, *rows[1:]))
-        while True:
-            lean = signs[table].sum(1)
-            low = np.argsort(lean, kind="stable")
-            apart = lean[low[::-1]] - lean[low] > 2
-            low, high = low[apart], low[::-1][apart]
-            give, take = table[high][:, :, None], table[low][:, None, :]
-            allowed = (signs[give] > 0) & (signs[take] < 0)
-            for column in (partners, tokens):
-                moved, room = column[give] - column[take], (self.budget - column[table].sum(1))[:, None, None]
-                allowed &= (moved <= room[low]) & (-moved <= room[high])
-            if not (found := allowed.any((1, 2))).any():
-                return
-            best = np.where(allowed, abs(moved), np.iinfo(np.int32).max).reshape(len(low), -1).argmin(1)
-            (first, second), low, high = divmod(best[found], table.shape[1]), low[found], high[found]
-            table[high, first], table[low, second] = table[low, second], table[high, first]
-            targets[table[high, first]], targets[table[low, second]] = high, low
 
     def _bundles(self, rows: np.ndarray) -> _Bundles:
         """Return each group's rows as one bundle, or as the fewest runs of them that keep to the budget."""

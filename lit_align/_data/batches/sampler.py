@@ -231,7 +231,7 @@ class StepSampler(DistributedSampler):
         layout, balanced = self.layout, self.shuffler.balance != "none"
         ranks, count = layout.world_size, layout.world_size * layout.accumulation
         if self._packer:
-            return self._packer.spread(rows, count, balanced=balanced)
+            return self._packer.spread(rows, count)
         together = self.shuffler.group_by_prompt
         if together and self.split.shares and not balanced:  # the other sets' rows stand between a prompt's
             rows = rows[np.argsort(self.split.part[rows], kind="stable")]
