@@ -62,9 +62,8 @@ def generate(
         max_new_tokens = positions - room
     banned = _placeholder_tokens(model)
     shrinks = decoding.can_shrink(model) and not together
-    batch_tokens = batch_tokens or (BATCH_TOKENS if together else _budget(model))
     replies = {}
-    for batch in _batches(prompts, max_new_tokens, batch_tokens, pads=decoding.takes_padding(model)):
+    for batch in batches(model, prompts, max_new_tokens, BATCH_TOKENS if together else batch_tokens):
         perturb = _sampler(randomness, batch, max_new_tokens, model.device) if randomness else None
         job = decoding.Job([prompts[i] for i in batch], max_new_tokens, ends, banned, perturb, together)
         decode = decoding.shrinking if shrinks and not job.prompts[0].images else decoding.with_transformers
@@ -75,8 +74,11 @@ def generate(
     return [replies[i] for i in range(len(prompts))]
 
 
-def _batches(prompts: Sequence[Prompt], max_new_tokens: int, budget: int, *, pads: bool) -> Iterator[list[int]]:
+def batches(
+    model: Any, prompts: Sequence[Prompt], max_new_tokens: int, budget: int | None = None
+) -> Iterator[list[int]]:
     """Yield the numbers of each batch's prompts. Equal prompts stay together, as far as the budget allows."""
+    budget, pads = budget or _budget(model), decoding.takes_padding(model)
     equal: dict[bytes, list[int]] = {}
     for number, prompt in enumerate(prompts):
         if pads and not prompt.images:

@@ -11,7 +11,7 @@ from torch import nn
 
 from lit_align._core.batch import Completion, Prompt, Request, Side, pieces_of
 from lit_align._core.packing import pack
-from lit_align._generation import sampling
+from lit_align._generation import sampling, workers
 from lit_align._report.held_out import HeldOut
 from lit_align._scoring import Scorer
 
@@ -30,6 +30,7 @@ class Contender:
     split: HeldOut | None  # the held-out data in this model's tokens
     validated: LogpsBySide | None = None  # of the whole split, where validation has already scored it
     retained: HeldOut | None = None  # `report.retain`, likewise in its tokens
+    elsewhere: Sequence[workers.Loader] = ()  # for each other device that may generate
     _model: nn.Module | None = field(default=None, init=False)
 
     def model(self) -> nn.Module:
@@ -80,7 +81,7 @@ class Contender:
     ) -> list[sampling.Reply]:
         """Return a reply to each prompt."""
         self._say(f"generating {len(prompts):,} replies of up to {max_new_tokens:,} tokens")
-        return sampling.generate(self.model(), self.tokenizer, prompts, max_new_tokens, randomness)
+        return workers.generate(self.model(), self.elsewhere, self.tokenizer, prompts, max_new_tokens, randomness)
 
     def _say(self, what: str) -> None:
         print(f"For the report, {self.name}: {what}", flush=True)

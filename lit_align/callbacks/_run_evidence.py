@@ -16,9 +16,10 @@ from lit_align._core.errors import UserError
 from lit_align._data.plan import judged_splits
 from lit_align._data.tokens.split import Split
 from lit_align._export.export import source_dtype
+from lit_align._generation.workers import Loader
 from lit_align._models import adapters, memory
 from lit_align._models.inference import copy_for_inference, load_for_inference
-from lit_align._models.load import for_base, read_adapter, reading_options
+from lit_align._models.load import for_base, is_name, read_adapter, reading_options
 from lit_align._report import evidence, proof, questions
 from lit_align._report.contender import Contender, LogpsBySide
 from lit_align._report.evidence import Evidence
@@ -74,6 +75,10 @@ class RunEvidence:
         tokenizer, supervised = module.tokenizer, module.batch_spec.supervised
         before = Contender("the model before", load_start, tokenizer, held_out, start if both else None, retained)
         after = Contender("the model after", load_export, tokenizer, held_out, trained if both else None, retained)
+        if is_name(state.settings.policy):
+            kwargs = state.settings.model_kwargs
+            before = replace(before, elsewhere=self._loaders(trainer, state.settings.policy, kwargs))
+            after = replace(after, elsewhere=self._loaders(trainer, self._export, for_base(kwargs)))
         labelled = Labelled([data.splits["train"], *splits.values()], tokenizer, options.max_rows)
         prompts = CPU_PROMPTS if device.type == "cpu" else ACCELERATOR_PROMPTS
         found = gather(before, after, asked, labelled, options, device, supervised=supervised, default_prompts=prompts)
@@ -83,6 +88,16 @@ class RunEvidence:
         elif held_out:
             self._prove(found, before, trained, device)
         return found
+
+    def _loaders(self, trainer: L.Trainer, source: Any, model_kwargs: dict[str, Any]) -> list[Loader]:
+        """Return a loader of a model for each of the run's other GPUs on this machine, if one holds it whole."""
+        state, own = self._module.run_state(), trainer.strategy.root_device
+        dtype, quantize = state.placement.compute_dtype, state.settings.quantize
+        if own.type != "cuda" or memory.spread(self._bytes[dtype], own):
+            return []
+        others = [torch.device("cuda", index) for index in trainer.device_ids if index != own.index]
+        load = partial(load_for_inference, source, self._module.tokenizer, may_spread=False)
+        return [partial(load, device, dtype, quantize, model_kwargs) for device in others]
 
     def _validation(self, trainer: L.Trainer) -> Validation:
         """Return the log-probs of the exported step's validation: from the module, or else from its checkpoint."""
