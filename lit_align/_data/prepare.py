@@ -17,6 +17,7 @@ from lit_align._core.identity import hash_of
 from lit_align._core.plain_values import plain_value
 from lit_align._data.files.reader import Reader
 from lit_align._data.files.sources import Source
+from lit_align._data.formats.feedback import count_joined
 from lit_align._data.formats.limits import MAX_SLICES
 from lit_align._data.formats.parser import Parser, Use
 from lit_align._data.formats.pictures import path_inside, read_file
@@ -47,7 +48,10 @@ def prepare(settings: DataSettings, spec: BatchSpec, snapshots: Snapshots | None
     if splits:
         columns = [name for split in splits.values() for name in split.read_report["columns"]]
         feedback = next(iter(snapshots.values())).feedback
-        if train and feedback and not any(split.read_report["feedback"]["joined"] for split in splits.values()):
+        # Two files may each number their rows, and a score would then replace the label of another reply.
+        joins = [each for split in splits.values() for each in split.joins]
+        joined_scores = count_joined(joins, " and ".join(f"data.{key}" for key in splits))
+        if train and feedback and not joined_scores:
             raise feedback.no_match(dict.fromkeys(columns))
         require_side_columns(settings, Keys([split.keys for split in splits.values()]), columns)
     for key, split in splits.items():
@@ -160,7 +164,7 @@ def load_split(
     table, counts = load(Learned())
     if snapshot.origin:
         supersede(table.paths[0], snapshot.origin, snapshot.identity)
-    together = counts.pop("together")
+    together, joins = counts.pop("together"), counts.pop("joins")
     del counts["images"], counts["image_files"]
     rows = np.delete(np.arange(len(table)), np.array(counts.pop("left_out"), np.int64))
     # The cache knows files by number only, so that it holds wherever they lie.
@@ -194,6 +198,7 @@ def load_split(
         together,
         inputs=inputs,
         vision=spec.vision,
+        joins=joins,
         source_rows=partial(_source_rows, source, settings),
     )
 

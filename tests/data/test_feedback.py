@@ -148,3 +148,11 @@ def test_other_losses_and_sources_beside_the_join():
     both = splits(log(label=False), feedback=scores, val=[{"id": 1, "prompt": "V", "completion": "W", "label": 1}])
     assert both["train"].desirable.tolist() == [True, False, False] and not both["val"].warnings
     assert "1 replies have no score in data.feedback" in both["train"].warnings[0]
+
+
+def test_a_score_never_lands_on_another_sources_row_of_the_same_id():
+    rows = [{"id": n, "prompt": f"Q{n}", "completion": f"A{n}"} for n in range(4)]
+    scores = [{"message_id": n, "score": n % 2} for n in range(4)]
+    with pytest.raises(UserError, match="data.train and data.test: several replies have the message_id '0'"):
+        splits(rows, feedback=scores, test=[{"id": 0, "prompt": "T", "completion": "B", "label": True}])
+    assert splits(rows, feedback=scores, test=rows[:2])["test"].desirable.tolist() == [False, True]

@@ -1,7 +1,7 @@
 """Joins the scores of `data.feedback` to a log's rows and turns, by their ids."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -24,6 +24,7 @@ EMPTY = ("", "null", "NULL", "None", "nan", "\\N")  # as tools write a missing v
 _HEX = re.compile(r"(0x)?[0-9a-f-]{16,}")
 
 Score = bool | float | str | None  # a thumb, a number, "tie" where people differ, or None for a withdrawn one
+Join = tuple[Sequence[str], str]  # a score's column and id, and a hash of the text that it found
 
 
 def as_id(value: Any) -> str:
@@ -135,15 +136,14 @@ def _paths(columns: tuple[str, ...], keys: tuple[str, ...], only_by_name: tuple[
     return paths
 
 
-def count_joined(seen: Seen, source: str) -> int:
-    """Return how many scores found their text in a source. A score that fits several texts is refused."""
-    joined: set[tuple[str, str]] = set()
-    for rated, _ in seen.of("joined"):
-        if rated in joined:
+def count_joined(joins: Iterable[Join], source: str) -> int:
+    """Return how many scores found their text. A score that fits several texts is refused."""
+    joined: dict[tuple[str, ...], str] = {}
+    for rated, text in joins:
+        if joined.setdefault(tuple(rated), text) != text:
             raise UserError(
                 f"{source}: several replies have the {rated[0]} {quote(rated[1])}, so it is not clear which one its "
                 "score in data.feedback rates. Set data.feedback_key to the id of one reply, or keep only the reply "
-                "that the user saw: in the export, or with data.transform."
+                "that the user saw, or remove ids that no score is meant for: in the export, or with data.transform."
             )
-        joined.add(rated)
     return len(joined)

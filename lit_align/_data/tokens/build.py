@@ -80,7 +80,7 @@ class Builder:
         """Return what the token cache keeps beside the rows."""
         counts = counts_of(seen)
         if feedback := self.parser.feedback:
-            joined = count_joined(seen, self.reader.source.name)
+            joined = count_joined(seen.of("joined"), self.reader.source.name)
             counts["feedback"] = {"joined": joined, "own_labels": seen["own label", None]}
             if not (joined or counts["kept"]) and "unrated" in counts["dropped"]:
                 raise feedback.no_match(counts["columns"])
@@ -89,6 +89,7 @@ class Builder:
             "remarks": [*self.reader.source.remarks, *((None, text) for text in seen.of("remark"))],
             "together": max(seen.of("pairs of a prompt"), default=0) > 1,
             "left_out": left_out,
+            "joins": list(seen.of("joined")),
             "images": list(seen.of("image")),
             "image_files": list(seen.of("image file")),
             "unused": unused[:100],

@@ -1,7 +1,7 @@
 """A prepared split: some rows of a cached table, each with its KL partner."""
 
 import json
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from hashlib import sha256
@@ -14,6 +14,7 @@ from lit_align._core.batch import Row
 from lit_align._core.errors import visible
 from lit_align._core.images import Vision
 from lit_align._data.formats.example import Example
+from lit_align._data.formats.feedback import Join
 from lit_align._data.tokens.families import Keys, conversations
 from lit_align._data.tokens.read_report import ReadReport
 from lit_align._data.tokens.table import TokenTable
@@ -38,6 +39,7 @@ class Split:
     seen: np.ndarray | None = None  # the table's rows that are held out, though the training data holds them too
     vision: Vision | None = None
     source_rows: Callable[[Collection[int]], dict[int, Any]] | None = None  # reads whole records again, by number
+    joins: Sequence[Join] = ()  # of `data.feedback`, in the whole source
     fingerprint: str = field(init=False)
 
     def __post_init__(self) -> None:
@@ -45,7 +47,7 @@ class Split:
 
     def __getstate__(self) -> dict[str, Any]:
         # The arrays below are derived, and a DataLoader's worker never reads the source.
-        return {name: getattr(self, name) for name in self.__dataclass_fields__} | {"source_rows": None}
+        return {name: getattr(self, name) for name in self.__dataclass_fields__} | {"source_rows": None, "joins": ()}
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -13,7 +13,7 @@ from lit_align._core.disk import cache_folder, prepare_to_write
 from lit_align._core.identity import hash_of, hash_of_files
 from lit_align._data.tokens.table import SCHEMA, TokenTable
 
-VERSION = 13  # raise it with any change to the schema, or to what a row is read or tokenized as
+VERSION = 14  # raise it with any change to the schema, or to what a row is read or tokenized as
 
 Write = Callable[[pa.RecordBatch], None]
 Loaded = tuple[TokenTable, dict[str, Any]]  # with the counts of what was read
