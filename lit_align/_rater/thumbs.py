@@ -41,7 +41,9 @@ def thumbs_of(splits: Iterable[Split], model: Any, rows: int | None = None) -> T
     for at in order[:rows]:
         split, index = places[at]
         row = split[index]
-        for reply in row.replies:
+        # A user's own wording would teach the rater that surprising text is liked, and hide garbled replies.
+        is_edited = split.read_report["turns"].get("edit") and split.example(index).edited
+        for reply in row.replies[1:] if is_edited else row.replies:
             requests.append((row.prompt, reply))
             liked.append(bool(row.desirable) and reply is row.reply)
             groups.append(group[at])

@@ -14,7 +14,7 @@ import torch
 from lit_align._checkpoint.format import HoldOutRecord
 from lit_align._core.batch import BatchSpec
 from lit_align._core.errors import UserError, shown
-from lit_align._data.formats.parser import RATED_TURNS
+from lit_align._data.formats.parser import NO_TEXT, RATED_TURNS
 from lit_align._data.plan import judged_splits
 from lit_align._data.prepare import held_out_as, prepare, uses_template
 from lit_align._data.prompts import encode_prompts, keys_of, read_prompts
@@ -37,7 +37,12 @@ from lit_align._report.preflight import retained_rows
 from lit_align._report.questions import Questions
 from lit_align._report.weeks import Sums
 
-_NO_REPLY = ("there is no completion", "there is no reply of the assistant", "expected a row with named columns")
+_NO_REPLY = (
+    NO_TEXT,
+    "there is no completion",
+    "there is no reply of the assistant",
+    "expected a row with named columns",
+)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,8 @@
 import pytest
 
 from lit_align._core.errors import UserError
-from tests.data.helpers import bot, train, trl, user, with_tools
+from lit_align._rater.thumbs import thumbs_of
+from tests.data.helpers import bot, tokenizer, train, trl, user, with_tools
 from tests.data.test_conversations import linked
 from tests.data.test_templates import calls, result
 
@@ -66,3 +67,11 @@ def test_signals_are_counted_beside_the_ratings_though_they_are_not_used():
     rows = [retried({"rating": 0}, {"rating": 0}), retried({"edited_content": "mine"})]
     counts = {"replies": 4, "rated": 2, "retry": 2, "retry agrees": 1, "retry disagrees": 1, "edit": 1}
     assert train(rows).read_report["turns"] == counts
+
+
+@pytest.mark.parametrize("paired", [False, True])
+def test_the_rater_learns_only_from_what_the_model_wrote(paired):
+    rows = [retried(), {"messages": [user("E"), bot("three", edited_content="mine")]}]
+    thumbs = thumbs_of([train(rows, signals=BOTH, paired=paired)], model=None, rows=8)
+    texts = [tokenizer().decode(reply.ids, skip_special_tokens=True).strip() for _, reply in thumbs.requests]
+    assert dict(zip(texts, thumbs.liked, strict=True)) == {"one": False, "two": True, "three": False}

@@ -46,6 +46,7 @@ class Example(NamedTuple):
     turn: int | None = None  # in a chat log with ratings on single turns, the index of the rated one
     template_kwargs: dict[str, Any] | None = None  # for the chat template, over the run's own
     generated: dict[str, Generated] | None = None  # by the reply's text, for replies that `sample` wrote
+    edited: bool = False  # the first completion is a user's own wording
 
     @property
     def is_chat(self) -> bool:

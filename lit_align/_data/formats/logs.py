@@ -55,7 +55,7 @@ class ChatLog:
                 yield example
             if kind == "edit" and rating in (None, False):
                 edited = [*reply[:-1], reply[-1] | {"content": self.tree.edit(at)}]
-                yield example._replace(completions=(edited,), desirable=True)
+                yield example._replace(completions=(edited,), desirable=True, edited=True)
             labelled.add(at)
 
     def labelled_end(self) -> int:
