@@ -72,6 +72,14 @@ def fetch(checkpoint: Path) -> None:
         remote.fetched(checkpoint.parent.parent / "config.yaml")
 
 
+def report_beside(checkpoint: Path) -> dict:
+    """Return the report of a checkpoint's run, wherever that lies, or nothing."""
+    file = checkpoint.parent.parent / "report.json"
+    if remote.is_copy(file):
+        return json.loads(remote.read_bytes(file) or "{}")
+    return json.loads(file.read_bytes()) if file.is_file() else {}
+
+
 def _marker(checkpoint: Path) -> dict:
     return json.loads(remote.read_bytes(checkpoint / MARKER) or "{}")
 

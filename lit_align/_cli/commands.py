@@ -1,8 +1,10 @@
 """What each command does."""
 
 import json
+import re
+import shlex
 import time
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
@@ -16,14 +18,15 @@ from lit_align._cli.gate import exit_by_report, exit_unless_met
 from lit_align._cli.job import Job
 from lit_align._cli.outputs import WritePredictions
 from lit_align._cli.parser import ON_THE_SERVER, parse, parse_flags
-from lit_align._core import cache
+from lit_align._core import cache, secrets
 from lit_align._core.disk import cache_folder
 from lit_align._core.errors import UserError, visible
 from lit_align._core.output import new_output
 from lit_align._core.ranks import is_first_rank
 from lit_align._data.inspection import dump
+from lit_align._data.thumbs import trusted_signals
 from lit_align._export import output_folder
-from lit_align._export.from_files import export_checkpoint
+from lit_align._export.from_files import carry_verdict, export_checkpoint
 from lit_align._generation.sample import sample
 from lit_align._lightning.run_folder import new_folder
 from lit_align._sweep.rounds import rounds
@@ -54,6 +57,24 @@ def _inspect(job: Job) -> None:
     print(json.dumps(inspection, indent=2) if options.json else inspection)
     if options.dump is not None and not options.json:
         print(f"Wrote the {len(job.data.splits['train']):,} training rows to {visible(options.dump)}")
+    if "train" in job.data.splits and not options.json:
+        print(f"\nNext:\n  {visible(_fit_command(job))}")
+
+
+def _fit_command(job: Job) -> str:
+    """Return the command that trains on what `inspect` has shown, with the signals that the thumbs bear out."""
+    own = ArgumentParser(add_help=False, allow_abbrev=False)
+    own.add_argument("--dump")
+    words, setting = [], ""
+    for word in own.parse_known_args(job.arguments)[1]:
+        flag, equals, value = word.partition("=") if word.startswith("--") else ("", "", word)
+        setting = flag or setting
+        is_secret = any(map(secrets.is_secret, [setting, *re.findall(r"(\w+)['\"]?:(?!//)", value)]))
+        words.append(flag + equals + ("SECRET" if value and is_secret else secrets.without_secrets(value)))
+    signals = trusted_signals(job.data.splits["train"].read_report["turns"])
+    if signals and not job.data.settings.signals:
+        words += ["--data.signals", f"[{', '.join(signals)}]"]
+    return shlex.join(["lit-align", "fit", *words])
 
 
 def _evaluate(job: Job) -> None:
@@ -77,6 +98,8 @@ def _export(job: Job) -> None:
         kind = export_checkpoint(
             settings, checkpoint, target, merge=options.merge, dtype=options.dtype, weights_only=options.weights_only
         )
+        if checkpoint:
+            carry_verdict(checkpoint, target, options.weights_only)
     if target == folder:
         print(f"Wrote the {kind} to {visible(folder)}")
     else:

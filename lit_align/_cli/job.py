@@ -28,7 +28,7 @@ class Job:
     """A command's parsed settings, and the objects that they describe. No weights are loaded, and no data is read."""
 
     def __init__(self, command: str, arguments: list[str]) -> None:
-        self.command = command
+        self.command, self.arguments = command, arguments
         self.options = parse(command, arguments)
         if self.options.trainer.num_nodes > 1 and "RANK" not in os.environ:
             # With no launcher, each machine's process takes itself for the first rank until there is a Trainer.

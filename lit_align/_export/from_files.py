@@ -5,11 +5,12 @@ import os
 from pathlib import Path
 from typing import Any
 
-from lit_align._checkpoint import reading
+from lit_align._checkpoint import in_bucket, reading
 from lit_align._core.errors import UserError
 from lit_align._core.plain_values import plain_value
 from lit_align._export import export, output_folder, run_record
 from lit_align._export.config_files import ModelSource
+from lit_align._export.model_card import add_verdict
 from lit_align._export.restore import restore
 from lit_align._export.rounding import checked_dtype
 from lit_align._models.fingerprint import fingerprint
@@ -39,6 +40,17 @@ def export_checkpoint(
     model, readers = restore(origin.settings, trained, origin.compute_dtype)
     export.save(output, model, Placement(), origin, readers=readers, dtype=asked, merge=merge)
     return "adapter" if origin.settings.adapted and not merge else "model"
+
+
+def carry_verdict(checkpoint: Path, folder: Path, weights_only: bool | None) -> None:
+    """Give an export of the step that its run judged the summed changes, and the verdict if the files are the same."""
+    report = in_bucket.report_beside(checkpoint) if checkpoint.parent.name == "checkpoints" else {}
+    if "weeks" not in report or "run" not in report["settings"]:
+        return
+    if report["models"].get("sha256") == output_folder.weight_hashes(folder):
+        add_verdict(folder, report)
+    elif report["settings"]["run"]["exported_step"] == reading.read_metadata(checkpoint, weights_only)["global_step"]:
+        output_folder.set_weeks(folder, report["weeks"])
 
 
 def _origin_of_checkpoint(settings: ModelSettings, metadata: dict[str, Any]) -> export.Origin:

@@ -1,5 +1,6 @@
 import json
 import random
+import shlex
 
 import pytest
 from sklearn.metrics import roc_auc_score
@@ -11,6 +12,7 @@ from lit_align._data.prepare import prepare
 from lit_align._data.settings import DataSettings
 from tests import tiny
 from tests.data.helpers import bot, jsonl, row, tokenizer, train, user, write
+from tests.ranks import run_arguments
 
 ROWS = [
     row("Q", "a" * 30),
@@ -97,3 +99,16 @@ def test_thumbs_that_follow_the_prompt_are_told(inspect, follows_topic):
     of_zzz = [each["label"] for each in rows if each["topic"] == "zzz"]
     assert report["slices"]["zzz"] == {"rows": len(of_zzz), "desirable": pytest.approx(sum(of_zzz) / len(of_zzz))}
     assert report["account"]["turns"] == {"replies": 400, "rated": 300}
+
+
+def test_inspect_tells_of_retries_and_ends_with_the_next_command(llama, tmp_path):
+    def chat(number):
+        tries = [bot("A", id=2, parent_id=1, rating=number < 4), bot("B", id=3, parent_id=1)]
+        return {"messages": [user(f"Q{number}") | {"id": 1}, *tries]}
+
+    file = write(tmp_path / "my log.jsonl", jsonl(map(chat, range(20))))
+    flags = ["--model.policy", llama, "--data.train", str(file), "--model.model_kwargs"]
+    printed = run_arguments(tmp_path, ["inspect", *flags, "{token: hush}", f"--dump={tmp_path}/dump.jsonl"]).printed
+    assert "20 of 40 replies (50.0%)" in printed
+    assert "20; they agree with 16 of the 20 thumbs on the same replies (80%)" in printed
+    assert shlex.split(printed.splitlines()[-1]) == ["lit-align", "fit", *flags, "SECRET", "--data.signals", "[retry]"]

@@ -24,6 +24,7 @@ from safetensors.torch import load
 from lit_align import AlignmentModule, PreferenceDataModule, inspect
 from lit_align._core.errors import UserError
 from lit_align._data.files.locate import open_source
+from lit_align._export.output_folder import weeks_of
 from lit_align._lightning.run_folder import claim_version, logs_under
 from lit_align.callbacks import Export
 from tests import servers, single, tiny
@@ -347,6 +348,7 @@ def test_the_documented_script_runs_for_three_weeks(store, job, llama, tmp_path)
     stand_ins = """lit-align() { echo "$*"; read -r code; return "$code"; }
         date() { command date -d "$MONDAY $2" "$3"; }\n"""
     tiny_job = arguments(None, {"trainer.strategy": "auto", "trainer.val_check_interval": 1.0, "val_every": 1})[1:]
+    tiny_job += ["--report.prompts=8", "--report.max_new_tokens=4"]
     shutil.copytree(llama, tmp_path / "base")
     (tmp_path / "current").symlink_to("base")
 
@@ -372,3 +374,5 @@ def test_the_documented_script_runs_for_three_weeks(store, job, llama, tmp_path)
     assert report["models"]["before"] == str(tmp_path / "2027-01")
     shipped = hashlib.sha256((tmp_path / "current/model.safetensors").read_bytes()).hexdigest()
     assert report["models"]["sha256"] == {"model.safetensors": shipped}
+    assert f"verdict is **{report['verdict']}**" in (tmp_path / "current/README.md").read_text()
+    assert weeks_of(tmp_path / "current") == report["weeks"] != {}
