@@ -1,6 +1,7 @@
 """Device and host memory: what to do when it runs out, and what a run leaves in it."""
 
 import gc
+from dataclasses import is_dataclass
 from typing import Any
 
 import lightning as L
@@ -80,15 +81,28 @@ class FreeAtTheEnd(L.Callback):
         vars(strategy)["teardown"] = in_place
 
     def teardown(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
+        sharding.release(pl_module)
         optimizer: Any
         for optimizer in trainer.optimizers:
-            for group in optimizer.param_groups:  # under ZeRO, these are its fp32 copies
-                for parameter in group["params"]:
-                    parameter.grad = None
-                    if deepspeed.strategy_of(trainer):
-                        parameter.data = parameter.new_empty(0)
+            if deepspeed.strategy_of(trainer):
+                _free_all([vars(optimizer), optimizer.param_groups, optimizer.state])
+            else:
+                optimizer.zero_grad()
             optimizer.state.clear()
-        sharding.release(pl_module)
         gc.collect()
         if trainer.strategy.root_device.type == "cuda":
             torch.cuda.empty_cache()
+
+
+def _free_all(held: object) -> None:
+    """Free the tensors in nested containers. On a GPU their bytes go, since ZeRO keeps views of them in many places."""
+    if isinstance(held, torch.Tensor):
+        if held.is_cuda:
+            held.untyped_storage().resize_(0)
+        elif held.is_leaf:
+            held.data = held.new_empty(0)
+    elif is_dataclass(held):
+        _free_all(vars(held))
+    elif isinstance(held, dict | list | tuple):
+        for item in held.values() if isinstance(held, dict) else held:
+            _free_all(item)

@@ -50,7 +50,7 @@ def is_tempered(module: Any) -> bool:
 
 def tempered(attention: Any, query: Tensor, positions: Tensor) -> Tensor:
     """That scaling, by each token's position in its own row."""
-    steps = torch.floor((positions.float() + 1) / attention.floor_scale)
+    steps = torch.floor((positions.to(query.device, torch.float32) + 1) / attention.floor_scale)
     return (query * (1 + attention.attn_scale * steps.log1p())[:, None, :, None]).to(query.dtype)
 
 

@@ -33,10 +33,10 @@ class Logits:
         softcap = getattr(config, _CAP, None) if self.capped else None
 
         def logps(hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-            hidden = select(hidden)
+            hidden = select(hidden).to(weight.device)
             if self.scale != 1:
                 hidden, bias = hidden * self.scale, None if bias is None else bias * self.scale
-            return target_logps(hidden, weight, bias, targets, softcap)[None, :, None] / self.scale
+            return target_logps(hidden, weight, bias, targets.to(weight.device), softcap)[None, :, None] / self.scale
 
         with _product_replaced(model, logps), patched(config, _CAP, None):
             yield

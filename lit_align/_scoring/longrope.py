@@ -44,4 +44,4 @@ def _both(forward: Callable, switch: int, is_long: Tensor, x: Tensor, position_i
     """The cosines and sines of both kinds. The largest position decides which kind the model gives."""
     long = forward(x, torch.cat([position_ids, torch.full_like(position_ids[:, :1], switch)], 1))
     short = forward(x, position_ids.clamp(max=switch - 1))
-    return tuple(torch.where(is_long[..., None], a[:, :-1], b) for a, b in zip(long, short, strict=True))
+    return tuple(torch.where(is_long.to(a.device)[..., None], a[:, :-1], b) for a, b in zip(long, short, strict=True))

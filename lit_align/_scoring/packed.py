@@ -38,6 +38,7 @@ class Parts:
         self.tempered = WeakSet(module for module in modules if layers.is_tempered(module))
         self.checkpointable = WeakSet(module for module in modules if hasattr(module, "gradient_checkpointing"))
         self.recurrent = recurrent.sources(model)
+        self.spread = len(set(getattr(model, "hf_device_map", {}).values())) > 1
         self.norms = norms.kinds(modules) if fused_norms else set()
 
 
@@ -74,7 +75,8 @@ class Pass:
             output = model(
                 input_ids=stream.ids,
                 **self._positions_and_images(),
-                logits_to_keep=stream.keep,
+                # Of a model that is spread over devices, accelerate would move a tensor to the first.
+                logits_to_keep=stream.keep.cpu().numpy() if self.parts.spread else stream.keep,
                 use_cache=False,
                 **options,
             )

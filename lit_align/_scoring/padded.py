@@ -38,7 +38,7 @@ def score(
     places, targets = (to_device(rows, device), to_device(columns, device)), to_device(ids[rows, columns + 1], device)
     with (
         longrope.by_row(model, lambda: to_device(longrope.long_rows(model, requests), device, torch.bool)[:, None]),
-        head.as_logps(model, lambda hidden: hidden[places], targets) if head else nullcontext(),
+        head.as_logps(model, lambda hidden: hidden.to(device)[places], targets) if head else nullcontext(),
     ):
         output = model(to_device(ids[:, :-1], device), **options)
     logits = _logits(output)[0 if head else places]

@@ -47,7 +47,7 @@ def _convolve(stream: Stream, own: Callable, hidden: Tensor, weight: Tensor, *ar
     reach = (weight.size(-1) - 1) * options.get("dilation", 1)
     if ("convolution", reach) not in stream.memo:
         stream.memo["convolution", reach] = _with_lead_ins(stream, reach)
-    tails, spread, back = stream.memo["convolution", reach]
+    tails, spread, back = (index.to(hidden.device) for index in stream.memo["convolution", reach])
     tokens = hidden[0].T
     earlier = stream.memories.pop(0) if stream.first else tokens[:0]
     if stream.remembering:
@@ -136,7 +136,7 @@ def _scan(
             rows = batch.unbind()
         else:
             joined = (torch.cat([part[at] for at in segments])[None] for part in parts)
-            batch, ends = scan(starts, *joined, cu_seqlens=bounds)
+            batch, ends = scan(starts, *joined, cu_seqlens=bounds.to(inputs[0].device))
             rows = batch[0].split([lengths[at] for at in segments])
         for at, output, end in zip(segments, rows, ends.unbind(), strict=True):
             outputs[at] = output[: lengths[at]]

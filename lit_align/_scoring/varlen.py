@@ -35,9 +35,9 @@ def in_one_call(
         return by_segment(stream, query, key, value, scale, window, softcap, sinks=sinks, chunk=chunk)
     from torch.nn.attention.varlen import AuxRequest, varlen_attn
 
-    if "varlen" not in stream.memo:
-        stream.memo["varlen"] = _layout(stream, query.device)
-    gather, *bounds = stream.memo["varlen"]
+    if ("varlen", query.device) not in stream.memo:  # a large model's layers lie on several devices
+        stream.memo["varlen", query.device] = _layout(stream, query.device)
+    gather, *bounds = stream.memo["varlen", query.device]
     q, k, v = (x[0].transpose(0, 1) for x in in_compute_dtype(query, key, value))
     options: dict = {"scale": scale, "window_size": (window - 1 if window else -1, 0)}
     if "enable_gqa" in inspect.signature(varlen_attn).parameters:  # before torch had it, grouped heads needed no flag
