@@ -162,7 +162,15 @@ def upgrade_config(file: Path) -> dict[str, Any]:
         _reset_unused_schedule_settings(config["model"], config["model"].get("lr_scheduler"))
     if version <= 2 and isinstance(config.get("model"), dict) and not _has_deepspeed_config(config):
         config["model"]["lr_scheduler"] = config["model"].get("lr_scheduler") or "constant_with_warmup"
+    if version == 2 and config.get("data", {}).get("balance") == "auto" and _weighs_labels_alike(config):
+        config["data"]["balance"] = "oversample"
     return config
+
+
+def _weighs_labels_alike(config: dict[str, Any]) -> bool:
+    """Return whether a run's loss had equal class weights. Format 2's `auto` then always oversampled."""
+    arguments = (config["model"].get("loss") or {}).get("init_args", {})
+    return arguments.get("desirable_weight") == arguments.get("undesirable_weight")
 
 
 def _has_deepspeed_config(config: dict[str, Any]) -> bool:

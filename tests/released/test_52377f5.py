@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 
 from lit_align import AlignmentModule
 from tests.models.helpers import export, weights
-from tests.ranks import read_metrics
+from tests.ranks import read_metrics, run_arguments
 from tests.released.test_released import resume
 
 STORED = Path(__file__).parent / "52377f5"
@@ -36,6 +36,21 @@ def test_a_stored_run_ends_on_its_unbroken_weights_and_log(folder, name, two_ran
     torch.testing.assert_close(run.weights, load_file(folder / name / "unbroken.safetensors"), rtol=0, atol=1e-5)
     losses = {key: value for key, value in read_metrics(folder / name / "unbroken.csv").items() if "/loss" in key[1]}
     assert {key: value for key, value in run.logged.items() if "/loss" in key[1]} == pytest.approx(losses, abs=1e-5)
+
+
+def test_a_stored_config_repeats_its_run(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    flags = ["--trainer.max_steps", 10, "--trainer.default_root_dir", "again", "--report.prompts", 0]
+    run = run_arguments("again", ["fit", "--config", "finished/lightning_logs/version_0/config.yaml", *flags])
+    torch.testing.assert_close(run.weights, load_file("finished/unbroken.safetensors"), rtol=0, atol=1e-5)
+
+
+def test_a_stored_run_keeps_its_rate_schedule_and_order_under_todays_defaults(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    flags = ["--model.policy", "base", "--model.warmup", 2, "--data.train", "rows.jsonl", "--data.val", "val.jsonl"]
+    flags += ["--data.batch_size", 4, "--trainer.max_steps", 10, "--trainer.default_root_dir", "finished"]
+    run = run_arguments("finished", ["fit", *flags, "--ckpt_path", "last", "--report.prompts", 0])
+    torch.testing.assert_close(run.weights, load_file("finished/unbroken.safetensors"), rtol=0, atol=1e-5)
 
 
 def test_a_finished_run_keeps_its_model_and_tells_its_verdict(folder):
