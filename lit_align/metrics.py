@@ -150,8 +150,8 @@ class UnpairedMetrics(_Means):
             masks |= {f"rewards/{side}": mask, f"logps/{side}": mask}
         self._add(values, masks)
 
-    def compute(self) -> dict[str, Tensor]:
-        result = super().compute()
+    def _means(self, state: Tensor) -> dict[str, Tensor]:
+        result = super()._means(state)
         if "kl_raw" in result:
             result["kl"] = result["kl_raw"].clamp(min=0)
         return result

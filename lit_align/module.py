@@ -73,7 +73,8 @@ class AlignmentModule(L.LightningModule):
         weight_decay: Of the default optimizer, or of one that is given by its short name.
         lr_floor: The share of the peak rate on which the linear and cosine schedules end.
         anchor: The weight of the term that holds the policy to its reference on the log's tokens. 0 gives the paper's
-            loss. By default 0.007, less where `beta` is below 0.1, and 0 for a loss with no reference.
+            loss. By default 0.007, less where `beta` is below 0.1, and 0 for a loss with no reference or a subclass's
+            `compute_loss`.
     """
 
     def __init__(
@@ -105,6 +106,8 @@ class AlignmentModule(L.LightningModule):
         if reference is not None and not self.loss.needs_reference:
             raise UserError(f"{type(self.loss).__name__} uses no reference, so drop model.reference.")
         anchor = checked_weight(anchor, self.loss)
+        if anchor is None and type(self).compute_loss is not AlignmentModule.compute_loss:
+            anchor = 0.0  # a subclass's loss is trained on as it is
         settings = ModelSettings(
             policy=policy,
             reference=reference,
@@ -130,6 +133,7 @@ class AlignmentModule(L.LightningModule):
         self._scoring: Scoring | None = None  # once this run has started
         self._best: BestStep | None = None  # of the last fit
         self._anchoring = False  # while our own `compute_loss` scores a training batch
+        self._has_anchored = False  # in this training step
         self._chosen_rate: float | None = None  # by the first fit or by a checkpoint, where the user names none
         self._arguments = without_secrets(settings.plain()) | {
             "loss": without_secrets(describe_loss(self.loss)),
@@ -187,7 +191,11 @@ class AlignmentModule(L.LightningModule):
     # A training step, from the top
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        return self._objective.checked(self.compute_loss(batch))
+        self._has_anchored = False
+        loss = self.compute_loss(batch)
+        if self._anchor and self.training and not self._has_anchored:
+            raise UserError("model.anchor is added by the parent's compute_loss. Call that in yours, or set it to 0.")
+        return self._objective.checked(loss)
 
     def compute_loss(self, batch: Batch) -> Tensor:
         """The batch's loss, weighted so that its mean over ranks and micro-steps is the mean over rows.
@@ -197,6 +205,7 @@ class AlignmentModule(L.LightningModule):
         training, anchor = self.training and torch.is_grad_enabled(), self._anchor
         with patched(self, "_anchoring", training and anchor > 0):
             scores = self.score(batch)
+        self._has_anchored = True
         ranks = len(batch.micro_step.rows_by_rank) if batch.micro_step else self._models.placement.world_size
         return self._objective.loss(
             self.loss, scores, batch.micro_step, ranks, training=training, step=self._step, anchor_weight=anchor
@@ -369,6 +378,7 @@ class AlignmentModule(L.LightningModule):
             identity=self._models.identity(),
             trained=self._objective.trained,
             trained_with=self._saved_state.settings(self._present_settings()),
+            anchor=self._anchor,
             hold_out=self._saved_state.hold_out,
             validation=self._objective.evaluations.latest,
             reference_changed=self._models.reference.changed,

@@ -84,6 +84,7 @@ def draw(seed: int, policy: str, folder: Path) -> Job:
         "trainer.gradient_clip_val": rng.choice([0, 0.5]),
         "trainer.enable_checkpointing": rng.random() < 0.5,
     }
+    job["model.anchor"] = [None, None, 0, 0.05][seed % 4]
     job |= _draw_reading(rng, holds_out=job["data.val_fraction"] != 0)
     job["trainer.callbacks"] = []
     if size > 7 and job["data.val_fraction"]:  # there is a validation to watch

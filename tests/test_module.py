@@ -42,7 +42,7 @@ def test_kto_follows_the_formula_over_two_steps(llama):
     reference = tiny.model(seed=1, initializer_range=0.3)
     for kl_from in ("batch", "previous_step"):
         loss = KTO(0.02, desirable_weight=1.5, undesirable_weight=0.5, kl_from=kl_from, sft_weight=0.3)
-        module = AlignmentModule(llama, reference=reference, loss=loss)
+        module = AlignmentModule(llama, reference=reference, loss=loss, anchor=0)
         data = PreferenceDataModule(tiny.thumbs(3, 3), val_fraction=0, spec=module.batch_spec)
         data.setup("fit")
         module.configure_model()
@@ -66,7 +66,7 @@ def test_kto_follows_the_formula_over_two_steps(llama):
 
 def test_bco_compares_with_the_running_mean(llama):
     reference = tiny.model(seed=1)
-    module = AlignmentModule(llama, reference=reference, loss=BCO())
+    module = AlignmentModule(llama, reference=reference, loss=BCO(), anchor=0)
     data = PreferenceDataModule(tiny.thumbs(3, 1), val_fraction=0, spec=module.batch_spec)
     data.setup("fit")
     ratios = []
@@ -165,7 +165,7 @@ def test_load_from_checkpoint(llama, tmp_path, options):
     run.fit(module, data)
     run.save_checkpoint(tmp_path / "a.ckpt")
     saved = torch.load(tmp_path / "a.ckpt", weights_only=True)
-    assert saved["lit_align"]["format_version"] == 2
+    assert saved["lit_align"]["format_version"] == 3
     assert set(saved["state_dict"]) == {name for name, p in module.named_parameters() if p.requires_grad}
 
     loaded = AlignmentModule.load_from_checkpoint(tmp_path / "a.ckpt")
@@ -176,8 +176,8 @@ def test_load_from_checkpoint(llama, tmp_path, options):
     saved["state_dict"].popitem()
     with pytest.raises(RuntimeError, match="Missing key"):
         loaded.load_state_dict(saved["state_dict"])
-    saved["lit_align"]["format_version"] = 3
-    with pytest.raises(UserError, match="format 3"):
+    saved["lit_align"]["format_version"] = 4
+    with pytest.raises(UserError, match="format 4"):
         loaded.on_load_checkpoint(saved)
 
 

@@ -27,7 +27,7 @@ def loader(rows, batch_size=4):
 
 @pytest.fixture(scope="module")
 def modules(llama):
-    return {loss: AlignmentModule(llama, reference=OTHER, loss=loss(0.02)) for loss in (KTO, DPO)}
+    return {loss: AlignmentModule(llama, reference=OTHER, loss=loss(0.02), anchor=0) for loss in (KTO, DPO)}
 
 
 def ratio(module, prompt, reply):

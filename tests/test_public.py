@@ -27,7 +27,7 @@ SIGNATURES = {
     "AlignmentModule": "policy, *, reference=None, tokenizer=None, chat_template=None, loss=None, learning_rate=None, "
     "optimizer=None, lr_scheduler=None, lora=None, quantize=None, cache_reference=False, "
     "gradient_checkpointing=False, model_kwargs=None, chat_template_kwargs=None, compile=False, warmup=10, "
-    "weight_decay=0, lr_floor=0",
+    "weight_decay=0, lr_floor=0, anchor=None",
     "AlignmentModule.compute_loss": "self, batch",
     "AlignmentModule.score": "self, batch",
     "AlignmentModule.generate": "self, prompts, max_new_tokens=256, temperature=0",
@@ -45,7 +45,7 @@ SIGNATURES = {
     "callbacks.Export": "",
     "callbacks.KeepBest": "monitor",
     "callbacks.LogReplies": "*, prompts=4, max_new_tokens=64",
-    "callbacks.Report": "*, prompts=16, max_new_tokens=None, judge=None, judge_label=None, max_rows=None, "
+    "callbacks.Report": "*, prompts=200, max_new_tokens=None, judge=None, judge_label=None, max_rows=None, "
     "require='not_worse', retain=None, judge_length='control'",
     "callbacks.Summary": "",
     "losses.APODown": "beta=0.1, *, sft_weight=0",
@@ -176,7 +176,7 @@ def test_logged_names(llama, tmp_path, loss, own):
         tmp_path,
         {"model.policy": llama, "model.loss": loss, "data.train": write_rows(tmp_path / "a.jsonl", tiny.pairs(20))},
     )
-    expected = {f"train/{name}" for name in f"{LOGGED} {own} grad_norm lr tokens_per_second".split()}
+    expected = {f"train/{name}" for name in f"{LOGGED} {own} anchor grad_norm lr tokens_per_second".split()}
     expected |= {"train/kl_share"} if loss == "KTO" else set()
     expected |= {f"val/{name}" for name in f"{LOGGED} {own} rewards/auroc".split()}
     assert set((result.folder / "metrics.csv").read_text().splitlines()[0].split(",")) == expected | {"epoch", "step"}

@@ -49,14 +49,20 @@ class OwnStep(AlignmentModule):
 def test_a_subclasses_loss_is_trained_on_and_logged(llama, subclass):
     """Twice the loss is twice the learning rate."""
     ours, theirs = (
-        AlignmentModule(llama, loss=DPO(), **SGD | {"learning_rate": 0.2}),
-        subclass(llama, loss=DPO(), **SGD),
+        AlignmentModule(llama, loss=DPO(), anchor=0, **SGD | {"learning_rate": 0.2}),
+        subclass(llama, loss=DPO(), anchor=0 if subclass is OwnStep else None, **SGD),
     )
     expected, got = (fit(m, PAIRS, {"batch_size": 2}, max_epochs=2, accumulate_grad_batches=2) for m in (ours, theirs))
     torch.testing.assert_close(theirs.state_dict(), ours.state_dict())
     for step, plain in zip(without_clock(got), without_clock(expected), strict=True):
         twice = {"loss": 2 * plain["loss"], "grad_norm": 2 * plain["grad_norm"], "lr": 0.1}
         assert step == pytest.approx(plain | twice, rel=1e-4, abs=1e-5) and step["count/chosen"] == 4
+
+
+def test_an_anchor_that_a_subclasses_loss_would_leave_out_is_refused(llama):
+    assert "anchor" in fit(Doubled(llama, loss=DPO(), anchor=0.01), PAIRS, max_steps=1)[0]
+    with pytest.raises(ValueError, match="model.anchor"):
+        fit(ByHand(llama, loss=DPO(), anchor=0.01), PAIRS, max_steps=1)
 
 
 class Overriding(AlignmentModule):

@@ -29,7 +29,7 @@ def gradient(model):
 def compare(loss, settings, rows, folder, kind="llama", **config):
     """Asserts that one batch gives TRL's loss and gradient, and returns TRL's logged values."""
     policy, reference = tiny.model(kind, 0, **config), tiny.model(kind, 1, **config)
-    module = AlignmentModule(policy, reference=reference, tokenizer=tiny.tokenizer(), loss=loss)
+    module = AlignmentModule(policy, reference=reference, tokenizer=tiny.tokenizer(), loss=loss, anchor=0)
     module.configure_model()
     data = PreferenceDataModule(rows, val_fraction=0, chat_format="plain", spec=module.batch_spec)
     data.setup("fit")
@@ -90,7 +90,9 @@ def test_twenty_dpo_steps_with_every_saving_on(llama, tmp_path):
         for row in tiny.pairs(20)
         for chosen, rejected in [(row["chosen"], row["rejected"]), (row["chosen"], "so"), ("so", row["rejected"])]
     ]
-    module = AlignmentModule(llama, loss=DPO(), learning_rate=1e-3, lr_scheduler="constant", cache_reference=True)
+    module = AlignmentModule(
+        llama, loss=DPO(), anchor=0, learning_rate=1e-3, lr_scheduler="constant", cache_reference=True
+    )
     data = PreferenceDataModule(rows, batch_size=6, val_fraction=0, group_by_prompt=True, chat_format="plain")
     seen, ours = [], []
 

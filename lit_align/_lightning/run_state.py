@@ -21,6 +21,7 @@ class RunState:
     identity: dict[str, Any]  # what a checkpoint must share with the models
     trained: bool  # since the module was made, or its checkpoint was loaded
     trained_with: dict[str, Any]  # the settings that made today's weights
+    anchor: float  # its weight in this run
     hold_out: Mapping[str, Any] | None  # how the run behind the weights divided its data, if there was a run
     validation: Validation  # of today's weights
     reference_changed: bool  # by the user's code

@@ -17,7 +17,7 @@ from lit_align._lightning.patches.fit_loop import stopped_early
 from lit_align._lightning.run_folder import run_folder
 from lit_align._models.placement import Placement
 from lit_align._models.sharding import size
-from lit_align.callbacks._common import alignment_module, splits_of
+from lit_align.callbacks._common import alignment_module, our_data, splits_of
 from lit_align.callbacks.keep_best import KeepBest
 from lit_align.losses import Loss, PairedLoss
 from lit_align.losses._base import is_supervised
@@ -48,6 +48,7 @@ class Summary(L.Callback):
             ("trainable", f"{trainable:,} of {sum(map(size, parameters)):,} parameters"),
             ("reference", _reference(module)),
             ("loss", f"{module.loss!r}, learning rate {module.learning_rate:g}"),
+            ("anchor", _anchor(trainer, state.anchor)),
             *_data(trainer, module.loss),
             *_plan(trainer),
             ("strategy", _strategy(trainer, state.placement)),
@@ -59,6 +60,14 @@ class Summary(L.Callback):
             lines.append(("resuming", f"after step {trainer.global_step}, from {trainer.ckpt_path}"))
         if trainer.is_global_zero:
             print("\n".join(f"{name:<10} {visible(text)}" for name, text in lines), flush=True)
+
+
+def _anchor(trainer: L.Trainer, weight: float) -> str:
+    if not weight:
+        return "none"
+    data = our_data(trainer)
+    unrated = len(data.anchors() or ()) if data else 0
+    return f"{weight:g}, on the rated replies and {unrated:,} unrated turns"
 
 
 def _reference(module: AlignmentModule) -> str:

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from tests import tiny
 from tests.mishaps import census
 from tests.ranks import STRATEGIES, assert_same, callbacks, run, run_arguments, write_rows
+from tests.test_anchor import LOG
 
 SHARDED = ["deepspeed_stage_3", "fsdp2"]
 MAIN = ["ddp", "deepspeed_stage_2", *SHARDED]
@@ -40,6 +41,7 @@ def work(tmp_path_factory, llama):
         "unclipped": dpo | {"trainer.gradient_clip_val": 0},
         "lora": dpo | {"model.lora": {"r": 4}, "model.gradient_checkpointing": True},
         "cached": kto | {"model.cache_reference": True, "model.gradient_checkpointing": True},
+        "unrated": kto | {"data.train": write_rows(folder / "log.jsonl", LOG), "model.loss.kl_from": "previous_step"},
         "bco": common | {"data.train": thumbs, "model.loss": "BCO", "model.loss.kl_from": "previous_step"},
         "moe": dpo | {"model.policy": tiny.save(folder / "moe", "mixtral", router_aux_loss_coef=0.0)},
         "tied": dpo | {"model.policy": tiny.save(folder / "gpt2", "gpt2")},
@@ -53,6 +55,7 @@ CASES = [
     *(("cached", strategy, "4x2") for strategy in MAIN),
     *((name, strategy, "4x2") for name in ("moe", "tied") for strategy in SHARDED),
     ("unclipped", "deepspeed_stage_2", "2x2x2"),
+    *(("unrated", strategy, "2x2x2") for strategy in SHARDED),
     ("bco", "ddp", "2x2x2"),
 ]
 

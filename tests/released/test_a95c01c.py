@@ -34,7 +34,7 @@ def test_a_run_whose_rows_were_corrected_goes_on_from_its_step(folder):
     assert "after step 4, from" in run.printed
     (checkpoint,) = (run.folder / "checkpoints").iterdir()
     stored = read_metadata(checkpoint)
-    assert stored["global_step"] == 8 and stored["lit_align"]["format_version"] == 2
+    assert stored["global_step"] == 8 and stored["lit_align"]["format_version"] == 3
     assert len(run.series("train/loss")) == 8
 
 
