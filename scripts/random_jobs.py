@@ -70,6 +70,11 @@ def draw(seed: int, policy: str, folder: Path) -> Job:
         job["data.image_root"] = str(folder.parent) if seed % 2 else None
         rows = [row | {"prompt": "See.", "image": f"{at % 5}.png"} if at % 3 else row for at, row in enumerate(rows)]
     rows = [row | {"user": at // 2, "day": at, "topic": "ab"[at % 2], "weight": 1.5} for at, row in enumerate(rows)]
+    if seed % 5 == 0 and "label" in rows[0]:  # some rows take their labels from a table of scores
+        rows = [row | {"id": at} for at, row in enumerate(rows)]
+        scores = [{"target": row["id"], "name": "thumbs", "value": row["label"]} for row in rows[::2]]
+        job["data.feedback"] = str(ranks.write_rows(folder / f"{seed}scores.jsonl", scores))
+        job |= {"data.feedback_key": "target", "data.feedback_name": "thumbs"}
     job["data.train"] = str(ranks.write_rows(folder / f"{seed}.jsonl", rows))
     if size > 7 and rng.random() < 0.3:
         sets = {"a": rows[::2], "b": rows[1::2]}

@@ -40,7 +40,8 @@ SIGNATURES = {
     "max_length=None, columns=None, label_threshold=None, skip_bad_rows=False, group_by_prompt=None, "
     "chat_format='auto', num_workers=0, spec=None, global_batch_size=None, max_tokens=None, mix=None, transform=None, "
     "pairing='best_worst', min_gap=0, duplicates='keep', encoding=None, unrated='skip', slice_by=None, "
-    "hold_out_by=None, hold_out_latest=None, extra_columns=None, image_root=None, signals=None",
+    "hold_out_by=None, hold_out_latest=None, extra_columns=None, image_root=None, signals=None, "
+    "feedback=None, feedback_key=None, feedback_name=None",
     "PreferenceDataModule.setup": "self, stage=None",
     "callbacks.Export": "",
     "callbacks.KeepBest": "monitor",
