@@ -1,7 +1,6 @@
 """Validating and saving every so many steps, and the best checkpoint."""
 
 import json
-import shlex
 import shutil
 from functools import partial
 from unittest.mock import patch
@@ -121,18 +120,14 @@ def test_the_best_checkpoint_is_the_model_and_the_subject_of_the_report(tmp_path
 
 
 @pytest.mark.parametrize("weights_only", [False, True])
-def test_a_monitored_checkpoint_that_beats_the_last_is_pointed_out_and_found(tmp_path, peaked, weights_only):
+def test_a_monitored_checkpoint_that_beats_the_last_is_found(tmp_path, peaked, weights_only):
     arguments = {"monitor": "val/rewards/margins", "mode": "max", "save_top_k": 2, "save_weights_only": weights_only}
     peaked["trainer.callbacks"].append({"class_path": "ModelCheckpoint", "init_args": arguments})
     short = run(tmp_path / "short", peaked | {"trainer.max_steps": 2})
-    assert "has a better" not in short.printed
-    result = run(tmp_path, peaked | {"trainer.max_steps": 4})
-    assert "The checkpoint of step 2 has a better val/rewards/margins" in result.printed
-    typed = shlex.split(result.printed.rpartition("lit-align ")[2])
+    run(tmp_path, peaked | {"trainer.max_steps": 4})
     found = ["export", "--ckpt_path", "best", "--trainer.default_root_dir", tmp_path, "--output", tmp_path / "out"]
-    for command in (typed, found):
-        assert run_arguments(tmp_path, command).error is None
-        torch.testing.assert_close(load_file(f"{command[-1]}/model.safetensors"), short.weights, rtol=0, atol=0)
+    assert run_arguments(tmp_path, found).error is None
+    torch.testing.assert_close(load_file(tmp_path / "out/model.safetensors"), short.weights, rtol=0, atol=0)
 
 
 def test_a_metric_that_the_validation_data_cannot_give_is_refused_before_training(tmp_path, options):

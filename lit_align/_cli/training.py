@@ -10,7 +10,7 @@ from typing import Any
 import lightning as L
 
 from lit_align._checkpoint.reading import read_metadata
-from lit_align._cli import best_step, ckpt_path
+from lit_align._cli import ckpt_path
 from lit_align._cli import trainer as trainer_config
 from lit_align._cli.gate import exit_by_report
 from lit_align._cli.job import Job
@@ -25,7 +25,7 @@ from lit_align._lightning.run_folder import RunLock, abandoned_folder, continue_
 from lit_align._lightning.run_logger import ResumedLog, RunLogger
 from lit_align._models.load import is_name
 from lit_align.callbacks import Export, KeepBest, Report, Summary
-from lit_align.callbacks.keep_best import require_rankable
+from lit_align.callbacks.keep_best import nearest_metric, require_rankable
 from lit_align.datamodule import PreferenceDataModule
 
 SECONDS_TO_END_A_LINE = 2
@@ -58,7 +58,7 @@ def fit(job: Job) -> None:
     report = next((callback for callback in config["callbacks"] if isinstance(callback, Report)), None)
     if report and trainer.is_global_zero:
         result = report.result
-        if result is None and trainer.logger:  # a spawned process has written it
+        if _spawns(config) and trainer.logger:  # the spawned process has written it
             result = finished_report(Path(str(trainer.logger.log_dir)), step=None)
         exit_by_report(result, report.options.require)
 
@@ -124,13 +124,14 @@ def _resumed_log(checkpoint: Path, weights_only: bool | None) -> ResumedLog:
 def _callbacks_of_fit(job: Job, config: dict[str, Any]) -> list[L.Callback]:
     options = job.options
     _check(options, config)
-    best_step.check_monitors(config["callbacks"])
+    _check_monitors(config["callbacks"])
     if config["fast_dev_run"]:
         return [Summary()]
     if options.val_every:  # by these two, EarlyStopping and ModelCheckpoint know to look at every validation
         config |= {"val_check_interval": options.val_every, "check_val_every_n_epoch": None}
     callbacks = [Summary(), ValidationSchedule(options.val_every), *_freeing(job, config), Export(), job.report]
-    callbacks.append(KeepBest(options.keep_best) if options.keep_best else best_step.PointToBest(options.weights_only))
+    if options.keep_best:
+        callbacks.append(KeepBest(options.keep_best))
     if config["enable_checkpointing"] is not False:
         callbacks.append(LatestCheckpoint(options.save_every, options.keep_last))
     return callbacks
@@ -138,9 +139,12 @@ def _callbacks_of_fit(job: Job, config: dict[str, Any]) -> list[L.Callback]:
 
 def _freeing(job: Job, config: dict[str, Any]) -> list[L.Callback]:
     """Free nothing where the weights are read after the run: by a spawning parent, or by the report, of an object."""
-    spawns = any(method in str(config["strategy"]) for method in ("spawn", "fork", "notebook"))
     settings = job.module.run_state().settings
-    return [FreeAtTheEnd()] if is_name(settings.reference_source) and not spawns else []
+    return [FreeAtTheEnd()] if is_name(settings.reference_source) and not _spawns(config) else []
+
+
+def _spawns(config: dict[str, Any]) -> bool:
+    return any(method in str(config["strategy"]) for method in ("spawn", "fork", "notebook"))
 
 
 def _add_callbacks(config: dict[str, Any], ours: list[L.Callback]) -> None:
@@ -159,3 +163,17 @@ def _check(options: Any, config: dict[str, Any]) -> None:
             raise UserError(f"{name} saves checkpoints, so it needs trainer.enable_checkpointing: true.")
     if options.keep_best and config["limit_val_batches"] == 0:
         raise UserError("keep_best needs validation, which trainer.limit_val_batches: 0 turns off.")
+
+
+def _check_monitors(callbacks: list[L.Callback]) -> None:
+    """Refuse a name such as val_loss now, and not after an epoch. A user's own callback may log any name."""
+    if any(not type(callback).__module__.startswith(("lightning.", "lit_align.")) for callback in callbacks):
+        return
+    for callback in callbacks:
+        monitor = getattr(callback, "monitor", None) if getattr(callback, "strict", True) else None
+        if monitor and "/" not in monitor and not monitor.startswith(("step", "epoch", "lr-")):
+            hint = nearest_metric(monitor, ["val/loss", "val/rewards/auroc", "val/rewards/margins", "train/loss"])
+            raise UserError(
+                f"{type(callback).__name__} monitors {monitor}, which is never logged.{hint}\n"
+                'See "Logged values" in docs/training.md.'
+            )
