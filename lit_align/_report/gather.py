@@ -8,7 +8,6 @@ import xxhash
 
 from lit_align._core import stats
 from lit_align._core.errors import UserError
-from lit_align._generation.prompt_text import prompt_text
 from lit_align._report import phrases, ranking, win_rate
 from lit_align._report.answers import Answers
 from lit_align._report.contender import Contender, LogpsBySide
@@ -134,14 +133,12 @@ def _rows_to_score(
 def _add_ranking(evidence: Evidence, split: HeldOut, rows: np.ndarray, before: LogpsBySide, after: LogpsBySide) -> None:
     if not all(np.isfinite(logp).all() for logp in before.values()):
         raise UserError("The model to compare against gives scores that are not finite. Check its weights and dtype.")
-    texts = [split.example(i).completions for i in rows]
     rewarded = Rewarded(
         reward=np.concatenate([after[name].astype(np.float64) - before[name] for name in after]),
         length=np.array([split[i].side(name).scored.sum() for name in after for i in rows]),
         desirable=np.concatenate([split.desirable[rows] & (name == "reply") for name in after]),
         group=np.tile(split.group[rows], len(after)),
         paired="rejected" in after,
-        characters=np.array([len(prompt_text(row[name == "rejected"])) for name in after for row in texts]),
         stratum=np.tile(split.stratum[rows], len(after)),
     )
     counts, prompts = evidence["held_out"], np.unique(rewarded.group)

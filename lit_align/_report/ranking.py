@@ -6,11 +6,10 @@ import numpy as np
 
 from lit_align._core import stats
 from lit_align._core.stats import Estimate
-from lit_align._report.length import Levelled, level
+from lit_align._report.length import level, weights
 
 ROUNDING = 1e-3  # a reward this small is arithmetic noise, which can follow length and so the labels
 BINS = 24
-OWN_FIT = 30  # replies that a stratum needs for its own fit to length
 
 
 class Rewarded(NamedTuple):
@@ -21,7 +20,6 @@ class Rewarded(NamedTuple):
     desirable: np.ndarray
     group: np.ndarray  # the prompt
     paired: bool = False  # the nth desirable reply was chosen over the nth undesirable one
-    characters: np.ndarray | None = None  # the length that a person sees
     stratum: np.ndarray | None = None  # the named set and the slice
 
     def take(self, mask: np.ndarray) -> "Rewarded":
@@ -77,44 +75,14 @@ def summarize(replies: Rewarded) -> Ranking:
 
 
 def beyond_length(replies: Rewarded) -> Estimate | None:
-    """Return the reward's AUROC with length taken out. None where no length has replies of both labels.
-
-    Labels can lean on tokens or on characters, so each is taken out in turn, and the less certain figure counts.
-    """
-    reward, weight = _levelled(replies, replies.length)
-    first = stats.auroc(reward, replies.desirable, replies.group, weight, replies.stratum)
-    if first is None or replies.characters is None:
-        return first
-    by_characters = _levelled(replies, replies.characters).weight
-    second = stats.auroc(reward, replies.desirable, replies.group, by_characters, replies.stratum)
-    if second is None:
-        return None
-    side = 1 if first["value"] >= 0.5 else -1
-    return min(first, second, key=lambda figure: min(side * end for end in figure["interval"] or [-side * np.inf]))
-
-
-def _strata(replies: Rewarded) -> list[np.ndarray]:
-    if replies.stratum is None:
-        return [np.ones(len(replies.reward), bool)]
-    return [replies.stratum == stratum for stratum in np.unique(replies.stratum)]
-
-
-def _levelled(replies: Rewarded, length: np.ndarray) -> Levelled:
-    """Take length out within each stratum. Those that are too small for a fit of their own share one."""
-    reward, weight = np.zeros(len(length)), np.zeros(len(length))
-    large = [mask for mask in _strata(replies) if mask.sum() >= OWN_FIT]
-    small = ~np.any([np.zeros(len(length), bool), *large], axis=0)
-    for mask in [*large, small] if small.any() else large:
-        reward[mask], weight[mask] = level(replies.reward[mask], length[mask], replies.desirable[mask])
-    return Levelled(reward, weight)
+    """Return the reward's AUROC with length taken out. None where no length has replies of both labels."""
+    reward, weight = level(replies.reward, replies.length, replies.desirable)
+    return stats.auroc(reward, replies.desirable, replies.group, weight, replies.stratum)
 
 
 def _margin(replies: Rewarded) -> float | None:
-    weight = _levelled(replies, replies.length).weight
-    margins, sizes = [], []
-    for mask in _strata(replies):
-        good, bad = weight * (mask & replies.desirable), weight * (mask & ~replies.desirable)
-        if good.sum() and bad.sum():
-            margins.append(good @ replies.reward / good.sum() - bad @ replies.reward / bad.sum())
-            sizes.append(min(good.sum(), bad.sum()))
-    return float(np.average(margins, weights=sizes)) if margins else None
+    weight = weights(replies.length, replies.desirable)
+    good, bad = weight * replies.desirable, weight * ~replies.desirable
+    if not (good.sum() and bad.sum()):
+        return None
+    return float(good @ replies.reward / good.sum() - bad @ replies.reward / bad.sum())

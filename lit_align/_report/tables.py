@@ -9,35 +9,6 @@ Table = list[tuple[str, str]]
 
 _SPLITS = {"train": "Training", "val": "Validation", "test": "Test"}
 _SECTIONS = {"model": "Model", "run": "Run", "report": "This report"}
-# Any other setting goes by its own name, with spaces.
-_SETTINGS = {
-    "model.policy": "Starting model",
-    "model.reference": "Reference model",
-    "model.lora": "LoRA",
-    "model.quantize": "Quantized to",
-    "model.model_kwargs": "Loading options",
-    "model.chat_template_kwargs": "Chat template options",
-    "model.cache_reference": "Reference scores cached",
-    "model.compile": "Compiled",
-    "model.lr_scheduler": "Schedule",
-    "model.lr_floor": "Last rate, as a share of the peak",
-    "model.warmup": "Warm-up, in steps or as a share",
-    "run.steps": "Optimizer steps",
-    "run.exported_step": "Step of the exported weights",
-    "run.accumulate_grad_batches": "Batches in a step, per device",
-    "run.batch_size": "Rows in a batch",
-    "run.global_batch_size": "Rows in a step",
-    "run.max_tokens": "Most tokens in a pass",
-    "run.balance": "Balancing of labels",
-    "report.prompts": "Prompts to answer",
-    "report.temperature": "Temperature of the replies",
-    "report.max_new_tokens": "Longest reply, in tokens",
-    "report.judge_label": "The judge's label for good",
-    "report.require": "Verdict required",
-    "report.retain": "Replies to retain",
-    "report.judge_length": "Length in the judge's win rate",
-    "report.max_rows": "Most rows to score",
-}
 
 
 def data_tables(data: dict[str, dict[str, Any]]) -> dict[str, Table]:
@@ -65,11 +36,7 @@ def _data_rows(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
 
 def settings_tables(settings: dict[str, dict[str, Any]]) -> dict[str, Table]:
     return {
-        _SECTIONS[section]: [
-            (_SETTINGS.get(f"{section}.{key}", key.replace("_", " ").capitalize()), _in_words(value))
-            for key, value in values.items()
-            if value not in (None, {}, [])
-        ]
+        _SECTIONS[section]: [(key, _in_words(value)) for key, value in values.items() if value not in (None, {}, [])]
         for section, values in settings.items()
     }
 
@@ -84,4 +51,4 @@ def _in_words(value: Any) -> str:
     if "class_path" in value:
         arguments = _in_words(value.get("init_args") or {})
         return value["class_path"].rpartition(".")[2] + f" ({arguments})" * bool(arguments)
-    return ", ".join(f"{key.replace('_', ' ')}: {_in_words(item)}" for key, item in value.items() if item is not None)
+    return ", ".join(f"{key}: {_in_words(item)}" for key, item in value.items() if item is not None)
