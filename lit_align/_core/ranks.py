@@ -38,36 +38,24 @@ def on_all_ranks(holds: bool, device: torch.device, world_size: int) -> bool:
     return not sum_ranks(torch.tensor(int(not holds), device=device), world_size).item()
 
 
-def gather_ranks(value: T, world_size: int, group: Any = None) -> list[T]:
-    """Each rank's value, on all ranks."""
+def gather_ranks(value: T, world_size: int) -> list[T]:
+    """Return each rank's value, on all ranks, however long one of them takes to come."""
     values = [value] * world_size
     if world_size > 1:
-        torch.distributed.all_gather_object(values, value, group)
+        torch.distributed.all_gather_object(values, value, _hosts_of(torch.distributed.group.WORLD))
     return values
-
-
-def patient_group(world_size: int) -> Any:
-    """Return a group of the ranks' hosts. All ranks call this together.
-
-    It never waits for a device, and its waits may pass NCCL's limit of half an hour.
-    """
-    return _hosts_of(torch.distributed.group.WORLD) if world_size > 1 else None
 
 
 @lru_cache(maxsize=1)
 def _hosts_of(world: object) -> torch.distributed.ProcessGroup:
+    """Return a group that never waits for a device, and whose waits may pass NCCL's limit of half an hour."""
     return torch.distributed.new_group(backend="gloo", timeout=timedelta(days=7))
 
 
-def gather_hosts(value: T, world_size: int) -> list[T]:
-    """Return each rank's value, on all ranks, however long one of them takes to come."""
-    return gather_ranks(value, world_size, patient_group(world_size))
-
-
-def from_first_rank(value: T, device: torch.device, world_size: int) -> T:
+def from_first_rank(value: T, world_size: int) -> T:
     box = [value]
     if world_size > 1:
-        torch.distributed.broadcast_object_list(box, 0, device=device)
+        torch.distributed.broadcast_object_list(box, 0, _hosts_of(torch.distributed.group.WORLD))
     return box[0]
 
 

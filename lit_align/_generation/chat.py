@@ -48,11 +48,8 @@ def reply(
         raise UserError(f"A prompt is longer than the model's {limit:,} tokens.")
     randomness = None
     if temperature:
-        seeds = from_first_rank(
-            torch.randint(2**62, (len(encoded),)).tolist(),
-            placement.device,
-            placement.world_size if placement.sharded else 1,
-        )
+        ranks = placement.world_size if placement.sharded else 1
+        seeds = from_first_rank(torch.randint(2**62, (len(encoded),)).tolist(), ranks)
         randomness = sampling.Randomness(seeds, temperature)
     replies = generate_in_place(model, placement, spec.tokenizer, encoded, max_new_tokens, randomness)
     templated = uses_template(settings, spec.tokenizer)

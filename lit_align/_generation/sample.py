@@ -21,7 +21,7 @@ from lit_align._core.errors import UserError, visible
 from lit_align._core.identity import hash_of
 from lit_align._core.output import new_output
 from lit_align._core.plain_values import plain_value
-from lit_align._core.ranks import gather_ranks, is_first_rank, launcher_plugins, patient_group
+from lit_align._core.ranks import from_first_rank, gather_ranks, is_first_rank, launcher_plugins
 from lit_align._core.secrets import without_secrets
 from lit_align._data.prepare import uses_template
 from lit_align._data.prompts import encode_prompts, read_prompts
@@ -59,7 +59,6 @@ def sample(
         prompts = _prompts_as_text(spec, data) if given.server else _prompts_as_tokens(spec, data, options)
         fabric = L.Fabric(**placing, plugins=[*launcher_plugins()])
         fabric.launch()
-        group = patient_group(fabric.world_size)
         judge = Judge(judging, fabric.device) if judging and not by_labels else None
         rater = None
         if given.server:
@@ -72,14 +71,13 @@ def sample(
             if by_labels and fabric.is_global_zero:
                 rater = label_judge.LabelJudge(partial(load, given.model.reference), spec, data, options)
             answering = partial(answer, load(None), spec.tokenizer, given.batch_tokens)
-        gather = partial(gather_ranks, world_size=fabric.world_size, group=group)
-        columns = _answers(journal, fabric, gather, answering, judge, prompts, options)
+        columns = _answers(journal, fabric, answering, judge, prompts, options)
         del answering  # which holds the policy, and the rater's model needs its room
         if fabric.is_global_zero:
             columns = rater.scored(prompts, columns) if rater else columns
             summary = _summary(columns, options, judging)
             count = _write(output, prompts, columns)
-        gather(None)
+        gather_ranks(None, fabric.world_size)
     if fabric.is_global_zero:
         for path in output.parent.glob(f".{glob.escape(output.name)}.{'?' * 32}.journal"):  # of all attempts
             path.unlink()
@@ -96,7 +94,6 @@ def _load(settings: ModelSettings, spec: BatchSpec, fabric: L.Fabric, dtype: tor
 def _answers(
     journal: Journal,
     fabric: L.Fabric,
-    gather: Callable[[Any], list[Any]],
     answering: Callable[[list[Asked], Options], list[Answered]],
     judge: Judge | None,
     prompts: list[Asked],
@@ -111,18 +108,19 @@ def _answers(
             del done[key]
         elif any(None in each.columns.get("scores", ()) for each in answers):
             done[key] = [each._replace(judge="") for each in answers]
-    todo = gather([key for key in chunks if key not in done])[0]
+    todo = from_first_rank([key for key in chunks if key not in done], fabric.world_size)
     for start in range(0, len(todo), fabric.world_size):
         keys = todo[start : start + fabric.world_size]
         fabric.print(f"Sampling: {len(done) * size:,} of {len(prompts):,} prompts are done", flush=True)
         mine = chunks[keys[fabric.global_rank]] if fabric.global_rank < len(keys) else []
-        for key, answers in zip(keys, gather(mine and scored_by(judge, mine, answering(mine, options))), strict=False):
+        answered = scored_by(judge, mine, answering(mine, options)) if mine else []
+        for key, answers in zip(keys, gather_ranks(answered, fabric.world_size), strict=False):
             if fabric.is_global_zero:
                 journal.add(key, answers)
                 done[key] = answers
     if not fabric.is_global_zero:
         return []
-    return [answered.columns for key in chunks for answered in scored_by(judge, chunks[key], done[key])]
+    return [each.columns for key in chunks for each in scored_by(judge, chunks[key], done[key])]
 
 
 def _write(output: Path, prompts: list[Asked], columns: list[dict[str, Any]]) -> int:

@@ -17,7 +17,7 @@ from lit_align._checkpoint.weights import accept_stored_names, load_weights, mat
 from lit_align._core.batch import PreparedData, Rows, Side
 from lit_align._core.errors import UserError
 from lit_align._core.plain_values import plain_value
-from lit_align._core.ranks import gather_ranks, patient_group
+from lit_align._core.ranks import from_first_rank
 from lit_align._export.config_files import ModelSource
 from lit_align._export.rounding import HALF, rounded, trained_weights
 from lit_align._export.run_record import config_hash
@@ -244,6 +244,5 @@ class Models:
 
 def _fingerprint(source: Any, model_kwargs: dict[str, Any], placement: Placement) -> str:
     """Return a model's fingerprint on all ranks. Only the first reads its files."""
-    group = patient_group(placement.world_size) if placement.device.type == "cuda" else None  # reading may take long
     found = fingerprint(source, model_kwargs) if placement.rank == 0 or not is_name(source) else ""
-    return gather_ranks(found, placement.world_size, group)[0]
+    return from_first_rank(found, placement.world_size)

@@ -19,7 +19,7 @@ from lit_align._checkpoint.reading import DamagedCheckpoint, read_metadata
 from lit_align._core import disk, remote
 from lit_align._core.errors import StoreError, UserError
 from lit_align._core.output import Publisher
-from lit_align._core.ranks import gather_hosts
+from lit_align._core.ranks import gather_ranks
 from lit_align._export import output_folder
 from lit_align._lightning import cluster
 from lit_align._lightning.order import Slot, callbacks_of, set_callbacks
@@ -43,7 +43,7 @@ def on_first_rank(trainer: L.Trainer, work: Callable[[], Any]) -> Any:
         result = work() if trainer.is_global_zero else None
     except UserError as error:
         mistake = error
-    result, mistake = gather_hosts((result, mistake), trainer.world_size)[0]
+    result, mistake = gather_ranks((result, mistake), trainer.world_size)[0]
     if mistake:
         raise mistake
     return result

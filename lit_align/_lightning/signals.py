@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import lightning as L
 
 from lit_align._core.errors import visible
-from lit_align._core.ranks import gather_hosts
+from lit_align._core.ranks import gather_ranks
 from lit_align._lightning.order import Slot
 from lit_align._lightning.patches.fit_loop import closes_step
 from lit_align._lightning.patches.saving import save_latest
@@ -46,7 +46,7 @@ class _Listener:
 
     def agreed(self, trainer: L.Trainer) -> int:
         """The signal that any rank got, or 0."""
-        return max(gather_hosts(self._received, trainer.world_size))
+        return max(gather_ranks(self._received, trainer.world_size))
 
 
 def _may_handle() -> bool:

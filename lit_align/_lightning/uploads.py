@@ -13,7 +13,7 @@ from lit_align._checkpoint import in_bucket
 from lit_align._core import disk, remote
 from lit_align._core.errors import StoreError
 from lit_align._core.patching import patched
-from lit_align._core.ranks import gather_hosts
+from lit_align._core.ranks import gather_ranks
 from lit_align._lightning.order import Slot, callbacks_of
 from lit_align._lightning.patches.fit_loop import closes_step
 from lit_align._lightning.run_folder import on_first_rank, publish_run, require_still_ours
@@ -52,7 +52,7 @@ class Uploads(L.Callback):
             scratch.cleanup()
             raise
         own = [file.relative_to(staged).as_posix() for file in remote.local_files(staged)]
-        names = sum(gather_hosts(own, trainer.world_size), [])
+        names = sum(gather_ranks(own, trainer.world_size), [])
         if trainer.is_global_zero:
             disk.remove(target)
             target.mkdir(parents=True)
@@ -99,7 +99,7 @@ class Uploads(L.Callback):
     def _wait(self, trainer: L.Trainer) -> None:
         work, self._work = self._work, None
         error = work and work.exception()
-        for message in gather_hosts(error and str(error), trainer.world_size):
+        for message in gather_ranks(error and str(error), trainer.world_size):
             if message:
                 raise StoreError(f"{message}\nThe last whole checkpoint stays. Resume with --ckpt_path last.")
 
@@ -109,7 +109,7 @@ class Uploads(L.Callback):
     def on_train_batch_end(self, trainer: L.Trainer, *_: Any, **__: Any) -> None:
         if not (self._work and self._marking and closes_step(trainer)):
             return
-        if all(gather_hosts(self._work.done(), trainer.world_size)):
+        if all(gather_ranks(self._work.done(), trainer.world_size)):
             self._mark(trainer)
 
     def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:

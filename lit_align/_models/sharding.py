@@ -126,7 +126,7 @@ def fsdp_shard(model: Any, device: torch.device, compute_dtype: torch.dtype) -> 
 
 def _fill_from_rank_zero(tensor: Tensor, device: torch.device) -> None:
     # Loading keeps some layers in fp32, which an empty model does not know.
-    dtype = from_first_rank(tensor.dtype, device, torch.distributed.get_world_size())
+    dtype = from_first_rank(tensor.dtype, torch.distributed.get_world_size())
     if tensor.is_meta:  # swapped, not replaced, so that tied weights stay tied
         room = torch.empty(tensor.shape, device=device, dtype=dtype)
         room = nn.Parameter(room, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else room

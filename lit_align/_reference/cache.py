@@ -41,7 +41,7 @@ class ScoreCache:
         self._replies = self._distinct_replies()
         found = self._read() if placement.rank == 0 else []
         self._stored: set[int] = set()
-        for stored in from_first_rank(found, placement.device, placement.world_size):
+        for stored in from_first_rank(found, placement.world_size):
             memory.restore(stored)
             self._stored.update(stored["keys"].tolist())
 

@@ -7,14 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed import ProcessGroup
 
 from lit_align._checkpoint.format import StoredScores
 from lit_align._checkpoint.upgrade import scores_in_table
 from lit_align._core.batch import Batch, PreparedData, Request, Rows, Side
 from lit_align._core.errors import UserError
 from lit_align._core.identity import hash_of
-from lit_align._core.ranks import gather_ranks, patient_group
+from lit_align._core.ranks import gather_ranks
 from lit_align._core.secrets import without_secrets
 from lit_align._models import sharding, vocabulary
 from lit_align._models.load import is_name, load_config
@@ -40,7 +39,6 @@ class Reference:
         self._loaded: dict[str, StoredScores] = {}  # a checkpoint's, until the run starts
         self._fingerprint = ""
         self._placement = Placement()
-        self._hosts: ProcessGroup | None = None  # in which ranks tell each other what they lack, without their devices
         self._frozen = FrozenModel(None, inside_policy=False)
         self._scorer = Scorer(self._placement.device)
         self._watch = WeightWatch(None)
@@ -81,7 +79,6 @@ class Reference:
         self._watch = WeightWatch(None if self.inside_policy else second, self._placement)
         self._take_loaded(data.splits.values() if data else ())
         self._memory.move_to(scorer.device)
-        self._hosts = patient_group(self._placement.world_size) if scorer.device.type == "cuda" else None
 
     def in_models(self, policy: nn.Module, second: nn.Module | None, budget: int | None = None) -> FrozenModel:
         """Return the reference as it lies in a module's two models."""
@@ -115,7 +112,7 @@ class Reference:
             tokens = int(reply.scored.sum())
             if not self._memory.knows(key, tokens if by_token else 1):
                 lacking[key] = tokens
-        by_rank = gather_ranks(lacking, len(batch.micro_step.rows_by_rank), self._hosts)
+        by_rank = gather_ranks(lacking, len(batch.micro_step.rows_by_rank))
         self._memory.learn(by_rank, batch.rank, dict(zip(keys, requests, strict=True)), self._score)
         return self._memory.values(keys)
 

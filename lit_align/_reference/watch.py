@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lit_align._core.ranks import gather_hosts
+from lit_align._core.ranks import gather_ranks
 from lit_align._models.placement import Placement
 
 _SAMPLED = 64  # elements of each weight
@@ -28,7 +28,7 @@ class WeightWatch:
             same = False
         else:
             same = torch.equal(before.to(self._seen), self._seen)
-        return not all(gather_hosts(same, self._placement.world_size if self._placement.sharded else 1))
+        return not all(gather_ranks(same, self._placement.world_size if self._placement.sharded else 1))
 
     @torch.no_grad()
     def _sample(self) -> Tensor | None:

@@ -2,7 +2,7 @@
 
 import lightning as L
 
-from lit_align._core.ranks import gather_hosts
+from lit_align._core.ranks import gather_ranks
 from lit_align._export import output_folder
 from lit_align._lightning.order import Slot
 from lit_align._lightning.run_folder import finished_report, on_first_rank, remove_report, run_folder
@@ -35,7 +35,7 @@ class Export(L.Callback):
         if exported_step(trainer) == trainer.global_step:
             module.save_pretrained(self._folder / "model")
             self._pending = False
-            gather_hosts(None, trainer.world_size)  # or the other ranks would wait for it under NCCL's time limit
+            gather_ranks(None, trainer.world_size)  # or the other ranks would wait for it under NCCL's time limit
 
     def on_fit_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         if self._pending:  # resumed with no step left, so that Lightning never began to train
