@@ -10,7 +10,7 @@ from lightning.pytorch.utilities import AttributeDict, rank_zero_warn
 from torch.utils.data import DataLoader
 
 from lit_align._checkpoint.upgrade import dotted, held_out_share, upgrade_data_state
-from lit_align._core.batch import BatchSpec, NeedsBatches, PreparedData, Row
+from lit_align._core.batch import BatchSpec, PreparedData, Row
 from lit_align._core.errors import UserError
 from lit_align._core.ranks import gather_ranks
 from lit_align._core.secrets import without_secrets
@@ -173,7 +173,7 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
         if self._given_spec is not None:
             return self._given_spec
         for module in modules:
-            if isinstance(module, NeedsBatches):
+            if hasattr(type(module), "batch_spec"):
                 return module.batch_spec
         raise UserError("PreferenceDataModule found no AlignmentModule to serve. Pass spec=module.batch_spec.")
 

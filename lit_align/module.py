@@ -375,7 +375,6 @@ class AlignmentModule(L.LightningModule):
         return RunState(
             settings=self._models.settings,
             placement=self._models.placement,
-            identity=self._models.identity(),
             trained=self._objective.trained,
             trained_with=self._saved_state.settings(self._present_settings()),
             anchor=self._anchor,

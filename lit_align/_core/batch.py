@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -25,14 +25,6 @@ class BatchSpec:
     chat_template_kwargs: Mapping[str, Any] | None = None
     vision: Vision | None = None  # of a model that takes images
     anchored: bool = False  # training may also score unrated turns
-
-
-@runtime_checkable
-class NeedsBatches(Protocol):
-    """A module that can tell a DataModule what to prepare."""
-
-    @property
-    def batch_spec(self) -> BatchSpec: ...
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,10 +3,11 @@
 import json
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import suppress
 from typing import Any, NamedTuple
+from unittest.mock import patch
 from urllib.parse import parse_qsl
 
 from lit_align._core.errors import UserError, visible
@@ -48,8 +49,11 @@ class Endpoint:
         self._key_name = key_name
         self._optional = optional
         address, _, query = url.partition("?")
-        # The client also reads an organization and headers from these variables, and they belong with that key.
-        with nullcontext() if key_name == "OPENAI_API_KEY" else _without_variables("OPENAI_"):
+        with patch.dict(os.environ):
+            for name in list(os.environ):
+                # The client also reads an organization and headers from these variables, and they belong with that key.
+                if name.startswith("OPENAI_") and key_name != "OPENAI_API_KEY":
+                    del os.environ[name]
             self._client = openai.OpenAI(
                 base_url=address.rstrip("/").removesuffix("/chat/completions").removesuffix("/completions"),
                 default_query=dict(parse_qsl(query)),
@@ -124,15 +128,6 @@ class Endpoint:
         if key := os.environ.get(self._key_name):
             text = text.replace(key, "KEY")
         return visible(text[:300])
-
-
-@contextmanager
-def _without_variables(prefix: str) -> Iterator[None]:
-    hidden = {name: os.environ.pop(name) for name in list(os.environ) if name.startswith(prefix)}
-    try:
-        yield
-    finally:
-        os.environ.update(hidden)
 
 
 def as_messages(prompt: str | list[dict[str, Any]]) -> list[dict[str, Any]]:

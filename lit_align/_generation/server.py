@@ -59,8 +59,6 @@ def _as_tool(tool: dict[str, Any]) -> dict[str, Any]:
     if isinstance(tool.get("function"), dict):
         return {"type": "function"} | tool
     function = {name: value for name, value in tool.items() if name != "type"}
-    if "input_schema" in function:
-        function["parameters"] = function.pop("input_schema")
     return {"type": "function", "function": function}
 
 

@@ -6,11 +6,11 @@ from typing import Any
 import lightning as L
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 from lit_align._core.batch import Row
 from lit_align._lightning.patches import deepspeed
 from lit_align._lightning.scoring import Scoring
+from lit_align._models import sharding
 
 DEVICES = ("cuda",)  # a host swaps, or is killed by its kernel, so a rehearsal there would raise nothing
 
@@ -69,5 +69,4 @@ def _gradient_bytes(trainer: L.Trainer) -> int:
 
 def _local_bytes(weights: Iterable[Tensor]) -> int:
     """Return how much of these weights this rank holds on its device."""
-    pieces = (weight.to_local() if isinstance(weight, DTensor) else weight for weight in weights)
-    return sum(piece.nbytes for piece in pieces if piece.device.type in DEVICES)
+    return sum(piece.nbytes for piece in map(sharding.local, weights) if piece.device.type in DEVICES)

@@ -18,7 +18,6 @@ class RunState:
 
     settings: ModelSettings
     placement: Placement
-    identity: dict[str, Any]  # what a checkpoint must share with the models
     trained: bool  # since the module was made, or its checkpoint was loaded
     trained_with: dict[str, Any]  # the settings that made today's weights
     anchor: float  # its weight in this run

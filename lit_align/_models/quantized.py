@@ -13,7 +13,7 @@ from lit_align._models.placement import Placement
 
 # Formats for serving. Their kernels have no backward, and transformers can unpack them while it loads.
 _UNPACKED = {"mxfp4": "Mxfp4Config", "fp8": "FineGrainedFP8Config"}
-_NOT_SHARDED = "Quantized weights cannot be sharded by ZeRO-3 or FSDP2. Use DDP, ZeRO-1 or ZeRO-2."
+NOT_SHARDED = "Quantized weights cannot be sharded by ZeRO-3 or FSDP2. Use DDP, ZeRO-1 or ZeRO-2."
 
 # peft imports bitsandbytes for any adapter, which then asks for a CPU kernel that `keep_exact` turns off anyway.
 logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(lambda record: "gemm_4bit_forward" not in str(record.msg))
@@ -41,13 +41,13 @@ def check(source: Any, config: Any, *, quantize: str | None, adapted: bool, plac
     if method and method not in _UNPACKED and not adapted:
         raise UserError(f"'{source}' is quantized with {method}. Add model.lora, or start from the unquantized model.")
     if method and method not in _UNPACKED and placement.sharded:
-        raise UserError(f"'{source}' is quantized with {method}. {_NOT_SHARDED}")
+        raise UserError(f"'{source}' is quantized with {method}. {NOT_SHARDED}")
 
 
 def check_object(model: nn.Module, placement: Placement) -> None:
     """Refuse to shard a model that the user has loaded with bitsandbytes."""
     if placement.sharded and any(type(weight).__module__.startswith("bitsandbytes") for weight in model.parameters()):
-        raise UserError(_NOT_SHARDED)
+        raise UserError(NOT_SHARDED)
 
 
 def loading_options(config: Any, quantize: str | None, dtype: Any, device: torch.device | None) -> dict[str, Any]:

@@ -57,7 +57,7 @@ class ModelSettings:
         if not self.adapted:
             raise UserError("Quantized weights cannot be trained. Add model.lora, or drop model.quantize.")
         if placement and placement.sharded:
-            raise UserError("Quantized weights cannot be sharded by ZeRO-3 or FSDP2. Use DDP, ZeRO-1 or ZeRO-2.")
+            raise UserError(quantized.NOT_SHARDED)
         if placement and placement.precision in ("bf16-true", "16-true", "64-true"):
             raise UserError(f"model.quantize needs a mixed precision or 32-true, not {placement.precision}.")
 

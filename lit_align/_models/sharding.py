@@ -76,6 +76,13 @@ def whole(tensor: Any) -> Tensor:
         return tensor.detach().clone()
 
 
+def local(weight: Any) -> Tensor:
+    """Return what this rank stores of a weight."""
+    if hasattr(weight, "ds_tensor"):
+        return weight.ds_tensor
+    return weight.to_local() if hasattr(weight, "to_local") else weight
+
+
 def fsdp_piece(weight: Any) -> tuple[Tensor, int]:
     """Return what this rank stores of a weight, and where that starts in the whole. A plain weight is one piece."""
     if not hasattr(weight, "to_local"):

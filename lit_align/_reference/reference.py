@@ -39,7 +39,7 @@ class Reference:
         self._loaded: dict[str, StoredScores] = {}  # a checkpoint's, until the run starts
         self._fingerprint = ""
         self._placement = Placement()
-        self._frozen = FrozenModel(None, inside_policy=False)
+        self.frozen = FrozenModel(None, inside_policy=False)
         self._scorer = Scorer(self._placement.device)
         self._watch = WeightWatch(None)
         self.changed = False  # the user's code has written to the second model, so its source cannot restore it
@@ -48,10 +48,6 @@ class Reference:
     def inside_policy(self) -> bool:
         """Whether the reference is the policy with its adapter switched."""
         return self.needed and self._settings.reference is None and self._settings.adapted
-
-    @property
-    def frozen(self) -> FrozenModel:
-        return self._frozen
 
     def prepare(self, placement: Placement, fingerprint: str) -> None:
         """Take the placement of the next run, and the fingerprint of the reference's weights."""
@@ -74,7 +70,7 @@ class Reference:
     def start(self, policy: nn.Module, second: nn.Module | None, scorer: Scorer, data: PreparedData | None) -> None:
         """Score with these models from now on. They must be where they will run."""
         budget = data.max_tokens if data and "partner" in self._sides else None
-        self._frozen = self.in_models(policy, second, budget)
+        self.frozen = self.in_models(policy, second, budget)
         self._scorer = scorer
         self._watch = WeightWatch(None if self.inside_policy else second, self._placement)
         self._take_loaded(data.splits.values() if data else ())
@@ -127,13 +123,13 @@ class Reference:
 
     def free(self, *, inside_step: bool) -> None:
         """Give back the second model's memory."""
-        if self._frozen.model is None or self.inside_policy:
+        if self.frozen.model is None or self.inside_policy:
             return
         is_ours = self._settings.reference is None or is_name(self._settings.reference)
         # Inside a step, ZeRO-3 has noted these calls and will prefetch the same weights next time.
         if is_ours and not (inside_step and self._placement.zero3):
-            sharding.release(self._frozen.model)
-        self._frozen.forget()
+            sharding.release(self.frozen.model)
+        self.frozen.forget()
         self._watch = WeightWatch(None)
 
     def state_dict(self) -> dict[str, StoredScores]:
@@ -154,7 +150,7 @@ class Reference:
             self._memory.add(dict.fromkeys(by_key, 1), torch.tensor(list(by_key.values())))
 
     def _score(self, requests: Sequence[Request]) -> list[Tensor]:
-        return self._frozen.logps(self._scorer, requests)
+        return self.frozen.logps(self._scorer, requests)
 
     def _score_and_forget(self, requests: Sequence[Request]) -> list[Tensor]:
         logps = self._score(requests)

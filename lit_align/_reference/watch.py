@@ -1,11 +1,10 @@
 """Notices when the user's code writes to the reference's weights."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
 from lit_align._core.ranks import gather_ranks
+from lit_align._models import sharding
 from lit_align._models.placement import Placement
 
 _SAMPLED = 64  # elements of each weight
@@ -34,13 +33,6 @@ class WeightWatch:
     def _sample(self) -> Tensor | None:
         if self._model is None:
             return None
-        parts = [_local(weight).reshape(-1) for weight in self._model.parameters()]
+        parts = [sharding.local(weight).reshape(-1) for weight in self._model.parameters()]
         parts = [part[:: max(len(part) // _SAMPLED, 1)] for part in parts if part.is_floating_point()]
         return torch.cat([part.to(parts[0].device, torch.float32) for part in parts]).nan_to_num() if parts else None
-
-
-def _local(weight: Any) -> Tensor:
-    """Return what this rank stores of a weight."""
-    if hasattr(weight, "ds_tensor"):
-        return weight.ds_tensor
-    return weight.to_local() if hasattr(weight, "to_local") else weight

@@ -108,7 +108,7 @@ class Encoder:
         if reserved := self.template_kwargs.keys() & _RESERVED:
             raise UserError(f"model.chat_template_kwargs cannot set {min(reserved)}: it is no variable of a template.")
         self._fitted_exchanges = 0  # before the question, in the last example
-        self._last_token = lru_cache(64)(lambda text: self._tokenize(text)[0][-1:])  # most prompts end alike
+        self._last_token = lru_cache(64)(lambda text: self.controls.tokenize(text)[0][-1:])  # most prompts end alike
         self._variables = variables_of(tokenizer.chat_template)
         if unread := self.template_kwargs.keys() - self._variables:
             raise UserError(
@@ -119,7 +119,9 @@ class Encoder:
         self._unknown_id, self._unknown_token = tokenizer.unk_token_id, tokenizer.unk_token
         self.controls = ControlTokens(tokenizer)
         marked = self.controls.backend.encode("a").ids if self.controls.has_backend else tokenizer.encode("a")
-        self.lead = marked[: marked.index(self._tokenize("a")[0][0])]  # what starts a plain text: BOS, or nothing
+        self.lead = marked[
+            : marked.index(self.controls.tokenize("a")[0][0])
+        ]  # what starts a plain text: BOS, or nothing
 
     @cached_property
     def template(self) -> Template:
@@ -252,7 +254,7 @@ class Encoder:
     def _side(self, rendered: Rendered, chat: bool, flags: set[str]) -> tuple[ReplyTokens, int]:
         """Return the tokens of a prompt and its reply, and where the reply starts among them."""
         text, spans, missing_end, masked = rendered
-        ids, before = self._tokenize_behind(text, spans[0][0]) if chat else self._tokenize(text)
+        ids, before = self._tokenize_behind(text, spans[0][0]) if chat else self.controls.tokenize(text)
         scored = [False] * len(ids)
         for start, end in spans:
             first = before(start)
@@ -274,19 +276,16 @@ class Encoder:
         return ReplyTokens(ids, scored), begins if spans[0] in masked else scored.index(True)
 
     def _tokenize_behind(self, text: str, cut: int) -> tuple[list[int], Callable[[int], int]]:
-        """As `_tokenize`, but the text up to `cut` gets the tokens that it has alone, as it does in generation."""
-        ids, before = self._tokenize(text)
+        """As `tokenize`, but the text up to `cut` gets the tokens that it has alone, as it does in generation."""
+        ids, before = self.controls.tokenize(text)
         count = before(cut)
         if count > before(cut - 1) and self._last_token(text[max(0, cut - 32) : cut]) == ids[count - 1 : count]:
             return ids, before
-        (prompt, in_prompt), (reply, in_reply) = self._tokenize(text[:cut]), self._tokenize(text[cut:])
+        (prompt, in_prompt), (reply, in_reply) = self.controls.tokenize(text[:cut]), self.controls.tokenize(text[cut:])
         # Some tokenizers put a space before any text, and so cannot start in the middle of one.
         if prompt == ids[:count] or self.tokenizer.decode(prompt + reply) != self.tokenizer.decode(ids):
             return ids, before
         return prompt + reply, lambda at: in_prompt(at) if at <= cut else len(prompt) + in_reply(at - cut)
-
-    def _tokenize(self, text: str) -> tuple[list[int], Callable[[int], int]]:
-        return self.controls.tokenize(text)
 
 
 def _with_images(tokens: Tokens, keys: list[str], vision: Vision) -> Tokens:
