@@ -10,6 +10,7 @@ from contextlib import nullcontext
 from functools import partial
 
 import torch
+from lightning.pytorch.accelerators import CUDAAccelerator
 
 from lit_align import _api
 from lit_align._cli import ckpt_path, help, mistakes, training
@@ -111,7 +112,11 @@ def _compare(job: Job) -> None:
     if model.reference is None:
         raise UserError("compare needs two models: --model.reference BEFORE --model.policy AFTER.")
     on_gpu = devices["accelerator"] != "cpu" and torch.cuda.is_available()
-    loading = _api.loading_of(job.module, torch.device("cuda" if on_gpu else "cpu"), devices["precision"])
+    device = torch.device("cpu")
+    if on_gpu:  # the first of those that trainer.devices names
+        named = None if devices["devices"] == "auto" else CUDAAccelerator.parse_devices(devices["devices"])
+        device = torch.device("cuda", named[0] if named else 0)
+    loading = _api.loading_of(job.module, device, devices["precision"])
     output = job.options.output or new_folder(job.logs_root)
     result = _api.compare_with(str(model.reference), str(model.policy), job.data.settings, job.report, loading, output)
     exit_by_report(result, job.report.options.require)
