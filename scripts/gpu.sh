@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Checks the GPU path, then benchmarks it on random weights of a 1B shape, in under 8 minutes and with no network.
+# Checks the GPU path and the verdict, then benchmarks random weights of a 1B shape: under 8 minutes, no network.
 # Each part has a process and a time limit of its own, so one that fails or hangs costs no other its turn.
 # Logs, figures and summary.txt go to $OUT as they come. Arguments go to the benchmark.
 # It installs nothing: it uses $PYTHON, or .venv if `scripts/setup.sh dev` made one, or else `python`.
@@ -35,16 +35,17 @@ part() { # NAME SECONDS ARGUMENTS
 checks() { part "$1" "$2" -m pytest -v --tb=short --noconftest tests/test_gpu.py -k "$3"; }
 
 has chardet "no text file is read" || true
-checks kernels 55 "not a_run"
-checks runs 95 "a_run and not sharded"
+checks kernels 50 "not a_run and not verdict"
+checks verdict 35 verdict
+checks runs 80 "a_run and not sharded"
 if has deepspeed "the ZeRO runs are left out"; then
-    checks zero2 50 sharded_zero2
-    checks zero3 50 sharded_zero3
+    checks zero2 45 sharded_zero2
+    checks zero3 45 sharded_zero3
 fi
 checks fsdp2 40 sharded_fsdp2
 rivals=(trl trl-4)
 has trl "the benchmark times lit_align alone" || rivals=()
-part benchmark 160 scripts/benchmark.py --model random-1b --precision bf16-mixed --rounds 1 \
+part benchmark 150 scripts/benchmark.py --model random-1b --precision bf16-mixed --rounds 1 \
     --contenders ours "${rivals[@]}" --json "$out/benchmark.json" "$@"
 tail -n 12 "$out/benchmark.log"
 exit $failed

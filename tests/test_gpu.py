@@ -12,10 +12,12 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
 
-from lit_align import AlignmentModule
+from lit_align import AlignmentModule, PreferenceDataModule, compare
 from lit_align._scoring import Scorer, varlen
+from lit_align.callbacks import Report
 from tests import families, single, tiny
 from tests.ranks import run
+from tests.report import product
 from tests.scoring.cases import MODELS, requests, with_gradients
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -96,3 +98,11 @@ def test_a_run_trains_resumes_generates_and_exports(name, llama, tmp_path):
     assert all(tensor.numel() and tensor.isfinite().all() for tensor in result.weights.values())
     report = json.loads((result.folder / "report.json").read_text())
     assert report["problems"] == [] and len(report["samples"]) == 2
+
+
+def test_the_verdict_forecasts_a_known_gain(tmp_path):
+    before, after = product.save(tmp_path / "before"), product.save(tmp_path / "after", a=0.6)
+    data = PreferenceDataModule(product.log(200), val_fraction=0.2)
+    report = compare(before, after, data, report=Report(prompts=40, max_new_tokens=8))
+    assert report["verdict"] == "better", report["summary"]
+    assert report["forecast"]["change"]["value"] == pytest.approx(product.true_gain(0.6), abs=0.2)

@@ -39,11 +39,11 @@ def script(tmp_path):
 
 
 def test_a_part_that_fails_or_hangs_costs_no_other_its_turn(script):
-    done, out = script(FAILS="not a_run", HANGS="zero2")
+    done, out = script(FAILS="not verdict", HANGS="zero2")
     outcomes = dict(line.split()[:2] for line in (out / "summary.txt").read_text().splitlines()[1:])
     assert done.returncode == 1
     assert outcomes.pop("kernels:") == "failed," and outcomes.pop("zero2:") == "ran"
-    assert outcomes == dict.fromkeys(["runs:", "zero3:", "fsdp2:", "benchmark:"], "passed")
+    assert outcomes == dict.fromkeys(["verdict:", "runs:", "zero3:", "fsdp2:", "benchmark:"], "passed")
     assert "fsdp2: passed" in (out / "benchmark.log").read_text(), "results are written before the next part starts"
 
 
@@ -51,7 +51,7 @@ def test_the_parts_cover_every_run_within_eight_minutes(script, monkeypatch):
     done, out = script("--steps", "7")
     *checks, benchmark = calls = [line.split("\t") for line in (out / "calls").read_text().splitlines()]
     assert done.returncode == 0 and sum(int(call[1]) + int(call[2]) for call in calls) < 8 * 60 - 10
-    assert {call[-1] for call in checks[2:]} == {name for name in test_gpu.RUNS if "sharded" in name}
+    assert {call[-1] for call in checks[3:]} == {name for name in test_gpu.RUNS if "sharded" in name}
     monkeypatch.syspath_prepend(ROOT / "scripts")
     args = importlib.import_module("benchmark").parse(benchmark[5:])
     assert args.steps == 7 and args.json == str(out / "benchmark.json")

@@ -23,11 +23,12 @@ def options(tmp_path_factory, llama):
     common = {
         "model.policy": llama,
         "model.optimizer": None,
-        "model.lr_scheduler": None,
+        "model.lr_scheduler": "constant_with_warmup",
         "model.learning_rate": 0.003,
         "model.loss.kl_from": "previous_step",
         "data.train": data,
         "data.batch_size": 2,
+        "data.balance": "oversample",
         "trainer.max_epochs": 2,
     }
 
