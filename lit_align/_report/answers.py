@@ -56,7 +56,7 @@ class Answers:
         self.is_cheap = False  # a second draw would take no more than a minute or two
         self._labelled = labelled
         self._temperature = options.temperature
-        self._limit = options.max_new_tokens or labelled.room()
+        self._limit = options.max_new_tokens or labelled.room(questions.call_tokens)
         self._count = min(options.prompts, MOST_FOR_A_PROMPT * len(questions.examples))  # in the first draw
         self._seen: tuple[list[Impression], list[Impression]] = ([], [])
         self._called: tuple[list[bool], list[bool]] = ([], [])

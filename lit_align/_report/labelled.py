@@ -29,11 +29,11 @@ class Labelled:
         liked = [split[index].reply for split in samples for index in np.flatnonzero(split.desirable)]
         self._liked_ids = [reply.ids[reply.scored][:-1].tolist() for reply in liked]  # without the end token
 
-    def room(self) -> int:
-        """Return how many tokens a sampled reply may have: half as many again as a typical liked one."""
+    def room(self, call_tokens: float) -> int:
+        """Return how many tokens a sampled reply may have: half as many again as a typical liked one, or tool call."""
         if not self._liked_ids:
             return UNKNOWN_NEW_TOKENS
-        typical = np.median([len(ids) + 1 for ids in self._liked_ids])
+        typical = max(float(np.median([len(ids) + 1 for ids in self._liked_ids])), call_tokens)
         return int(np.clip(1.5 * typical + 16, FEWEST_NEW_TOKENS, MOST_NEW_TOKENS))
 
     def as_replies(self, limit: int) -> list[Reply]:

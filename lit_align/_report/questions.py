@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
+from statistics import median
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +27,7 @@ class Questions(NamedTuple):
     usual: np.ndarray  # which are unseen and drawn by chance, and so can show a gain. Any can show a harm
     slices: dict[str, np.ndarray]  # a mask for each
     rows: Rows
+    call_tokens: float = 0  # the typical length of the tool calls that some prompts want
 
 
 def pool_of(
@@ -55,6 +57,7 @@ def choose(before: HeldOut, after: HeldOut, count: int) -> Questions:
         usual=(chosen == np.arange(len(chosen))) & (chosen < unseen),  # a call from further on was sought out
         slices={name: mask[new] for name, mask in after.slices.items()},
         rows=partial(after.source_rows, new),
+        call_tokens=median([len(after[shared.after[at]].reply.ids) for at in calling] or [0]),
     )
 
 
