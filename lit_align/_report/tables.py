@@ -36,7 +36,11 @@ def _data_rows(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
 
 def settings_tables(settings: dict[str, dict[str, Any]]) -> dict[str, Table]:
     return {
-        _SECTIONS[section]: [(key, _in_words(value)) for key, value in values.items() if value not in (None, {}, [])]
+        _SECTIONS[section]: [
+            (key.replace("_", " ").capitalize(), _in_words(value))
+            for key, value in values.items()
+            if value not in (None, {}, [])
+        ]
         for section, values in settings.items()
     }
 
@@ -51,4 +55,4 @@ def _in_words(value: Any) -> str:
     if "class_path" in value:
         arguments = _in_words(value.get("init_args") or {})
         return value["class_path"].rpartition(".")[2] + f" ({arguments})" * bool(arguments)
-    return ", ".join(f"{key}: {_in_words(item)}" for key, item in value.items() if item is not None)
+    return ", ".join(f"{key.replace('_', ' ')}: {_in_words(item)}" for key, item in value.items() if item is not None)
