@@ -21,7 +21,7 @@ from lit_align._lightning.memory import FreeAtTheEnd
 from lit_align._lightning.order import slot_of
 from lit_align._lightning.patches.saving import LatestCheckpoint
 from lit_align._lightning.patches.validation import ValidationSchedule
-from lit_align._lightning.run_folder import RunLock, abandoned_folder, continue_in, drop_copy, finished_report
+from lit_align._lightning.run_folder import RunLock, abandoned_folder, continue_in, drop_copy, finished_report, ran_here
 from lit_align._lightning.run_logger import ResumedLog, RunLogger
 from lit_align._models.load import is_name
 from lit_align.callbacks import Export, KeepBest, Report, Summary
@@ -58,7 +58,7 @@ def fit(job: Job) -> None:
     report = next((callback for callback in config["callbacks"] if isinstance(callback, Report)), None)
     if report and trainer.is_global_zero:
         result = report.result
-        if _spawns(config) and trainer.logger:  # the spawned process has written it
+        if not ran_here(trainer) and trainer.logger:  # a spawned process has written it
             result = finished_report(Path(str(trainer.logger.log_dir)), step=None)
         exit_by_report(result, report.options.require)
 

@@ -36,6 +36,11 @@ def run_folder(trainer: L.Trainer) -> Path:
     return _folders[trainer]
 
 
+def ran_here(trainer: L.Trainer) -> bool:
+    """Return whether this process opened the run's folder, and did not leave the run to one that it spawned."""
+    return trainer in _folders
+
+
 def on_first_rank(trainer: L.Trainer, work: Callable[[], Any]) -> Any:
     """Return what the first rank's work gives, on all ranks. A mistake that it meets is raised on all of them."""
     result = mistake = None

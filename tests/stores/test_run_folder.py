@@ -168,3 +168,10 @@ def test_planning_many_micro_steps_takes_few_attempts(llama):
     with patch.object(Packer, "fits", autospec=True, side_effect=Packer.fits) as fits:
         assert data.train_dataloader().sampler.layout.accumulation > 1500
     assert fits.call_count < 400
+
+
+def test_a_report_that_fails_is_not_replaced_by_the_verdict_on_other_inputs(options, tmp_path):
+    options |= {"trainer.max_steps": 1, "model.learning_rate": 1e-30, "report.require": "not_worse"}
+    assert not run(tmp_path, options).code
+    with patch("lit_align.callbacks.report.make_result", side_effect=RuntimeError):
+        assert run(tmp_path, options | {"report.max_rows": 3}).code == 3
