@@ -4,6 +4,7 @@ import json
 import os
 import warnings
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -61,10 +62,7 @@ def compare(
     settings = (data if isinstance(data, PreferenceDataModule) else PreferenceDataModule(test=data)).settings
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     module = next((each for each in (after, before) if isinstance(each, AlignmentModule)), None)
-    loading = loading_of(module, device, default_precision(device.type)) if module else None
-    loading = loading or comparing.Loading(
-        dtype=Placement(precision=default_precision(device.type)).compute_dtype, device=device
-    )
+    loading = loading_of(module or AlignmentModule(after), device, default_precision(device.type))
     return compare_with(before, after, settings, report or Report(), loading, output)
 
 
@@ -76,7 +74,8 @@ def compare_with(
         new_output(output, folder=True, may_hold=partial(_is_unfinished, output)) if output else nullcontext() as folder
     ):
         models = _model_of(before), _model_of(after)
-        result = comparing.compare(*models, settings, report.options, loading, _hold_out_of(after), weeks_of(models[0]))
+        weeks = weeks_of(models[0], load.for_base(loading.settings.given_kwargs))
+        result = comparing.compare(*models, settings, report, loading, _hold_out_of(after), weeks)
         if folder:
             write(folder, result)
     if folder:
@@ -94,17 +93,9 @@ def _is_unfinished(output: Any, names: set[str]) -> bool:
 def loading_of(module: AlignmentModule, device: torch.device, precision: str) -> comparing.Loading:
     """Return the way in which a module loads its model and reads its data."""
     settings = module.run_state().settings
-    return comparing.Loading(
-        tokenizer=settings.tokenizer if module.policy is None else module.tokenizer,
-        chat_template=settings.chat_template if module.policy is None else None,
-        chat_template_kwargs=settings.chat_template_kwargs,
-        processor_kwargs=settings.processor_kwargs,
-        quantize=settings.quantize,
-        model_kwargs=settings.given_kwargs,
-        supervised=is_supervised(module.loss),
-        dtype=Placement(precision=precision).compute_dtype,
-        device=device,
-    )
+    if module.policy is not None:
+        settings = replace(settings, tokenizer=module.tokenizer, chat_template=None)
+    return comparing.Loading(settings, is_supervised(module.loss), Placement(precision=precision).compute_dtype, device)
 
 
 def _hold_out_of(given: Any) -> Any:

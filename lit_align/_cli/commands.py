@@ -119,7 +119,7 @@ def _compare(job: Job) -> None:
     loading = _api.loading_of(job.module, device, devices["precision"])
     output = job.options.output or new_folder(job.logs_root)
     result = _api.compare_with(str(model.reference), str(model.policy), job.data.settings, job.report, loading, output)
-    exit_by_report(result, job.report.options.require)
+    exit_by_report(result, job.report.require)
 
 
 def _sample(job: Job) -> None:
@@ -132,7 +132,7 @@ def _rounds(flags: Namespace) -> None:
     sampling = {name: getattr(flags, name) for name in SAMPLING}
     job = Job("fit", flags.settings)
     verdict = rounds(flags, sampling, job.options, job.data.settings, job.module.batch_spec)
-    exit_unless_met(verdict, job.report.options.require)
+    exit_unless_met(verdict, job.report.require)
 
 
 def _sweep(flags: Namespace) -> None:

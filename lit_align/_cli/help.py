@@ -10,10 +10,6 @@ from lit_align._cli.flags import COMMANDS, OF_MANY_RUNS
 from lit_align._data.settings import declared
 
 _PACKAGE = Path(__file__).parent.parent
-_CLASSES = {
-    "model": ("module.py", "AlignmentModule"),
-    "report": ("callbacks/report.py", "Report"),
-}
 _TRAINER = {
     "max_epochs": "Passes over the data. By default 1, unless another limit is set.",
     "max_steps": "The most optimizer steps.",
@@ -88,11 +84,16 @@ def _entry(key: str, text: str) -> list[str]:
 def _settings(section: str) -> dict[str, str]:
     from docstring_parser import parse
 
-    file, name = _CLASSES[section]
-    cls = next(node for node in _tree(file) if isinstance(node, ast.ClassDef) and node.name == name)
+    if section == "model":
+        cls = _class_in("module.py")
+        arguments = list(_arguments(cls))
+    else:
+        cls = _class_in("callbacks/report.py")
+        fields = [node for node in _class_in("_report/options.py").body if isinstance(node, ast.AnnAssign)]
+        arguments = [(ast.unparse(field.target), field.value) for field in fields]
     described = {p.arg_name: p.description or "" for p in parse(ast.get_docstring(cls) or "").params}
     found = {}
-    for argument, default in _arguments(cls):
+    for argument, default in arguments:
         shown = default.value if isinstance(default, ast.Constant) else None
         found[f"{section}.{argument}"] = _with_default(" ".join(described.get(argument, "").split()), shown)
     if section == "model":
@@ -106,6 +107,10 @@ def _with_default(text: str, default: object) -> str:
 
 def _tree(file: str) -> list[ast.stmt]:
     return ast.parse((_PACKAGE / file).read_bytes()).body
+
+
+def _class_in(file: str) -> ast.ClassDef:
+    return next(node for node in _tree(file) if isinstance(node, ast.ClassDef))
 
 
 def _arguments(cls: ast.ClassDef) -> Iterator[tuple[str, ast.expr | None]]:

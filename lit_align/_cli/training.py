@@ -60,7 +60,7 @@ def fit(job: Job) -> None:
         result = report.result
         if not ran_here(trainer) and trainer.logger:  # a spawned process has written it
             result = finished_report(Path(str(trainer.logger.log_dir)), step=None)
-        exit_by_report(result, report.options.require)
+        exit_by_report(result, report.require)
 
 
 def evaluate(job: Job, callbacks: list[L.Callback], **arguments: Any) -> None:

@@ -92,7 +92,7 @@ def _write(folder: Path, model: Any, states: Iterator[State], origin: Origin, dt
     judged = {"precision": origin.record["precision"], "quantize": settings.quantize if adapter else None}
     judged["hold_out"] = (origin.trained_with or {}).get("hold_out")
     if origin.trained_with is None:  # the same model in another form
-        judged["weeks"] = output_folder.weeks_of(settings.policy)
+        judged["weeks"] = output_folder.weeks_of(settings.policy, settings.model_kwargs)
     with output_folder.filling(folder, judged) as staged, patched(tokenizer, "chat_template", template):
         if adapter:
             weight_files.write_adapter(staged, model, states)

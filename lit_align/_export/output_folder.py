@@ -111,9 +111,9 @@ def how_judged(source: ModelSource) -> dict[str, Any]:
     return judged
 
 
-def weeks_of(model: Any) -> dict[str, Any]:
+def weeks_of(model: Any, model_kwargs: dict[str, Any]) -> dict[str, Any]:
     """Return the summed changes that an export carries. Any other model carries none."""
-    return how_judged(ModelSource(str(model), {})).get("weeks", {}) if is_name(model) else {}
+    return how_judged(ModelSource(str(model), model_kwargs)).get("weeks", {}) if is_name(model) else {}
 
 
 def set_weeks(folder: Path, weeks: dict[str, Any]) -> None:

@@ -22,10 +22,11 @@ from lit_align._data.settings import DataSettings
 from lit_align._data.tokens.families import Keys
 from lit_align._data.tokens.split import Split
 from lit_align._data.unrated import unrated_turns
+from lit_align._models.commits import Commits
 from lit_align._models.inference import load_for_inference
-from lit_align._models.load import for_base, load_config, refresh
-from lit_align._models.tokenizer import load_tokenizer
-from lit_align._models.vision import vision_of
+from lit_align._models.load import for_base
+from lit_align._models.settings import ModelSettings
+from lit_align._models.spec import make_spec
 from lit_align._report import questions
 from lit_align._report.contender import Contender
 from lit_align._report.gather import gather
@@ -36,6 +37,7 @@ from lit_align._report.page import Result, make_result
 from lit_align._report.preflight import retained_rows
 from lit_align._report.questions import Questions
 from lit_align._report.weeks import Sums
+from lit_align.losses import DPO, SFT
 
 _NO_REPLY = (
     NO_TEXT,
@@ -49,15 +51,10 @@ _NO_REPLY = (
 class Loading:
     """How both models are loaded, and read the data. Each uses its own tokenizer, unless one is given."""
 
-    tokenizer: Any = None
-    chat_template: str | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
-    processor_kwargs: dict[str, Any] | None = None
-    quantize: str | None = None
-    model_kwargs: dict[str, Any] | None = None
-    supervised: bool = False  # the verdict rests on likelihood, as after SFT
-    dtype: torch.dtype = torch.float32
-    device: torch.device = torch.device("cpu")
+    settings: ModelSettings  # each model takes the place of their policy
+    supervised: bool  # the verdict rests on likelihood, as after SFT
+    dtype: torch.dtype
+    device: torch.device
 
 
 def compare(
@@ -118,26 +115,14 @@ def _name(source: Any) -> str:
 
 def _open(source: Any, loading: Loading) -> tuple[BatchSpec, Any]:
     """Return what batches a model needs, and a function that loads it."""
-    kwargs = loading.model_kwargs or {}
-    refresh(source)
+    settings = replace(loading.settings, policy=source, reference=None, commits=Commits())
     if isinstance(source, torch.nn.Module) or Path(source).is_dir():
-        kwargs = for_base(kwargs)
-    positions = getattr(load_config(source, **kwargs).get_text_config(), "max_position_embeddings", None)
-    tokenizer = load_tokenizer(
-        source if loading.tokenizer is None else loading.tokenizer, loading.chat_template, **kwargs
-    )
-    spec = BatchSpec(
-        tokenizer,
-        paired=not loading.supervised,
-        needs_kl=False,
-        max_positions=positions,
-        supervised=loading.supervised,
-        chat_template_kwargs=loading.chat_template_kwargs,
-        vision=vision_of(source, kwargs, loading.processor_kwargs),
-    )
+        settings = replace(settings, given_kwargs=for_base(settings.given_kwargs))
+    spec = make_spec(settings, SFT() if loading.supervised else DPO())
     if isinstance(source, torch.nn.Module):
         return spec, lambda: copy.deepcopy(source).to(loading.device)
-    return spec, partial(load_for_inference, source, tokenizer, loading.device, loading.dtype, loading.quantize, kwargs)
+    load = partial(load_for_inference, source, spec.tokenizer, loading.device, loading.dtype)
+    return spec, partial(load, settings.quantize, settings.model_kwargs)
 
 
 def _judged_source(settings: DataSettings) -> Any:

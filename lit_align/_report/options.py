@@ -1,16 +1,16 @@
 """The settings of a report."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, fields
+from typing import Any, Literal
 
 from lit_align._core.errors import UserError
 from lit_align._data.batches.hparams import plain_settings
 from lit_align._generation.judge import JudgeFunction, JudgeSettings
 
 
-@dataclass(frozen=True)
+@dataclass(kw_only=True, eq=False)
 class Options:
-    """The arguments of `Report`."""
+    """The arguments of `Report`, whose docstring describes them."""
 
     prompts: int = 200
     temperature: float = 1.0
@@ -18,9 +18,9 @@ class Options:
     judge: str | JudgeFunction | None = None
     judge_label: str | None = None
     max_rows: int | None = None
-    require: str = "not_worse"
+    require: Literal["not_worse", "better", "none"] = "not_worse"
     retain: Any = None
-    judge_length: str = "control"
+    judge_length: Literal["control", "keep"] = "control"
     judge_model: str | None = None
     judge_rubric: str | None = None
 
@@ -38,4 +38,5 @@ class Options:
     def plain(self) -> dict[str, Any]:
         """Return the settings as report.json holds them."""
         judge = JudgeSettings.of(self)
-        return vars(self) | {"judge": judge and judge.name, "retain": plain_settings(self.retain)}
+        given = {each.name: getattr(self, each.name) for each in fields(Options)}
+        return given | {"judge": judge and judge.name, "retain": plain_settings(self.retain)}

@@ -2,7 +2,7 @@
 
 import sys
 from collections import defaultdict
-from typing import Any, Literal
+from typing import Any
 
 import lightning as L
 import numpy as np
@@ -11,7 +11,6 @@ import torch
 from lit_align._core.errors import StoreError, UserError, shown
 from lit_align._export.model_card import add_verdict
 from lit_align._export.output_folder import weeks_of, weight_hashes
-from lit_align._generation.judge import JudgeFunction
 from lit_align._lightning.order import Slot
 from lit_align._lightning.patches.fit_loop import closes_step
 from lit_align._lightning.run_folder import finished_report, on_first_rank, publish_run, run_folder
@@ -27,7 +26,7 @@ from lit_align.callbacks.keep_best import exported_step, kept_best
 from lit_align.losses._base import is_supervised
 
 
-class Report(L.Callback):
+class Report(Options, L.Callback):
     """A callback that, after `fit`, compares the model that `Export` wrote with the one that the run started from.
 
     It prints a verdict, writes `report.html` and `report.json` to the run folder, and keeps the latter as `result`.
@@ -50,34 +49,8 @@ class Report(L.Callback):
 
     slot = Slot.REPORT
 
-    def __init__(
-        self,
-        *,
-        prompts: int = 200,
-        temperature: float = 1.0,
-        max_new_tokens: int | None = None,
-        judge: str | JudgeFunction | None = None,
-        judge_label: str | None = None,
-        max_rows: int | None = None,
-        require: Literal["not_worse", "better", "none"] = "not_worse",
-        retain: Any = None,
-        judge_length: Literal["control", "keep"] = "control",
-        judge_model: str | None = None,
-        judge_rubric: str | None = None,
-    ) -> None:
-        self.options = Options(
-            prompts=prompts,
-            temperature=temperature,
-            max_new_tokens=max_new_tokens,
-            judge=judge,
-            judge_label=judge_label,
-            max_rows=max_rows,
-            require=require,
-            retain=retain,
-            judge_length=judge_length,
-            judge_model=judge_model,
-            judge_rubric=judge_rubric,
-        )
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self.result: dict[str, Any] | None = None  # on the first rank, after a fit
         self._points: defaultdict[str, list[tuple[int, float]]] = defaultdict(list)  # of the curves, by logged name
 
@@ -92,12 +65,14 @@ class Report(L.Callback):
     def _prepare(self, trainer: L.Trainer) -> None:
         """Try the judge and read `retain` now, and not after the training."""
         module, data = alignment_module(trainer.lightning_module), our_data(trainer)
-        retained = preflight.retained_rows(self.options, data.settings, module.batch_spec) if data else None
+        retained = preflight.retained_rows(self, data.settings, module.batch_spec) if data else None
         splits = splits_of(trainer)
-        if self.options.judge and splits:
-            preflight.try_judge(self.options, HeldOut({"train": splits["train"].sample(1)}))
-        self._inputs = preflight.hash_of_inputs(self.options, splits, retained)
-        self._evidence = RunEvidence(module, self._folder, self.options, retained)
+        if self.judge and splits:
+            preflight.try_judge(self, HeldOut({"train": splits["train"].sample(1)}))
+        self._inputs = preflight.hash_of_inputs(self, splits, retained)
+        settings = module.run_state().settings
+        self._weeks = weeks_of(settings.policy, settings.model_kwargs)
+        self._evidence = RunEvidence(module, self._folder, self, retained)
 
     def on_fit_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         if trainer.is_global_zero:
@@ -149,7 +124,7 @@ class Report(L.Callback):
         found = (
             self._evidence.gather(trainer, data) if data else evidence.nothing(supervised=is_supervised(module.loss))
         )
-        if self.options.prompts and not data:
+        if self.prompts and not data:
             evidence.note_missing(
                 found, "The report takes its prompts from a PreferenceDataModule. Use `compare`.", "no replies"
             )
@@ -157,9 +132,9 @@ class Report(L.Callback):
             found,
             models=(state.trained_with["policy"] or "the starting model", shown(exported)),
             splits=splits_of(trainer),
-            settings={"model": state.trained_with, "run": _run_settings(trainer), "report": self.options.plain()},
+            settings={"model": state.trained_with, "run": _run_settings(trainer), "report": self.plain()},
             curves=self._curves(),
-            earlier=weeks_of(state.settings.policy),
+            earlier=self._weeks,
         )
         result["inputs"] = self._inputs
         result["models"]["sha256"] = weight_hashes(exported)
