@@ -12,12 +12,12 @@ from torch.utils.data import DataLoader
 from lit_align._checkpoint.upgrade import dotted, held_out_share, upgrade_data_state
 from lit_align._core.batch import BatchSpec, PreparedData, Row
 from lit_align._core.errors import UserError
+from lit_align._core.plain_values import plain_settings
 from lit_align._core.ranks import gather_ranks
 from lit_align._core.secrets import without_secrets
 from lit_align._data.batches import batching
 from lit_align._data.batches.anchors import Anchors
 from lit_align._data.batches.batching import BATCH_SIZE, MAX_TOKENS
-from lit_align._data.batches.hparams import plain_settings
 from lit_align._data.batches.loader import FixedBatches, TrainLoader, loader_arguments
 from lit_align._data.batches.sampler import Shuffle, StepLayout, StepSampler
 from lit_align._data.prepare import prepare, validation_splits

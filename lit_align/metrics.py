@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from lit_align._core.auroc import auroc
 from lit_align._core.errors import UserError
+from lit_align._core.stats import plain_auroc
 
 __all__ = ["PairedMetrics", "RewardAUROC", "UnpairedMetrics"]
 
@@ -213,5 +213,5 @@ class RewardAUROC(_Summed):
         """`rewards/auroc`, or nothing unless both labels were seen."""
         sums, desirable, visits = self.state[self.state[:, 2] > 0].unbind(1)
         rewards = sums / visits
-        value = auroc(rewards.cpu().numpy(), (desirable > 0).cpu().numpy())
+        value = plain_auroc(rewards.cpu().numpy(), (desirable > 0).cpu().numpy())
         return {} if value is None else {"rewards/auroc": rewards.new_tensor(value)}

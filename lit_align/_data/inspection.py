@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 
 from lit_align._core import disk
-from lit_align._core.auroc import auroc
 from lit_align._core.batch import BatchSpec
 from lit_align._core.errors import UserError, shown, visible
 from lit_align._core.identity import hash_of_files
 from lit_align._core.output import writing
+from lit_align._core.stats import plain_auroc
 from lit_align._data import thumbs
 from lit_align._data.plan import judged_splits, unseen_prompts
 from lit_align._data.tokens.read_report import ReadReport, by_label
@@ -101,7 +101,7 @@ def _describe(split: Split, spec: BatchSpec) -> dict[str, Any]:
         "account": split.read_report,
         **_repeats(split),
         "lengths": {name: _percentiles(values) for name, values in lengths.items()},
-        "length_auroc": auroc(replies, labels),
+        "length_auroc": plain_auroc(replies, labels),
         "prompt_auroc": thumbs.prompt_auroc(split),
         "slices": {} if spec.paired else thumbs.by_slice(split),
         "longer_wins": float(np.mean(np.sign(first - second) + 1) / 2) if spec.paired else None,

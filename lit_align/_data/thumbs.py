@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from lit_align._core.auroc import auroc
+from lit_align._core.stats import plain_auroc
 from lit_align._data.tokens.families import Keys
 from lit_align._data.tokens.split import Split
 
@@ -45,7 +45,7 @@ def prompt_auroc(split: Split) -> float | None:
         surprise = desirable - desirable[~held_out].mean()
         weights = np.bincount(tokens, known * surprise[owner]) / (np.bincount(tokens, known) + _DOUBT)
         scores = np.bincount(owner, weights[tokens], len(rows)) / np.sqrt(np.maximum(sizes, 1))
-        if (result := auroc(scores[held_out], desirable[held_out])) is not None:
+        if (result := plain_auroc(scores[held_out], desirable[held_out])) is not None:
             results.append(result)
     return float(np.mean(results)) if results else None
 

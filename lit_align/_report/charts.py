@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lit_align._report.curves import Curves
+from lit_align._core.metrics_csv import Curves
 
 LEFT, RIGHT, TOP, BOTTOM = 46, 306, 8, 150  # the plotting area, in a view box of 320 by 172
 MAX_POINTS = 200

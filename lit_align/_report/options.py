@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Literal
 
 from lit_align._core.errors import UserError
-from lit_align._data.batches.hparams import plain_settings
+from lit_align._core.plain_values import plain_settings
 from lit_align._generation.judge import JudgeFunction, JudgeSettings
 
 

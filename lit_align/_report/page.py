@@ -12,12 +12,12 @@ import numpy as np
 
 from lit_align._core import disk, stats
 from lit_align._core.errors import visible
+from lit_align._core.metrics_csv import Curves
 from lit_align._core.plain_values import plain_value
 from lit_align._core.secrets import without_secrets
 from lit_align._data.tokens.split import Split
 from lit_align._report import charts, proof, tables, weeks
 from lit_align._report.advice import advise
-from lit_align._report.curves import Curves
 from lit_align._report.evidence import Evidence
 from lit_align._report.replies import FAULTS
 from lit_align._report.verdict import RULE, decide

@@ -6,8 +6,8 @@ from typing import Any
 
 from lit_align._core import disk, stats
 from lit_align._core.errors import visible
+from lit_align._core.metrics_csv import read_curves
 from lit_align._report import charts
-from lit_align._report.curves import read_curves
 from lit_align._report.page import fill
 from lit_align._report.verdict import FIGURES
 from lit_align._sweep import jobs, leaders

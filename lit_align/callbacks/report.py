@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from lit_align._core.errors import StoreError, UserError, shown
+from lit_align._core.metrics_csv import Curves, read_curves
 from lit_align._export.model_card import add_verdict
 from lit_align._export.output_folder import weeks_of, weight_hashes
 from lit_align._lightning.order import Slot
@@ -16,7 +17,6 @@ from lit_align._lightning.patches.fit_loop import closes_step
 from lit_align._lightning.run_folder import finished_report, on_first_rank, publish_run, run_folder
 from lit_align._lightning.run_logger import RunLogger
 from lit_align._report import evidence, preflight
-from lit_align._report.curves import Curves, read_curves
 from lit_align._report.held_out import HeldOut
 from lit_align._report.options import Options
 from lit_align._report.page import Result, announce, make_result, write

@@ -7,11 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lit_align._core.batch import BatchSpec
+from lit_align._core.metrics_csv import read_curves
 from lit_align._data.prepare import prepare
 from lit_align._data.settings import DataSettings
 from lit_align._report import charts
 from lit_align._report import page as pages
-from lit_align._report.curves import read_curves
 from lit_align._report.page import make_result
 from tests import tiny
 from tests.report.evidence import make

@@ -6,7 +6,7 @@ from scipy.stats import binomtest
 from sklearn.metrics import roc_auc_score
 
 from lit_align._core import stats
-from lit_align._core.auroc import weighted_auroc
+from lit_align._core.stats import weighted_auroc
 from lit_align._report import ranking
 
 
