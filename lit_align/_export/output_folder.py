@@ -11,8 +11,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from lit_align._checkpoint.exports import files_by_card, hold_out_beside, quantize_in_card
 from lit_align._checkpoint.format import HoldOutRecord
+from lit_align._checkpoint.upgrade import files_by_card, hold_out_beside, quantize_in_card
 from lit_align._core import disk
 from lit_align._core.errors import UserError
 from lit_align._export.config_files import ModelSource
