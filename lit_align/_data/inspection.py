@@ -19,7 +19,7 @@ from lit_align._core.identity import hash_of_files
 from lit_align._core.output import writing
 from lit_align._core.stats import plain_auroc
 from lit_align._data import thumbs
-from lit_align._data.plan import judged_splits, unseen_prompts
+from lit_align._data.prepare import judged_splits, unseen_prompts
 from lit_align._data.tokens.read_report import ReadReport, by_label
 from lit_align._data.tokens.split import Split
 

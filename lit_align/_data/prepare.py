@@ -1,4 +1,4 @@
-"""From the user's sources to prepared splits."""
+"""From the user's sources to prepared splits, and which of those a verdict rests on."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -26,7 +26,7 @@ from lit_align._data.settings import DataSettings
 from lit_align._data.snapshot import Snapshot, Snapshots, take_snapshots
 from lit_align._data.tokens.build import Builder
 from lit_align._data.tokens.encoder import Encoder, tokenizer_digest
-from lit_align._data.tokens.families import Keys
+from lit_align._data.tokens.families import Keys, copies
 from lit_align._data.tokens.hold_out import divide, record_of, trained_on
 from lit_align._data.tokens.read_report import ReadReport, by_label, joined, warnings_of
 from lit_align._data.tokens.render import writes_the_date
@@ -244,3 +244,18 @@ def join(sets: dict[str, Split], shares: list[float] | None) -> Split:
         shares=shares,
         vision=parts[0].vision,
     )
+
+
+def judged_splits(splits: Mapping[str, Split], *, picks_best: bool = False) -> dict[str, Split]:
+    """Return the splits that the verdict rests on. Those that picked the best step give way to the test data."""
+    test = {"test": splits["test"]} if "test" in splits else {}
+    validation = validation_splits(splits)
+    return (test or validation) if picks_best else (validation or test)
+
+
+def unseen_prompts(held_out: Mapping[str, Split]) -> int:
+    """Return how many different prompts these splits have that were not trained on."""
+    if not held_out:
+        return 0
+    prompts = copies(Keys([split.keys for split in held_out.values()]))
+    return len(np.unique(prompts[~np.concatenate([split.trained_on for split in held_out.values()])]))

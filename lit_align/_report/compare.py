@@ -15,8 +15,7 @@ from lit_align._checkpoint.format import HoldOutRecord
 from lit_align._core.batch import BatchSpec
 from lit_align._core.errors import UserError, shown
 from lit_align._data.formats.parser import NO_TEXT, RATED_TURNS
-from lit_align._data.plan import judged_splits
-from lit_align._data.prepare import held_out_as, prepare, uses_template
+from lit_align._data.prepare import held_out_as, judged_splits, prepare, uses_template
 from lit_align._data.prompts import encode_prompts, keys_of, read_prompts
 from lit_align._data.settings import DataSettings
 from lit_align._data.tokens.families import Keys

@@ -13,7 +13,7 @@ import torch
 from lit_align._checkpoint.format import Validation
 from lit_align._checkpoint.reading import our_part, read_metadata
 from lit_align._core.errors import UserError
-from lit_align._data.plan import judged_splits
+from lit_align._data.prepare import judged_splits
 from lit_align._data.tokens.split import Split
 from lit_align._export.export import source_dtype
 from lit_align._generation.workers import Loader

@@ -9,7 +9,7 @@ import numpy as np
 from lit_align._core.errors import visible
 from lit_align._data.batches.loader import TrainLoader
 from lit_align._data.batches.sampler import MOST_REPEATS, StepSampler
-from lit_align._data.plan import judged_splits, unseen_prompts
+from lit_align._data.prepare import judged_splits, unseen_prompts
 from lit_align._lightning.order import Slot
 from lit_align._lightning.patches import deepspeed
 from lit_align._lightning.patches.accumulation import optimizer_steps

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lit_align._data.batches.conversations import tokens_of
+from lit_align._core.batch import SHORTEST_SHARED, Continuations, Row
 from lit_align._data.tokens.split import Split
 
 _USUAL_GROUP = 16  # rows, which are tried as a whole first
@@ -160,3 +160,22 @@ class Packer:
 def _by_pass(rows: np.ndarray, targets: np.ndarray, count: int) -> list[list[int]]:
     ordered, ends = rows[np.argsort(targets, kind="stable")].tolist(), np.bincount(targets, minlength=count).cumsum()
     return [ordered[start:end] for start, end in pairwise([0, *ends.tolist()])]
+
+
+def tokens_of(rows: Sequence[Row]) -> int:
+    """Return the most tokens that one pass over these rows feeds."""
+    continuations = Continuations(row.prompt for row in rows)
+    prompts = [np.frombuffer(key, np.int32) for key in continuations.keys]
+    total = len(prompts[0])
+    for before, prompt in pairwise(prompts):
+        shortest = min(len(before), len(prompt))
+        differing = np.flatnonzero(before[:shortest] != prompt[:shortest])
+        shared = differing[0] if len(differing) else shortest
+        total += len(prompt) - max(shared - SHORTEST_SHARED, 0)
+    replies = {
+        (row.prompt.key, reply.ids.tobytes(), reply.scored.tobytes()): len(reply.ids)
+        for row in rows
+        for reply in row.replies
+        if continuations.holder((row.prompt, reply)) is None
+    }
+    return int(total + sum(replies.values()))

@@ -5,6 +5,7 @@ the same rows however the job is spread, and the place to resume from is one num
 """
 
 import sys
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,7 +19,6 @@ from torch.utils.data import DistributedSampler
 from lit_align._core.batch import MicroStep
 from lit_align._data.batches import mixture
 from lit_align._data.batches.anchors import Anchors
-from lit_align._data.batches.conversations import balanced_places
 from lit_align._data.batches.passes import Packer, even_out
 from lit_align._data.tokens.split import Split
 
@@ -243,3 +243,29 @@ class StepSampler(DistributedSampler):
             sizes = np.diff(ends[at : at + ranks + 1]).tolist()
             passes += even_out(rows[ends[at] : ends[at + ranks]], sizes, self.split, keep_labels=balanced)
         return passes
+
+
+def balanced_places(conversation: np.ndarray, place: np.ndarray, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Return a place for each row's conversation, in an order that keeps two lists of rows level with each other.
+
+    `first` and `second` are the rows of each label, equally many. Sorted by the result and interleaved, the rows of one
+    conversation lie close together. `place` is a random order to start from.
+    """
+    size = conversation.max() + 1
+    lean = np.bincount(conversation[first], minlength=size) - np.bincount(conversation[second], minlength=size)
+    in_order = conversation[np.argsort(place, kind="stable")]
+    waiting: dict[int, deque[int]] = {}  # by lean
+    arrivals = deque(dict.fromkeys(in_order.tolist()))
+    for number in arrivals:
+        waiting.setdefault(int(lean[number]), deque()).append(number)
+    places, level = np.full(size, -1), 0
+    for at in range(size):
+        while places[arrivals[0]] >= 0:
+            arrivals.popleft()
+        # While the lists are level, the next in the random order. Otherwise, the one that brings them closest.
+        chosen = int(lean[arrivals[0]]) if level == 0 else min(waiting, key=lambda each: abs(level + each))
+        places[waiting[chosen].popleft()] = at
+        level += chosen
+        if not waiting[chosen]:
+            del waiting[chosen]
+    return places[conversation]

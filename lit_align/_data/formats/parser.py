@@ -15,10 +15,9 @@ from lit_align._data.formats.example import BadRow, Dropped, Example, Found, Mis
 from lit_align._data.formats.exports import REPEATS_CHATS, rewritten
 from lit_align._data.formats.feedback import Feedback
 from lit_align._data.formats.labels import TIE, UNRATED, as_number, as_score, read_label
-from lit_align._data.formats.logs import ChatLog
+from lit_align._data.formats.logs import ChatLog, signals_in
 from lit_align._data.formats.messages import read_messages as logged_messages
 from lit_align._data.formats.pictures import RowImages
-from lit_align._data.formats.signals import signals_in
 from lit_align._data.formats.votes import a_wins
 from lit_align._data.formats.whole_source import Learned, rating_paths, refuse_unread_rating
 from lit_align._data.settings import DataSettings

@@ -16,7 +16,7 @@ from lit_align._data.formats.example import Dropped, Example, Found, Scored, Tur
 from lit_align._data.formats.feedback import count_joined
 from lit_align._data.formats.parser import NO_TEXT, Parser
 from lit_align._data.formats.whole_source import Learned, ReadAgain, refuse_guesses
-from lit_align._data.tokens import one_label
+from lit_align._data.tokens import across_rows
 from lit_align._data.tokens.across_rows import Placed, by_majority, paired_by_prompt
 from lit_align._data.tokens.as_generated import sampled_tokens, stretches
 from lit_align._data.tokens.encoder import Encoder, Fitted, refuse_formatted
@@ -58,7 +58,7 @@ class Builder:
                 write(part.rows)
                 seen.update(part.seen)
                 held.extend(part.held)
-                written.append(part.rows.select(one_label.COLUMNS))
+                written.append(part.rows.select(across_rows.COMPARED))
                 self._read_again_if_needed(seen)
 
         run(self._read, self.reader)
@@ -253,7 +253,7 @@ def _is_blank(turn: Turn) -> bool:
 
 def _leave_out(rows: pa.Table, seen: Seen) -> list[int]:
     """Return the written rows that must not be trained after all, and count them as dropped."""
-    reasons = one_label.rows_to_drop(rows)
+    reasons = across_rows.rows_to_drop(rows)
     for row, reason in zip(rows.take(pa.array(reasons, pa.int64())).to_pylist(), reasons.values(), strict=True):
         label = "desirable" if row["desirable"] else "undesirable"
         seen["dropped", (reason, label)] += 1
