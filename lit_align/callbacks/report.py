@@ -63,10 +63,12 @@ class Report(Options, L.Callback):
         on_first_rank(trainer, lambda: self._prepare(trainer))
 
     def _prepare(self, trainer: L.Trainer) -> None:
-        """Try the judge and read `retain` now, and not after the training."""
+        """Try the judge and read all data now, and not after the training."""
         module, data = alignment_module(trainer.lightning_module), our_data(trainer)
         retained = preflight.retained_rows(self, data.settings, module.batch_spec) if data else None
         splits = splits_of(trainer)
+        if data and self.prompts:
+            data.unrated()  # the log may be rotated before the run ends
         if self.judge and splits:
             preflight.try_judge(self, HeldOut({"train": splits["train"].sample(1)}))
         self._inputs = preflight.hash_of_inputs(self, splits, retained)
