@@ -79,18 +79,10 @@ def _delta_rule(
 ) -> tuple[Tensor, None]:
     """Gated DeltaNet. Padding has a log-decay `g` and a rate `beta` of 0, and so leaves the state as it is."""
 
-    def scan(state: Tensor | None, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **bounds: Tensor) -> Any:
-        return own(q, k, v, g=g, beta=beta, **options | bounds | {"initial_state": state, "output_final_state": True})
+    def scan(state: Tensor | None, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Any:
+        return own(q, k, v, g=g, beta=beta, **options | {"initial_state": state, "output_final_state": True})
 
-    return _scan(stream, scan, query, key, value, g, beta, unpadded=takes_bounds(query.device)), None
-
-
-def takes_bounds(device: torch.device) -> bool:
-    """Return whether the delta rule is flash-linear-attention's, which takes sequences end to end.
-
-    It compiles a kernel for each batch size, so one row with `cu_seqlens` also saves many compilations.
-    """
-    return device.type == "cuda" and "fla.ops.gated_delta_rule" in sys.modules
+    return _scan(stream, scan, query, key, value, g, beta), None
 
 
 def _mamba2(
@@ -111,34 +103,25 @@ def _mamba2(
 
 
 class _Wave(NamedTuple):
-    """Segments that are scanned as one batch. They have equally many trunks, and if padded are of like length."""
+    """Segments that are scanned as one batch. They have equally many trunks, and are of like length."""
 
     segments: list[int]
     parents: list[int]  # the last trunk of each, or empty where they have none
-    bounds: Tensor | None  # where each starts and the last ends, if they lie end to end
 
 
-def _scan(
-    stream: Stream, scan: Callable[..., tuple[Tensor, Tensor]], *inputs: Tensor, unpadded: bool = False
-) -> Tensor:
+def _scan(stream: Stream, scan: Callable[..., tuple[Tensor, Tensor]], *inputs: Tensor) -> Tensor:
     """`scan(states, *batches)` gives outputs and final states. `inputs` are (1, tokens, ...), and padded with 0."""
     if "waves" not in stream.memo:
-        stream.memo["waves"] = _waves(stream, unpadded=unpadded)
+        stream.memo["waves"] = _waves(stream)
     lengths, first = stream.lengths, stream.first
     # One split, not a slice each: the gradient of a slice is as large as the whole stream.
     parts = [dict(enumerate(x[0].split(lengths[first:]), first)) for x in inputs]
     states: dict[int, Tensor] = dict(enumerate(stream.memories.pop(0))) if first else {}
     outputs: dict[int, Tensor] = {}
-    for segments, parents, bounds in stream.memo["waves"]:
+    for segments, parents in stream.memo["waves"]:
         starts = torch.stack([states[at] for at in parents]) if parents else None
-        if bounds is None:
-            batch, ends = scan(starts, *(_padded([part[at] for at in segments]) for part in parts))
-            rows = batch.unbind()
-        else:
-            joined = (torch.cat([part[at] for at in segments])[None] for part in parts)
-            batch, ends = scan(starts, *joined, cu_seqlens=bounds.to(inputs[0].device))
-            rows = batch[0].split([lengths[at] for at in segments])
-        for at, output, end in zip(segments, rows, ends.unbind(), strict=True):
+        batch, ends = scan(starts, *(_padded([part[at] for at in segments]) for part in parts))
+        for at, output, end in zip(segments, batch.unbind(), ends.unbind(), strict=True):
             outputs[at] = output[: lengths[at]]
             if at < stream.trunks:
                 states[at] = end
@@ -153,22 +136,16 @@ def _padded(parts: Sequence[Tensor]) -> Tensor:
     return torch.cat(pieces).unflatten(0, (len(parts), longest))
 
 
-def _waves(stream: Stream, *, unpadded: bool) -> list[_Wave]:
+def _waves(stream: Stream) -> list[_Wave]:
     """The fed segments in batches, each after those that hold its trunks."""
     contexts = [segment.context for segment in stream.segments]
     chunks = [-(-length // _CHUNK) for length in stream.lengths]
-    fill = 0 if unpadded else _FILL
-
-    def bounds(batch: list[int]) -> Tensor | None:
-        ends = np.cumsum([0, *(stream.lengths[at] for at in batch)])
-        return to_device(ends, stream.ids.device) if unpadded else None
-
     order = sorted(range(stream.first, len(chunks)), key=lambda at: (len(contexts[at]), -chunks[at]))
     batches: list[list[int]] = []
     for at in order:
         first = batches[-1][0] if batches else None
-        if first is not None and len(contexts[first]) == len(contexts[at]) and chunks[at] >= fill * chunks[first]:
+        if first is not None and len(contexts[first]) == len(contexts[at]) and chunks[at] >= _FILL * chunks[first]:
             batches[-1].append(at)
         else:
             batches.append([at])
-    return [_Wave(batch, [contexts[at][-1] for at in batch if contexts[at]], bounds(batch)) for batch in batches]
+    return [_Wave(batch, [contexts[at][-1] for at in batch if contexts[at]]) for batch in batches]

@@ -2,13 +2,12 @@
 
 import pytest
 import torch
-import transformers
 from lightning.pytorch.strategies import ModelParallelStrategy
 
 from lit_align import AlignmentModule
 from lit_align._core.errors import UserError
 from lit_align._models import checkpointing, memory, precision
-from lit_align._scoring import Scorer, norms, recurrent, varlen
+from lit_align._scoring import Scorer, norms, varlen
 from lit_align.losses import DPO
 from tests import families, flash, single, tiny
 from tests.scoring.cases import requests, with_gradients
@@ -43,27 +42,6 @@ def test_settings_that_cannot_be_honoured_are_refused(llama):
         AlignmentModule(llama, gradient_checkpointing=2)
     with pytest.raises(UserError, match="Tensor parallelism"):
         single.fit(AlignmentModule(llama), tiny.pairs(4), strategy=ModelParallelStrategy(tensor_parallel_size=2))
-
-
-def test_a_kernel_that_takes_bounds_is_called_once_for_each_depth(monkeypatch):
-    model, file = families.FAMILIES["qwen3_5"](), transformers.models.qwen3_5.modeling_qwen3_5
-    expected = with_gradients(Scorer(CPU), model, *requests())
-    own, calls = file.torch_chunk_gated_delta_rule, []
-
-    def as_flash_linear_attention(q, k, v, g, beta, *, cu_seqlens, initial_state, **options):
-        assert len(q) == 1 and (initial_state is None or len(initial_state) == len(cu_seqlens) - 1)
-        calls.append(len(cu_seqlens) - 1)
-        rows = zip(*(x.split(cu_seqlens.diff().tolist(), 1) for x in (q, k, v, g, beta)), strict=True)
-        starts = [None] * calls[-1] if initial_state is None else initial_state.split(1)
-        results = [own(*row, initial_state=start, **options) for row, start in zip(rows, starts, strict=True)]
-        return torch.cat([output for output, _ in results], 1), torch.cat([end for _, end in results])
-
-    monkeypatch.setattr(file, "torch_chunk_gated_delta_rule", as_flash_linear_attention)
-    monkeypatch.setattr(recurrent, "takes_bounds", lambda _: True)
-    torch.testing.assert_close(
-        with_gradients(Scorer(CPU, packed=True), model, *requests()), expected, rtol=1e-4, atol=1e-4
-    )
-    assert len(calls) <= 6 and max(calls) > 1  # two passes, and at most two trunks before a reply
 
 
 def test_sinks_in_the_varlen_kernel_give_the_plain_gradients():
