@@ -27,7 +27,7 @@ class Baseline:
         self._open: list[Tensor] = []  # the totals of each micro-step of the step under way
         self._step: int | None = None
         self._delayed = False  # that step trains with the value from before it
-        self._anchored = False
+        self._thinned = False  # that step scores only a few partners
 
     def state_dict(self, loss: Loss, step: int) -> BaselineState:
         self._settle(loss, step)
@@ -39,10 +39,13 @@ class Baseline:
         self._open = []
 
     def thin_partners(self, loss: Loss, batch: Batch, step: int | None, *, anchored: bool) -> Sequence[Row]:
-        """Return a training batch's rows, without the partners that are not worth scoring."""
-        self._anchored = anchored
+        """Return a training batch's rows, without the partners that are not worth scoring.
+
+        An anchor keeps the estimate small, so that a few partners will do on every step after the first.
+        """
         self._settle(loss, step)
-        if not (is_adaptive(loss) and self._watch.resting):
+        self._thinned = is_adaptive(loss) and (self._watch.resting or (anchored and self._watch.count > 0))
+        if not self._thinned:
             return batch.rows
         watched = watched_rows(batch)
         numbered = zip(batch.index or range(len(batch)), batch.rows, strict=True)
@@ -59,10 +62,12 @@ class Baseline:
         self._settled = self._settled.to(totals.device)
         self._open.append(totals)
         self._delayed = loss.kl_from == "previous_step" or bool(micro_step and micro_step.worked_out)
+        if self._thinned and not self._watch.resting:
+            return totals.new_full((), self._watch.lower_bound())
         if self._delayed:
             return _mean(loss, self._settled)
         if loss.needs_kl:
-            return totals.new_zeros(()) if is_adaptive(loss) and self._watch.resting else _mean(loss, totals)
+            return totals.new_zeros(()) if self._thinned else _mean(loss, totals)
         return _mean(loss, self._settled + sum(self._open[1:], self._open[0])[:2])
 
     def _settle(self, loss: Loss, step: int | None) -> None:
@@ -71,11 +76,10 @@ class Baseline:
             totals = sum(self._open[1:], self._open[0])
             self._settled = totals[:2] if loss.needs_kl else self._settled + totals[:2]
             if is_adaptive(loss):
-                if self._watch.resting:  # a few partners are no estimate to train with
+                if self._thinned:  # a few partners are no estimate to train with
                     self._settled = torch.zeros_like(self._settled)
                 _, count, total, squares, rows = totals.tolist()
-                rows = rows if self._delayed else rows / len(self._open)
-                self._watch.update(count, total, squares, rows, anchored=self._anchored)
+                self._watch.update(count, total, squares, rows if self._delayed else rows / len(self._open))
             self._open = []
         self._step = step
 

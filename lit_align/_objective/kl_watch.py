@@ -31,21 +31,23 @@ class KLWatch:
         tamed = torch.where(log_ratios > 0, log_ratios, 2 - 2 * (1 - log_ratios.clamp(max=0)).sqrt())
         return torch.stack([tamed.sum(), tamed.square().sum()])
 
-    def update(self, count: float, total: float, squares: float, rows: float, *, anchored: bool = False) -> None:
-        """Add one optimizer step's sums. `rows` is how many partners a full estimate is the mean of.
-
-        An anchor holds the estimate near 0, where it changes little. It then rests unless it is clearly above 0.
-        """
+    def update(self, count: float, total: float, squares: float, rows: float) -> None:
+        """Add one optimizer step's sums. `rows` is how many partners a full estimate is the mean of."""
         self.count, self.total = DECAY * self.count + count, DECAY * self.total + total
         self.squares = DECAY * self.squares + squares
-        self.resting = anchored
+        self.resting = False
         if self.count > FEWEST_WATCHED and rows:
-            mean = self.total / self.count
-            variance = max(0, self.squares - self.count * mean**2) / (self.count - 1)
-            if anchored:
-                self.resting = mean - STANDARD_ERRORS * math.sqrt(variance / self.count) < MARGIN
-            else:
-                self.resting = mean + STANDARD_ERRORS * math.sqrt(variance * (1 / rows + 1 / self.count)) < -MARGIN
+            error = math.sqrt(self._variance() * (1 / rows + 1 / self.count))
+            self.resting = self.total / self.count + STANDARD_ERRORS * error < -MARGIN
+
+    def lower_bound(self) -> float:
+        """Return the clamped estimate that the running sums can vouch for. While the watch rests, that is 0."""
+        if self.count <= FEWEST_WATCHED:
+            return 0.0
+        return max(0.0, self.total / self.count - STANDARD_ERRORS * math.sqrt(self._variance() / self.count))
+
+    def _variance(self) -> float:
+        return max(0, self.squares - self.total**2 / self.count) / (self.count - 1)
 
 
 def watched_rows(batch: Batch) -> frozenset[int]:

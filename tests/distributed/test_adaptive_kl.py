@@ -11,6 +11,8 @@ from lit_align._objective.kl_watch import KLWatch
 from tests import tiny
 from tests.ranks import assert_same, callbacks, run, write_rows
 
+ONLY_KTO = ("model.loss.kl_estimate", "model.loss.kl_from")
+
 
 @pytest.fixture(scope="module")
 def options(llama, tmp_path_factory):
@@ -19,6 +21,7 @@ def options(llama, tmp_path_factory):
     return {
         "model.policy": tiny.save(folder / "policy", initializer_range=0.3),
         "model.reference": llama,
+        "model.anchor": 0,
         "model.loss.beta": 0.02,
         "model.loss.kl_estimate": "adaptive",
         "model.loss.kl_from": "previous_step",
@@ -47,6 +50,16 @@ def test_it_scores_every_partner_while_the_estimate_is_positive(options, tmp_pat
     adaptive, full = (run(tmp_path / way, options | {"model.loss.kl_estimate": way}) for way in ("adaptive", "full"))
     assert adaptive.series("train/kl_share") == [1] * 6 and min(full.series("train/kl")) > 0
     torch.testing.assert_close(adaptive.weights, full.weights, rtol=0, atol=0)
+
+
+def test_under_an_anchor_a_few_partners_give_a_positive_estimate_too(options, tmp_path):
+    options = options | {"model.policy": options["model.reference"], "model.reference": options["model.policy"]}
+    options |= {"model.anchor": 1e-9, "model.learning_rate": 0, "model.loss.undesirable_weight": 0}
+    few, full = (run(tmp_path / way, options | {"model.loss.kl_estimate": way}) for way in ("adaptive", "full"))
+    without = run(tmp_path / "without", options | {"model.loss": "APOZeroUnpaired"} | dict.fromkeys(ONLY_KTO))
+    assert few.series("train/kl_share") == [1] + [0.25] * 5
+    few_loss, full_loss, no_kl_loss = (sum(each.series("train/loss")[1:]) for each in (few, full, without))
+    assert abs(few_loss - full_loss) < abs(no_kl_loss - full_loss) / 2
 
 
 @given(st.floats(-50, -2), st.integers(2, 64))
