@@ -15,8 +15,8 @@ from lit_align._data.tokens.split import Split
 from lit_align._generation import sampling
 from lit_align._generation.scored_rows import Asked, Options
 from lit_align._rater import impressions
-from lit_align._rater.impressions import USUAL, are_strange
 from lit_align._rater.rater import FEWEST_PROMPTS, Rater
+from lit_align._rater.strange import USUAL, are_strange
 from lit_align._rater.thumbs import MOST_ROWS, thumbs_of
 
 NAME = "labels"

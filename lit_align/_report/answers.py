@@ -12,7 +12,8 @@ from lit_align._core.batch import Completion, Prompt, Request
 from lit_align._generation.prompt_text import prompt_text
 from lit_align._generation.sampling import Randomness, Reply, continuation
 from lit_align._rater import impressions
-from lit_align._rater.impressions import Impression, are_strange
+from lit_align._rater.impressions import Impression
+from lit_align._rater.strange import are_strange
 from lit_align._rater.thumbs import affordable_tokens
 from lit_align._report import forecast, replies
 from lit_align._report.contender import Contender

@@ -2,7 +2,7 @@
 
 import html
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -15,9 +15,8 @@ from lit_align._core.errors import visible
 from lit_align._core.metrics_csv import Curves
 from lit_align._core.plain_values import plain_value
 from lit_align._core.secrets import without_secrets
-from lit_align._data.tokens.read_report import by_label, by_reason
 from lit_align._data.tokens.split import Split
-from lit_align._report import charts, proof, weeks
+from lit_align._report import charts, proof, tables, weeks
 from lit_align._report.advice import advise
 from lit_align._report.evidence import Evidence
 from lit_align._report.replies import FAULTS
@@ -26,11 +25,6 @@ from lit_align._report.verdict import RULE, decide
 FORMAT = 1
 IN_THE_TERMINAL = 2  # prompts, with both replies
 _FROM_SOURCE = ("format", "max_length", "read", "kept", "cut", "dropped")
-
-Table = list[tuple[str, str]]
-
-_SPLITS = {"train": "Training", "val": "Validation", "test": "Test"}
-_SECTIONS = {"model": "Model", "run": "Run", "report": "This report"}
 
 
 class Result(dict[str, Any]):
@@ -118,8 +112,8 @@ def render(report: dict[str, Any], curves: Curves) -> str:
         best_step=_earlier_step(report["settings"]),
         curve_charts=charts.curve_charts(curves),
         reward_chart=charts.reward_chart(report["ranking"]["histogram"]) if report["ranking"] else None,
-        data_tables=data_tables(report["data"]),
-        settings_tables=settings_tables(report["settings"]),
+        data_tables=tables.data_tables(report["data"]),
+        settings_tables=tables.settings_tables(report["settings"]),
     )
 
 
@@ -154,50 +148,3 @@ def _data_facts(split: Split) -> dict[str, Any]:
         rows |= {"desirable": int(split.desirable.sum()), "undesirable": int((~split.desirable).sum())}
     source = {key: value for key, value in split.read_report.items() if key in _FROM_SOURCE}
     return {"source": split.read_report["source"], **rows, "from_source": source, "warnings": split.warnings}
-
-
-def data_tables(data: dict[str, dict[str, Any]]) -> dict[str, Table]:
-    tables = {}
-    for name, facts in data.items():
-        role, _, part = name.partition("/")
-        tables[_SPLITS.get(role, role.capitalize()) + f": {part}" * bool(part)] = list(_data_rows(facts))
-    return tables
-
-
-def _data_rows(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    source = facts["from_source"]
-    labels = {key: count for key, count in facts.items() if key in ("desirable", "undesirable")}
-    yield "Source", facts["source"]
-    yield "Format", source["format"]
-    yield ("Replies", by_label(labels)) if labels else ("Pairs", f"{facts['rows']:,}")
-    yield "Different prompts", f"{facts['prompts']:,}"
-    yield "Kept of the whole source", f"{sum(source['kept'].values()):,} of {sum(source['read'].values()):,} rows"
-    yield "Longest row allowed", f"{source['max_length']:,} tokens"
-    yield "Shortened", by_reason(source["cut"]) or "none"
-    yield "Left out", by_reason(source["dropped"]) or "none"
-    if facts["warnings"]:
-        yield "Warnings", "\n".join(facts["warnings"])
-
-
-def settings_tables(settings: dict[str, dict[str, Any]]) -> dict[str, Table]:
-    return {
-        _SECTIONS[section]: [
-            (key.replace("_", " ").capitalize(), _in_words(value))
-            for key, value in values.items()
-            if value not in (None, {}, [])
-        ]
-        for section, values in settings.items()
-    }
-
-
-def _in_words(value: Any) -> str:
-    if isinstance(value, bool):
-        return "yes" if value else "no"
-    if isinstance(value, list):
-        return ", ".join(map(_in_words, value))
-    if not isinstance(value, dict):
-        return str(value)
-    if "class_path" in value:
-        arguments = _in_words(value.get("init_args") or {})
-        return value["class_path"].rpartition(".")[2] + f" ({arguments})" * bool(arguments)
-    return ", ".join(f"{key.replace('_', ' ')}: {_in_words(item)}" for key, item in value.items() if item is not None)

@@ -9,8 +9,10 @@ import torch
 from lit_align import PreferenceDataModule, compare
 from lit_align._core.batch import Completion, Prompt
 from lit_align._rater import impressions, thumbs
-from lit_align._rater.impressions import Impression, are_strange
-from lit_align._rater.rater import Rater, Ridge
+from lit_align._rater.impressions import Impression
+from lit_align._rater.rater import Rater
+from lit_align._rater.regression import Ridge
+from lit_align._rater.strange import are_strange
 from lit_align._report import phrases
 from lit_align.callbacks import Report
 from tests import tiny

@@ -7,7 +7,7 @@ from sklearn.metrics import roc_auc_score
 
 from lit_align._core import stats
 from lit_align._report import ranking
-from lit_align._report.ranking import level
+from lit_align._report.length import level
 
 pytestmark = pytest.mark.usefixtures("few_resamples")
 
