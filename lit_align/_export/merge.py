@@ -99,6 +99,6 @@ def _dequantized(model: Any) -> Any:
         return model
     config = model.peft_config[model.active_adapter]
     adapter = get_peft_model_state_dict(model, adapter_name=model.active_adapter, save_embedding_layers=False)
-    model = lora.wrap(_copied(model).unload().dequantize(), config)
+    model = lora.wrap(_copied(model).unload().dequantize(), config, seed=0)
     set_peft_model_state_dict(model, adapter)
     return model
