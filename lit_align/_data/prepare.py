@@ -158,7 +158,7 @@ def load_split(
 
     options = [plain_value(settings.values("tokens")), limit, chat, day, settings.has_named_sets]
     if unrated:
-        options += [unrated.count, sorted(unrated.rated)]
+        options += [unrated.turns, sorted(unrated.rated)]
     inputs = hash_of([snapshot.identity, tokenizer, use, spec.chat_template_kwargs])
     key = hash_of([inputs, options, spec.vision and spec.vision.identity])
     table, counts = load(Learned())

@@ -99,7 +99,8 @@ class Endpoint:
         import openai
 
         api = self._client.chat.completions if "messages" in request else self._client.completions
-        arguments = request | {"model": self._model, "extra_body": request.get("extra_body", {}) | optional}
+        extra = request.get("extra_body", {}) | optional
+        arguments: dict[str, Any] = request | {"model": self._model, "extra_body": extra}
         try:
             return api.with_raw_response.create(**arguments).http_response.text
         except (openai.APIConnectionError, openai.RateLimitError) as error:

@@ -48,6 +48,8 @@ class PromptCache(Cache):
         room: How many more tokens each row will get.
     """
 
+    layers: list[_Layer]
+
     def __init__(
         self, feed: Callable[[np.ndarray, Cache], None], prompts: Sequence[np.ndarray], room: int, device: torch.device
     ) -> None:

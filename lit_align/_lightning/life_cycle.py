@@ -61,7 +61,7 @@ class LifeCycle(L.Callback):
         if strategy:
             self.added.append(ServedUnderDeepSpeed(module))
         if trainer.lightning_module is module:
-            self.added += [StepMonitor(self.objective, module.loss), StopOnSignal(), Uploads()]
+            self.added += [StepMonitor(self.objective, self.module.loss), StopOnSignal(), Uploads()]
             make_safe(trainer, self.saved_state)
             give_each_rank_its_own_rows(trainer)
         gone = [hooks for hooks in earlier if hooks.module not in trainer.lightning_module.modules()]

@@ -60,7 +60,7 @@ class ServedUnderDeepSpeed(L.Callback):
             self._copy_from_optimizer(rounded)
             self._served = True
 
-    on_load_checkpoint = on_validation_start = on_train_end = _serve
+    on_load_checkpoint = on_validation_start = on_train_end = _serve  # type: ignore[assignment]
 
     def on_train_batch_start(self, *_: Any, **__: Any) -> None:
         if self._served:

@@ -32,7 +32,7 @@ class _Part(NamedTuple):
 
     scores: BatchScores
     micro_step: MicroStep | None
-    index: Sequence[int]
+    places: Sequence[int]  # of its rows in their split
     rows: int
     last_row: int  # how many of the scores are those of the batch's last row
 
@@ -63,7 +63,7 @@ class Evaluations:
         if parts and not parts[-1].micro_step and _ends_on_a_repeat(loader, sum(part.rows for part in parts)):
             mine[-1] = combined(lambda tensor: tensor[: -parts[-1].last_row or None], mine[-1])
         on_host = [combined(Tensor.cpu, joined(mine))] if mine else []
-        by_rank = gather_ranks((on_host, [at for part in parts for at in part.index]), world_size)
+        by_rank = gather_ranks((on_host, [at for part in parts for at in part.places]), world_size)
         found = [scores for of_rank, _ in by_rank for scores in of_rank]
         if not found:
             return None

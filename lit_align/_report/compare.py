@@ -74,10 +74,12 @@ def compare(
     if settings.test is not None or settings.val is not None:  # the training data then only shows what has leaked
         settings = replace(settings, val=_judged_source(settings), test=None, hold_out_by=None, hold_out_latest=None)
         own_prompts = None
-        asked = replace(settings, train=None, mix=None)  # its unrated turns may have been anchors in training
+        unseen = replace(settings, train=None, mix=None)  # its unrated turns may have been anchors in training
     else:
-        ties = {name: run["settings"].get(name) for name in ("hold_out_by", "hold_out_latest")} if run else {}
-        asked = settings = replace(settings, **ties)
+        ties: dict[str, Any] = (
+            {name: run["settings"].get(name) for name in ("hold_out_by", "hold_out_latest")} if run else {}
+        )
+        unseen = settings = replace(settings, **ties)
     contenders, pools, prepared = [], [], []
     for name, (spec, load) in zip(("the model before", "the model after"), opened, strict=True):
         splits = _splits(settings, spec, own_prompts)
@@ -86,7 +88,7 @@ def compare(
         contenders.append(Contender(name, load, spec.tokenizer, held_out, None, retained_rows(options, settings, spec)))
         prepared.append(splits)
         if splits and options.prompts:
-            unrated = unrated_turns(asked, spec, splits)
+            unrated = unrated_turns(unseen, spec, splits)
             pools.append(questions.pool_of(judged, splits.get("train"), unrated, options.prompts, settings.slice_by))
     for warning in (warning for split in judged.values() for warning in split.warnings):
         print(f"Warning: {warning}", file=sys.stderr)

@@ -26,7 +26,7 @@ class Labelled:
         self._splits, self._tokenizer, self._max_rows = splits, tokenizer, max_rows
         self._seen: list[Impression] = []
         samples = [split.sample(LOOKED_AT) for split in splits]
-        liked = [split[index].reply for split in samples for index in np.flatnonzero(split.desirable)]
+        liked = [split[index].reply for split in samples for index in np.flatnonzero(split.desirable).tolist()]
         self._liked_ids = [reply.ids[reply.scored][:-1].tolist() for reply in liked]  # without the end token
 
     def room(self, call_tokens: float) -> int:

@@ -189,7 +189,8 @@ def _decide_slices(evidence: Evidence) -> dict[str, dict[str, Any]]:
     """Return each slice's own verdict, from its part of the replies and of the held-out rows."""
     supervised = evidence["supervised"]
     changes, win_rates = (part["slices"] if part else {} for part in (evidence["forecast"], evidence["judge"]))
-    names, slices = dict.fromkeys([*evidence["slices"], *changes, *win_rates]), {}
+    names = dict.fromkeys([*evidence["slices"], *changes, *win_rates])
+    slices: dict[str, dict[str, Any]] = {}
     for name in names:
         ranking, change, wins = evidence["slices"].get(name), changes.get(name), win_rates.get(name)
         reasons, harms, gained = [], [], False

@@ -38,7 +38,7 @@ def judge(answers: Answers, options: Options, device: torch.device) -> tuple[Jud
 
     def rows() -> list[dict]:
         found = questions.rows()
-        return [found[at] for at in answers.asked]
+        return [found[at] for at in answers.asked.tolist()]
 
     scores = np.array([reader.scores(prompts, [reply.text for reply in side], rows) for side in answers.replies])
     whole = np.isfinite(scores).all(0)

@@ -127,7 +127,7 @@ class _Rounds:
         """Return the report on a round's model against an earlier one. A judge under `report.` goes first."""
         output, given = run / name, self._parsed.report
         if not jobs.report_in(output):
-            settings = {"model.reference": before, "model.policy": run / "model", "output": output}
+            settings: dict[str, Any] = {"model.reference": before, "model.policy": run / "model", "output": output}
             settings |= {"data.train": None, "data.test": self._folder / HELD_OUT}
             settings["report.max_new_tokens"] = given.max_new_tokens or self._sampling["max_new_tokens"]
             if self._parsed.data.slice_by:

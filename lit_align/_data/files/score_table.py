@@ -55,8 +55,8 @@ def read_feedback(settings: DataSettings) -> Feedback | None:
                 kind, value = _kind_and_value(row, names[0])
                 kinds[kind] += 1
                 if any(_is_chosen(kind, name) for name in names):
-                    key, rated = _rated_by(row, settings.feedback_key)
-                    people = votes[key, rated or f"(none {kinds.total()})"]  # one with no id is counted all the same
+                    key, its_id = _rated_by(row, settings.feedback_key)
+                    people = votes[key, its_id or f"(none {kinds.total()})"]  # one with no id is counted all the same
                     people.setdefault(as_id(_first(row, _PEOPLE)), []).append(_Vote(value, _first(row, _TIMES), place))
         except BadRow as error:
             if not (settings.skip_bad_rows and isinstance(raw, BadRow)):

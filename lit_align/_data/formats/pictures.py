@@ -164,7 +164,7 @@ class RowImages:
                 f"the image {quote(name)} is an address, which is never fetched; download it, and give its path"
             )
         path = path_inside(self._root, self._folder, name)
-        content = path and read_file(path)
+        content = read_file(path) if path else None
         self._fields.note("image file", (self._file, name, content and images.key_of(content)))
         if path is None:
             raise BadRow(

@@ -24,7 +24,7 @@ MOST_OF_A_RECORD = 16  # turns, so that a few long chats do not fill the sample
 class Draw(NamedTuple):
     """Which turns to draw."""
 
-    count: int
+    turns: int
     rated: frozenset[int]  # the hashes of the prompts that have a rated reply, and so are left out
 
 
@@ -51,13 +51,13 @@ class UnratedBuilder(Builder):
         total = 0
         for record in self.reader:
             lot = xxhash.xxh3_64_intdigest(str(record.place.record).encode())
-            if total >= self._draw.count and lot < drawn[0][0]:
+            if total >= self._draw.turns and lot < drawn[0][0]:
                 continue
             with self.reader.at(record.place, seen):
                 if turns := self._turns_of(record, seen):
                     heapq.heappush(drawn, (lot, turns))
                     total += len(turns)
-            while drawn and total - len(drawn[0][1]) >= self._draw.count:
+            while drawn and total - len(drawn[0][1]) >= self._draw.turns:
                 total -= len(heapq.heappop(drawn)[1])
         return sorted((turn for _, turns in drawn for turn in turns), key=lambda turn: turn.place.record)
 
