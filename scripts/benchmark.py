@@ -5,7 +5,6 @@ threads, fused AdamW, clipping and checkpointing. Loading, tokenizing and precom
 
   ours          lit_align
   ours-N        the same with data.max_tokens=N
-  ours-adaptive the same, as KTO runs once its KL estimate has fallen well below 0
   trl           TRL on the same batches
   trl-N         TRL on the same rows and effective batch, in micro-batches of N; for DPO, sorted by length
   trl-fastest   trl-N for each N worth trying on this device
@@ -101,8 +100,6 @@ def micro_batches(args: argparse.Namespace) -> dict[str, int]:
     smallest = 2 if args.loss == "kto" else 1  # TRL's KTO refuses 1
     allowed = [size for size in range(smallest, args.batch_size + 1) if args.batch_size % size == 0]
     known = {"ours": args.batch_size} | {f"trl-{size}": size for size in allowed}
-    if args.loss == "kto":
-        known["ours-adaptive"] = args.batch_size
     if allowed:
         known["trl"] = args.batch_size
     # A CPU gains little from a large batch and pays for all its padding. On a GPU any size may win.

@@ -16,11 +16,6 @@ from lit_align._core.batch import Prompt
 
 LEARNING_RATE, BETA, CLIP = 1e-6, 0.1, 1.0
 LORA = {"r": 16, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
-# What adaptive KL knows once a long run's estimate has settled below 0. A few steps from the start cannot get there.
-NEGATIVE_KL: Any = {
-    "totals": [0.0, 0.0],
-    "kl_watch": {"count": 1e100, "total": -1e101, "squares": 1e102, "resting": True},
-}
 
 
 class Clock:
@@ -139,8 +134,6 @@ def train_ours(job: SimpleNamespace, folder: Path, clock: Clock) -> dict[str, An
         gradient_checkpointing=job.gradient_checkpointing,
         compile=job.compile,
     )
-    if variant == "adaptive":
-        module._objective.load_state_dict(NEGATIVE_KL)
     logger = CSVLogger(folder)
     trainer = L.Trainer(
         accelerator=job.device,

@@ -63,14 +63,14 @@ FIXED = ["--batch-size", "8", "--prompt-tokens", "11", "--completion-tokens", "2
 
 
 def test_token_passes_are_counted_as_they_happen(scripts, capsys):
-    names = ["ours", "ours-adaptive", "ours-64", "trl"]
+    names = ["ours", "ours-64", "trl"]
     assert not scripts.main([*TINY, *FIXED, "--contenders", *names, "--json"])
     results = json.loads(capsys.readouterr().out)["contenders"]
-    ours, adaptive, budget, theirs = (results[name]["passes_per_step"] for name in names)
-    assert ours == budget == 8 * (4 * 10 + 6 * 20)  # a prompt's last token goes with its reply, whose last is not fed
-    assert adaptive == 8 * 4 * (10 + 20) + 2 * 2 * 20  # two partners are watched
+    ours, budget, theirs = (results[name]["passes_per_step"] for name in names)
+    # A prompt's last token goes with its reply, whose last is not fed. Two partners are scored.
+    assert ours == budget == 8 * 4 * (10 + 20) + 2 * 2 * 20
     assert theirs == 8 * 6 * (11 + 20)
-    assert results["ours-adaptive"]["ratios"]["same_settings"]["passes"] == theirs / adaptive
+    assert results["ours"]["ratios"]["same_settings"]["passes"] == theirs / ours
 
 
 def test_results_are_written_as_they_come_and_need_no_trl(scripts, tmp_path, monkeypatch, capsys):
@@ -107,7 +107,6 @@ def test_the_timed_batches_are_the_typical_ones(scripts):
     [
         ("--batch-size 1", "trl cannot run kto at batch size 1"),
         ("--contenders trl-3", "trl-3 cannot run kto at batch size 8"),
-        ("--loss dpo --contenders ours-adaptive", "ours-adaptive cannot run dpo"),
         ("--data {rows} --steps 50", "fills 2 batches"),
     ],
 )

@@ -40,7 +40,13 @@ class StepMonitor(L.Callback):
         self._seconds = 0.0
         self._grad_norm: float | None = None  # before clipping
 
-    def on_train_batch_start(self, trainer: L.Trainer, *_: Any, **__: Any) -> None:
+    def on_train_batch_start(
+        self, trainer: L.Trainer, pl_module: L.LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        begins_step = pl_module.automatic_optimization and batch_idx % trainer.accumulate_grad_batches == 0
+        if begins_step and not deepspeed.strategy_of(trainer):
+            # Lightning would do so only after the forward pass, when the activations lie beside the old gradients.
+            pl_module.optimizer_zero_grad(trainer.current_epoch, batch_idx, trainer.optimizers[0])
         self._objective.count_into(self._totals)
         self._started = time.perf_counter()
         self._rate = trainer.optimizers[0].param_groups[0]["lr"]  # the schedule moves on before the batch ends

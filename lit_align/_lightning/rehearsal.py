@@ -54,7 +54,7 @@ def _bytes_to_come(trainer: L.Trainer) -> int:
 
 
 def _gradient_bytes(trainer: L.Trainer) -> int:
-    """Return the size of a step's gradients. They stay until the next step's forward pass is over."""
+    """Return the size of a step's gradients. With accumulation they lie beside a whole pass."""
     whole = _local_bytes(weight for weight in trainer.lightning_module.parameters() if weight.requires_grad)
     strategy = deepspeed.strategy_of(trainer)
     if strategy is None:
