@@ -105,6 +105,7 @@ def fit_with_trl(deployment: Deployment, rows: list[Row], rate: float, seed: int
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         data = Dataset.from_list(examples)
         trl.KTOTrainer(policy, reference, config, train_dataset=data, processing_class=deployment.tokenizer).train()
+    policy.config.use_cache = True  # its Trainer turns this off
     return policy.eval()
 
 
