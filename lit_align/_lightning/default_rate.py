@@ -8,7 +8,7 @@ from lit_align._models.settings import ModelSettings
 from lit_align._models.sharding import size
 
 RATE = 4e-5  # for a model of 100M parameters, and an epoch of 100 steps
-SIZE_EXPONENT = 0.35
+SIZE_EXPONENT = 0.4
 STEPS_EXPONENT = 0.5
 FEWEST_STEPS = 30  # a shorter epoch gets no higher rate
 UNKNOWN_STEPS = 1000  # for a user's own loader

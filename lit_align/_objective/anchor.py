@@ -14,7 +14,7 @@ from torch import Tensor
 from lit_align._core.errors import UserError
 from lit_align.losses import Loss
 
-PER_BETA = 0.07  # the default weight, since a loss's gradient grows with its beta. Chosen on the simulated products
+PER_BETA = 0.05  # the default weight, since a loss's gradient grows with its beta. Chosen on the simulated products
 LARGEST_BETA = 0.1  # losses that usually have a larger one divide by a reply's length
 _LEAST_DOUBT = 1e-4  # below this, rounding would decide the chance of the other tokens
 
