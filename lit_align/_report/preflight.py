@@ -27,6 +27,7 @@ def retained_rows(options: Options, data: DataSettings, spec: BatchSpec) -> Held
         chat_format=data.chat_format,
         day=data.day,
         encoding=data.encoding,
+        image_root=data.image_root,
         skip_bad_rows=data.skip_bad_rows,
         unrated="desirable",
     )

@@ -19,6 +19,8 @@ from lit_align._core.errors import UserError
 from lit_align._data.prepare import prepare
 from lit_align._data.prompts import read_prompts
 from lit_align._data.settings import DataSettings
+from lit_align._report.preflight import retained_rows
+from lit_align.callbacks import Report
 from lit_align.losses import KTO
 from tests import vision
 from tests.data.helpers import bot, jsonl, row, splits, tokenizer, user, write
@@ -154,6 +156,15 @@ def test_an_image_outside_the_root_is_read_only_once_the_root_is_widened(read, n
     assert pixels(read(source, image_root=str(tmp_path))["train"]) == [[Image.open(io.BytesIO(DOG)).tobytes()]]
     with pytest.raises(UserError, match=r"rows\.jsonl:1: .* outside data\.image_root"):
         read(source)  # though its tokens are cached
+
+
+def test_the_root_holds_for_the_replies_that_a_report_retains(tmp_path):
+    spec = AlignmentModule(vision.save(tmp_path / "model"), loss=KTO()).batch_spec
+    write(tmp_path / "scan.png", DOG)
+    report = Report(retain=str(in_file(tmp_path / "log", row() | {"image": "../scan.png"})))
+    assert len(retained_rows(report, DataSettings(image_root=str(tmp_path)), spec)) == 1
+    with pytest.raises(UserError, match=r"report\.retain: .* outside data\.image_root"):
+        retained_rows(report, DataSettings(), spec)
 
 
 def test_rows_in_memory_may_name_images_in_the_current_folder(read, tmp_path, monkeypatch):

@@ -4,6 +4,7 @@ import json
 import random
 
 import pytest
+from lightning.pytorch.callbacks import LambdaCallback
 
 from lit_align import PreferenceDataModule, compare
 from lit_align._core.batch import BatchSpec
@@ -13,10 +14,10 @@ from lit_align._data.settings import DataSettings
 from lit_align._generation.sampling import Reply
 from lit_align._models import memory
 from lit_align._report.contender import Contender
-from lit_align.callbacks import Report
+from lit_align.callbacks import Export, Report
 from tests import tiny
 from tests.ranks import run, run_arguments, write_rows
-from tests.report.test_runs import TRAIN, VAL, fit, read, thumbs
+from tests.report.test_runs import OPTIONS, TRAIN, VAL, fit, out_of_memory, read, thumbs
 
 pytestmark = pytest.mark.usefixtures("few_resamples")
 NO_REPLIES = Report(prompts=0)
@@ -146,3 +147,20 @@ def test_a_fit_that_is_worse_writes_everything_and_exits_with_3_each_time(llama,
     first, again = run(tmp_path, job), run(tmp_path, job)
     assert (first.code, again.code) == (3, 3) and first.weights
     assert json.loads((first.folder / "report.json").read_text())["verdict"] == "worse"
+
+
+def test_an_earlier_report_does_not_pass_a_job_whose_own_report_failed(llama, tmp_path, monkeypatch):
+    job = {"model.policy": llama, "report.require": None, "ckpt_path": "last"}
+    job |= {"data.train": write_rows(tmp_path / "a.jsonl", TRAIN), "data.val": write_rows(tmp_path / "b.jsonl", VAL)}
+    assert run(tmp_path, job).code == 0
+    monkeypatch.setattr("lit_align.callbacks._run_evidence.gather", out_of_memory)
+    again = run(tmp_path, job | {"report.max_new_tokens": 3})
+    assert again.code == 3 and "the report failed" in again.printed
+
+
+def test_a_log_that_is_rotated_during_the_training_still_gets_its_report(llama, tmp_path):
+    log = write_rows(tmp_path / "log.jsonl", [*TRAIN, *(row | {"label": None} for row in thumbs(20, seed=2))])
+    rotate = LambdaCallback(on_train_start=lambda *_: log.unlink())
+    callbacks = [rotate, Export(), Report(**OPTIONS)]
+    report = read(fit(llama, tmp_path, train=str(log), anchor=0, trainer={"callbacks": callbacks}))
+    assert (report["status"], report["problems"]) == ("whole", [])
