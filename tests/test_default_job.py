@@ -22,7 +22,7 @@ def test_the_rate_follows_the_epoch_and_lora_and_never_a_limit(llama):
 
     rate = chosen(4, {})
     assert chosen(2, {"max_epochs": 7, "accumulate_grad_batches": 2}) == rate > chosen(1, {})
-    assert chosen(4, {}, lora={"r": 2}) == pytest.approx(10 * rate)
+    assert rate < chosen(4, {}, lora={"r": 2}) <= 2e-3
 
 
 def test_a_large_model_gets_a_published_rate_without_being_loaded(tmp_path):
@@ -32,6 +32,7 @@ def test_a_large_model_gets_a_published_rate_without_being_loaded(tmp_path):
         LlamaConfig(num_hidden_layers=layers, **sizes).save_pretrained(tmp_path / str(width))
         rates.append(AlignmentModule(tmp_path / str(width)).learning_rate)
     assert rates[0] > 5e-6 >= rates[1] > rates[2] >= 5e-7
+    assert AlignmentModule(tmp_path / "2048", lora={"r": 2}).learning_rate == pytest.approx(10 * rates[1])
 
 
 def test_the_rate_falls_over_each_epoch_and_a_resumed_run_keeps_its_peak(llama, tmp_path):

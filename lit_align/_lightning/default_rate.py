@@ -14,6 +14,7 @@ FEWEST_STEPS = 30  # a shorter epoch gets no higher rate
 UNKNOWN_STEPS = 1000  # for a user's own loader
 PUBLISHED = (5e-7, 5e-6)  # the range of the recipes for models above 1B parameters
 LORA_FACTOR = 10
+HIGHEST = 2e-3  # only a tiny model gets here, whose replies a higher rate garbles
 
 
 def default_rate(settings: ModelSettings, policy: nn.Module | None, steps: int | None) -> float:
@@ -30,4 +31,4 @@ def default_rate(settings: ModelSettings, policy: nn.Module | None, steps: int |
         rate = min(max(rate, PUBLISHED[0]), PUBLISHED[1])
     if settings.adapted:
         rate *= LORA_FACTOR
-    return float(f"{rate:.2g}")
+    return float(f"{min(rate, HIGHEST):.2g}")
