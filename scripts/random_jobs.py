@@ -90,6 +90,8 @@ def draw(seed: int, policy: str, folder: Path) -> Job:
         "trainer.enable_checkpointing": rng.random() < 0.5,
     }
     job["model.anchor"] = [None, None, 0, 0.05][seed % 4]
+    job["model.lr_scheduler"] = ["constant", None, None][seed % 3]  # None leaves each of these two to its default
+    job["model.learning_rate"] = 0.05 if seed % 7 else None
     job |= _draw_reading(rng, holds_out=job["data.val_fraction"] != 0)
     job["trainer.callbacks"] = []
     if size > 7 and job["data.val_fraction"]:  # there is a validation to watch
@@ -138,6 +140,9 @@ def _as_chats(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
         turns[1]["edited_content"] = "ok"
         if len(turns) == 6 and start % 4:  # of two pairs, the first is sometimes left to its signals
             turns[1]["rating"] = turns[2]["rating"] = None
+        if start % 3 == 0:  # an exchange that nobody rated, for the anchor
+            turns.append({"role": "user", "content": f"And {start}?", "parent_id": len(turns) - 1})
+            turns.append({"role": "assistant", "content": "so", "parent_id": len(turns) - 1})
         chats.append({"messages": [turn | {"id": at} for at, turn in enumerate(turns)]})
     return chats
 
@@ -157,6 +162,7 @@ def _draw_reading(rng: random.Random, *, holds_out: bool) -> dict[str, Any]:
     drawn = {name: value for name, value in choices.items() if rng.random() < 0.15}
     if rng.random() < 0.1:
         drawn |= {"report.judge": "tests.report.judges.vowels", "report.prompts": 2, "report.max_new_tokens": 2}
+        drawn["report.temperature"] = rng.choice([0.7, 1])
         drawn["report.judge_length"] = rng.choice(["control", "keep"])
     return drawn
 

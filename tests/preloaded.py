@@ -13,6 +13,7 @@ import transformers.models.llama.modeling_llama  # noqa: E402, F401
 import lit_align._cli.commands  # noqa: E402, F401
 
 with contextlib.suppress(ImportError):
-    import deepspeed  # noqa: F401
+    import deepspeed.runtime.zero.muon.muon_optimizer  # noqa: F401  each engine imports it, and with it the compiler
+    import s3fs  # noqa: F401
 
 gc.freeze()
