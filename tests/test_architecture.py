@@ -23,7 +23,7 @@ MAY_IMPORT = {
     "_generation": "_chat _data _models _rater _scoring",
     "_report": "_chat _checkpoint _data _generation _models _rater _scoring losses",
     "_lightning": "_checkpoint _data _export _models _objective _reference _scoring losses",
-    "_sweep": "_data _generation _lightning _models _report",
+    "_sweep": "_data _export _generation _lightning _models _report",
     "module": "_checkpoint _data _export _generation _lightning _models _objective losses",
     "datamodule": "_checkpoint _data _lightning",
     "strategies": "_lightning _models module",

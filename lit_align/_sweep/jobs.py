@@ -21,6 +21,7 @@ from lit_align._core.secrets import without_secrets
 from lit_align._data.settings import DataSettings
 from lit_align._data.snapshot import take_snapshots
 from lit_align._data.tokens.encoder import tokenizer_digest
+from lit_align._export.output_folder import CARD, MANIFEST
 from lit_align._generation.judge import JudgeSettings
 from lit_align._lightning.run_folder import LOGS
 from lit_align._models.fingerprint import fingerprint
@@ -39,7 +40,11 @@ class Output:
 
     def _fetch(self) -> None:
         """Make the folder ready to be read. From a bucket, no weights are fetched."""
-        remote.fetched(self.path, lambda file: not {"checkpoints", "model"} & {*file.relative_to(self.path).parts})
+
+        def is_small(file: Path) -> bool:
+            return file.name in (CARD, MANIFEST) or not {"checkpoints", "model"} & {*file.relative_to(self.path).parts}
+
+        remote.fetched(self.path, is_small)
         self.publisher = Publisher(self.path)
 
     def launch(self, arguments: list[str]) -> str | None:

@@ -10,6 +10,7 @@ from lit_align._core.errors import UserError, shown
 from lit_align._core.identity import hash_of
 from lit_align._core.secrets import without_secrets
 from lit_align._data.settings import DataSettings
+from lit_align._export.model_card import add_verdict
 from lit_align._generation import label_judge
 from lit_align._generation.judge import JudgeSettings
 from lit_align._generation.scored_rows import Options
@@ -118,9 +119,13 @@ class _Rounds:
             self._launch("fit", {"model.policy": policy} | settings)
         run = jobs.newest_run(root)
         reports = {"training": jobs.report_in(run)}
+        if reports["training"] is None:
+            raise UserError(f"fit wrote no report in {run}. The same command continues the rounds.")
         reports["first"] = self._compare(self._first, run, "against_first")
         if number > 1:
             reports["previous"] = self._compare(policy, run, "against_previous")
+        # The card and the sum of harms would otherwise be those of `fit`, which looked at no reply.
+        add_verdict(run / "model", reports[rounds_page.deciding(reports)])
         return rounds_page.entry(number, shown(run), shown(run / "model"), reports)
 
     def _compare(self, before: str | Path, run: Path, name: str) -> dict[str, Any]:

@@ -22,10 +22,14 @@ _FIGURES = {
 }
 
 
+def deciding(reports: dict[str, dict[str, Any]]) -> str:
+    """Return which report gives a round's verdict: one that is `worse`, or else that against the first model."""
+    return next((name for name, report in reports.items() if report["verdict"] == "worse"), "first")
+
+
 def entry(number: int, folder: str, model: str, reports: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    """Return what is kept of a round. Its verdict is against the first model, unless any of its reports is `worse`."""
-    first = reports["first"]
-    name = next((name for name, report in reports.items() if report["verdict"] == "worse"), "first")
+    """Return what is kept of a round."""
+    first, name = reports["first"], deciding(reports)
     replies = first["replies"] or {}
     after = {key: {"value": replies[key]["after"], "interval": None} for key in ("strange", "tokens") if replies}
     return {

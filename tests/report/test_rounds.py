@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from lit_align._export.output_folder import weeks_of
 from lit_align._sweep import jobs
 from tests import mishaps, tiny
 from tests.ranks import arguments, run_arguments, write_rows
@@ -109,6 +110,8 @@ def test_rounds_from_thumbs_alone_are_judged_by_other_thumbs(rounds, tmp_path):
     result = read(tmp_path / "out")
     assert product.true_gain(share_of_a(result["best"])) > 0.1
     assert result["rounds"][1]["forecast"]["value"] > result["rounds"][0]["forecast"]["value"] > 0
+    assert "verdict is **better**" in Path(result["best"], "README.md").read_text()
+    assert weeks_of(result["best"], {})["strange"]["runs"] == 1
     files = [tmp_path / "out" / f"{name}.jsonl" for name in ("held_out", "prompts", "unrated")]
     held, taught, unrated = ({str(row["prompt"]) for row in read_rows(file)} for file in files)
     assert unrated and len(held) + len(taught) + len(unrated) == len(held | taught | unrated) == 420
