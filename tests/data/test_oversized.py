@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from lit_align._chat.control_tokens import ControlTokens
 from lit_align._core.errors import UserError
 from lit_align._data.files import xlsx
-from lit_align._data.tokens.encoder import Encoder
 from tests.data.helpers import bot, row, train, user
 from tests.data.test_sources import workbook
 
@@ -69,6 +69,6 @@ def test_a_long_rated_chat_is_tokenized_in_linear_work(monkeypatch):
         assert len(train([{"messages": turns}], max_length=64)) == exchanges
         return sum(lengths)
 
-    lengths, tokenize = [], Encoder._tokenize
-    monkeypatch.setattr(Encoder, "_tokenize", lambda self, text: lengths.append(len(text)) or tokenize(self, text))
-    assert characters(200) <= 4.5 * characters(50)
+    lengths, tokenize = [], ControlTokens.tokenize
+    monkeypatch.setattr(ControlTokens, "tokenize", lambda self, text: lengths.append(len(text)) or tokenize(self, text))
+    assert 0 < characters(200) <= 4.5 * characters(50)
