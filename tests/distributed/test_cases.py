@@ -201,7 +201,7 @@ def spread(tmp_path_factory, llama, small, jobs):
     zero2 = {"trainer.strategy": "deepspeed_stage_2", "data.batch_size": 2, "model.optimizer": None}
     gpt2 = {"model.policy": tiny.save(new(), "gpt2"), "model.gradient_checkpointing": True, "model.learning_rate": 1e-4}
     often = {"data.train": write_rows(new() / "t.jsonl", tiny.thumbs(40, 9)), "trainer.val_check_interval": 10}
-    jobs.add("gpt2", partial(run, new(), small | zero2 | gpt2 | often))
+    jobs.add("gpt2", partial(run, new(), small | zero2 | gpt2 | often | {"data.balance": "oversample"}))
     config = new() / "ds.json"
     config.write_text(json.dumps(HUGGING_FACE_JSON))
     own = {"class_path": "lightning.pytorch.strategies.DeepSpeedStrategy", "init_args": {"config": str(config)}}

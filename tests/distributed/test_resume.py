@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests import tiny
+from tests.models.helpers import export
 from tests.ranks import Process, Run, arguments, assert_same, callbacks, launch, run, write_rows
 
 MAIN = ["ddp", "deepspeed_stage_2", "deepspeed_stage_3", "fsdp2"]
@@ -129,14 +130,22 @@ def test_a_kill_while_saving_costs_only_the_steps_since_the_last_checkpoint(runs
     [(s, m) for s in ALL for m in ("SpoilLoss", "SpoilGradient")]
     + [(f"bf16 deepspeed_stage_{stage}", "SpoilGradient") for stage in (2, 3)],
 )
-def test_a_non_finite_value_on_one_rank_stops_all_before_the_update(runs, strategy, mishap):
+def test_a_non_finite_value_on_one_rank_stops_all_before_the_update(runs, tmp_path, strategy, mishap):
     ranks = runs.by_rank((mishap, strategy, 0))
     assert len({rank.error for rank in ranks}) == 1
     assert f"The {mishap[5:].lower()} is not finite at step 1" in ranks[0].error
     # The spoilt micro-batch's rows, or the whole step's. Oversampling may repeat one.
     assert ranks[0].error.count("thumbs.jsonl:") in ((2,) if mishap == "SpoilLoss" else (7, 8))
     weights = load_file(ranks[0].root / "at_the_stop" / "model.safetensors")
-    torch.testing.assert_close(weights, runs["one step", strategy, 0].weights, rtol=0, atol=0)
+    one_step = runs["one step", strategy, 0]
+    expected = one_step.weights
+    if "bf16" in strategy:  # in the middle of a run DeepSpeed holds its fp32 weights rounded to nearest
+        (checkpoint,) = one_step.folder.glob("checkpoints/*")
+        exact = load_file(
+            export(tmp_path / "exact", "--ckpt_path", checkpoint, "--dtype", "float32") / "model.safetensors"
+        )
+        expected = {name: weight.bfloat16().float() for name, weight in exact.items()}
+    torch.testing.assert_close(weights, expected, rtol=0, atol=0)
 
 
 def test_a_ddp_checkpoint_resumes_on_another_number_of_devices(runs, options):
