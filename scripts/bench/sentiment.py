@@ -1,7 +1,7 @@
 """Measures the forecast and the default rate on a pretrained model, whose users like positive continuations.
 
 distilgpt2 continues the openings of reviews. A sentiment classifier that training never sees gives each continuation a
-chance of a thumb up, from 0.15 to 0.85. From the checkout: python -m scripts.bench.sentiment
+chance of a thumb up, from 0.15 to 0.85. All runs in bf16. From the checkout: python -m scripts.bench.sentiment
 """
 
 import argparse
@@ -42,6 +42,7 @@ class Reviews:
         self._rater_tokenizer = AutoTokenizer.from_pretrained(RATER)
 
     @torch.no_grad()
+    @torch.autocast("cpu", torch.bfloat16)
     def sample(self, model: Any, count: int, seed: int) -> list[Row]:
         """Return so many continuations at temperature 1, each with its `chance` of a thumb up."""
         torch.manual_seed(seed)
@@ -53,7 +54,7 @@ class Reviews:
             ids = model.eval().generate(**batch, max_new_tokens=NEW_TOKENS, **options)[:, batch.input_ids.size(1) :]
             replies = self.tokenizer.batch_decode(ids, skip_special_tokens=True)
             texts = self._rater_tokenizer(list(map(str.__add__, prompts, replies)), padding=True, return_tensors="pt")
-            chances = NOISE / 2 + (1 - NOISE) * self._rater(**texts).logits.softmax(1)[:, 1]
+            chances = NOISE / 2 + (1 - NOISE) * self._rater(**texts).logits.float().softmax(1)[:, 1]
             for prompt, reply, chance in zip(prompts, replies, chances.tolist(), strict=True):
                 rows.append({"prompt": prompt, "completion": reply, "ended": False, "chance": chance})
         return rows
@@ -75,11 +76,15 @@ def main() -> None:
         written = [row for row in written if row["completion"].strip()]
 
         def run(name: str, rows: list[Row], rate: float | None) -> float:
-            options: dict[str, Any] = {"data": {"batch_size": 16}, "trainer": {"limit_val_batches": 0}}
+            options: dict[str, Any] = {
+                "data": {"batch_size": 16},
+                "trainer": {"limit_val_batches": 0, "precision": "bf16-mixed"},
+            }
             module = jobs.fit(Path(POLICY), rows, 0, model={"learning_rate": rate}, **options)
             found = {"name": name, "rate": module.learning_rate, "true": reviews.truth(module.policy) - before}
             models = POLICY, module.policy, reviews.tokenizer
-            found |= jobs.judge(*models, PreferenceDataModule(rows), folder, max_new_tokens=NEW_TOKENS)
+            with torch.autocast("cpu", torch.bfloat16):
+                found |= jobs.judge(*models, PreferenceDataModule(rows), folder, max_new_tokens=NEW_TOKENS)
             print(json.dumps(found), file=file, flush=True)
             print(found, flush=True)
             return module.learning_rate
