@@ -63,7 +63,8 @@ def plain_loop(loss, steps, sync_every=None):
 @pytest.fixture
 def job(llama, tmp_path):
     data = {"data.train": write_rows(tmp_path / "rows.jsonl", ROWS), "data.val_fraction": 0}
-    return data | {"model.policy": llama, "data.global_batch_size": 7, "trainer.gradient_clip_val": 0}
+    model = {"model.policy": llama, "model.anchor": 0}  # the plain loop has only the loss
+    return data | model | {"data.global_batch_size": 7, "trainer.gradient_clip_val": 0}
 
 
 @pytest.mark.parametrize("loss", ["Weighted", "WithMargin"])
