@@ -27,6 +27,11 @@ def test_a_small_update_is_validated_and_exported(strategy, two_ranks, tmp_path)
     assert (unbroken.error, broken.error) == (None, None)
     torch.testing.assert_close(broken.weights, unbroken.weights, rtol=0, atol=0)
 
+    unvalidated = options | {"trainer.max_steps": 3, "data.val": None, "data.val_fraction": 0}
+    never, _ = two_ranks.run(partial(run, tmp_path / "never", unvalidated))
+    assert not never.series("val/loss")
+    torch.testing.assert_close(never.weights, unbroken.weights, rtol=0, atol=0)
+
     (checkpoint,) = unbroken.folder.glob("checkpoints/*")
     served = export(tmp_path / "served", "--ckpt_path", checkpoint)
     torch.testing.assert_close(weights(served), unbroken.weights, rtol=0, atol=0)
