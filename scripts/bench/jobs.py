@@ -50,13 +50,13 @@ def fit(
     L.seed_everything(seed, verbose=False)
     model = {"loss": DPO() if "chosen" in rows[0] else KTO()} | (model or {})
     module = AlignmentModule(str(start), **model)
-    quiet = {
+    options: dict[str, Any] = {
         "logger": False,
         "enable_checkpointing": False,
         "enable_progress_bar": False,
         "enable_model_summary": False,
     }
-    options = quiet | {"max_epochs": 1, "gradient_clip_val": 1.0, "num_sanity_val_steps": 0} | (trainer or {})
+    options |= {"max_epochs": 1, "gradient_clip_val": 1.0, "num_sanity_val_steps": 0} | (trainer or {})
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         L.Trainer(accelerator="cpu", callbacks=list(callbacks), **options).fit(
             module, datamodule=PreferenceDataModule(rows, **data or {})

@@ -157,7 +157,8 @@ class Chain(Invented):
         self._places = {word: place for place, word in enumerate(self.words)}
 
     def reply(self, rng: random.Random, topic: str) -> str:
-        place, words = -1, []
+        place = -1
+        words: list[str] = []
         while True:
             ahead = range(place + 1, place + 1 + self.STRIDE)
             [place] = rng.choices(ahead, [self.habit[topic][at] for at in ahead])

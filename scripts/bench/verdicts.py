@@ -52,7 +52,7 @@ class Trial:
 
     def train(self, logging: Logging, **model: Any) -> Any:
         """Return the policy after one epoch on a log. It holds out the rows that the verdict will rest on."""
-        options = {"data": {"batch_size": 32}, "trainer": {"limit_val_batches": 0}}
+        options: dict[str, Any] = {"data": {"batch_size": 32}, "trainer": {"limit_val_batches": 0}}
         return jobs.fit(self.deployment.model, self.log(logging), self.seed, model=model, **options).policy
 
     def part_of(self, logging: Logging, share: float) -> Any:
