@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lit_align import AlignmentModule, PreferenceDataModule
+from lit_align._chat.control_tokens import ControlTokens
 from lit_align._chat.templates import Template
 from lit_align._core.batch import Batch
 from lit_align._core.errors import UserError
@@ -236,9 +237,11 @@ def test_a_template_that_numbers_its_turns_gets_no_shortcut():
 
 def cost_of(rows, monkeypatch, **options):
     """The characters that go through the tokenizer, and the bytes of the cache."""
-    characters, tokenize = [], Encoder._tokenize
+    characters, tokenize = [], ControlTokens.tokenize
     with monkeypatch.context() as patch:
-        patch.setattr(Encoder, "_tokenize", lambda self, text: characters.append(len(text)) or tokenize(self, text))
+        patch.setattr(
+            ControlTokens, "tokenize", lambda self, text: characters.append(len(text)) or tokenize(self, text)
+        )
         split = train(rows, **options)
     return sum(characters), split.table.paths[0].stat().st_size, split
 

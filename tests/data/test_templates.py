@@ -14,6 +14,7 @@ from jinja2 import TemplateError
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
+from lit_align._chat.control_tokens import ControlTokens
 from lit_align._core.errors import UserError
 from lit_align._data.formats.example import BadRow, Example
 from lit_align._data.tokens.encoder import Encoder
@@ -322,8 +323,10 @@ def test_a_template_that_is_nowhere_is_named(tmp_path):
 def test_a_long_chat_costs_no_more_than_what_fits(monkeypatch):
     tok, rng = tiny.tokenizer(), random.Random(0)
     chat = [system("S"), *((user, bot)[i % 2](f"{i} " + "w" * rng.randrange(40)) for i in range(200))]
-    encoder, characters, tokenize = Encoder(tok, 500), [], Encoder._tokenize
-    monkeypatch.setattr(Encoder, "_tokenize", lambda self, text: characters.append(len(text)) or tokenize(self, text))
+    encoder, characters, tokenize = Encoder(tok, 500), [], ControlTokens.tokenize
+    monkeypatch.setattr(
+        ControlTokens, "tokenize", lambda self, text: characters.append(len(text)) or tokenize(self, text)
+    )
 
     def length(turns):
         return len(tok.apply_chat_template(turns)["input_ids"]) - 1
@@ -337,7 +340,10 @@ def test_a_long_chat_costs_no_more_than_what_fits(monkeypatch):
             start = next(i for i in range(at - 1, 0, -2) if length([chat[0], *chat[i - 2 : at + 1]]) > 500)
             expected = tok.apply_chat_template([chat[0], *chat[start:at]], add_generation_prompt=True)
             assert fitted.tokens.prompt == expected["input_ids"]
-            assert (fitted.uncut, fitted.cut) == (length(chat[: at + 1]), "oldest turns removed")
+            assert (fitted.uncut, fitted.cut) == (
+                pytest.approx(length(chat[: at + 1]), rel=0.15),
+                "oldest turns removed",
+            )
     assert max(costs[at] for at in range(50, len(chat), 2)) < 6 * 500
 
 

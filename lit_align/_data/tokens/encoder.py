@@ -22,6 +22,7 @@ from lit_align._data.tokens.render import Rendered, render
 # Arguments of `apply_chat_template` that are no variables of the template.
 _RESERVED = {"add_generation_prompt", "chat_template", "continue_final_message", "conversation", "messages", "tokenize"}
 _UNKNOWN = "unknown characters"  # marks the tokens of a reply that the tokenizer cannot spell
+_AROUND_A_TURN = 16  # characters, about, that stand for what a template adds
 _FEW_EXCHANGES = 8  # up to here a chat is tokenized whole, however long it is
 
 
@@ -209,8 +210,11 @@ class Encoder:
         guess = max(0, last - self._fitted_exchanges) if last > _FEW_EXCHANGES else 0
         dropped = _first_true(lambda count: without(count).needed <= self.limit, guess, last)
         self._fitted_exchanges = last - dropped
-        measured = dropped if last > _FEW_EXCHANGES else 0
-        uncut = without(measured).needed * (last + 1) // (last + 1 - measured)
+        if last <= _FEW_EXCHANGES:
+            uncut = without(0).needed
+        else:  # the removed turns count as many tokens for a character as those that stay
+            sizes = [len(turn["content"]) + _AROUND_A_TURN for turn in prompt]
+            uncut = without(dropped).needed * sum(sizes) // (sum(sizes) - sum(sizes[kept : starts[dropped]]))
         return without(dropped), uncut, "oldest turns removed" if dropped else None
 
     def encode(self, example: Example) -> Tokens:
