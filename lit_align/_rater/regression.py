@@ -13,7 +13,7 @@ class Components:
     def __init__(self, rows: np.ndarray, most: int) -> None:
         self._mean, self._spread = rows.mean(0), rows.std(0) + 1e-4
         standard = torch.from_numpy((rows - self._mean) / self._spread)
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), torch.autocast("cpu", enabled=False):
             torch.default_generator.manual_seed(0)
             _, sizes, directions = torch.svd_lowrank(standard, q=min(most, *standard.shape))
         self._directions = (directions * len(rows) ** 0.5 / (sizes.norm() + 1e-6)).numpy()

@@ -5,6 +5,7 @@ From the checkout: python -m scripts.bench.verdicts. Each run adds a line to --o
 
 import argparse
 import json
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache, partial
@@ -88,8 +89,8 @@ class Trial:
         for scale in (0.05, 0.2, 0.4):
             yield f"noise of {scale:g} on the weights", SMALL, partial(self.shaken, scale)
 
-    def runs(self, folder: Path, done: set[str]) -> Iterator[Run]:
-        """Yield the truth and the verdict for each candidate and trap whose name is not in `done`."""
+    def runs(self, folder: Path, done: set[str], only: str) -> Iterator[Run]:
+        """Yield the result of each candidate and trap whose name matches `only`, and is not `done`."""
         deployment = self.deployment
         before = cache(lambda: deployment.truth(deployment.model))
 
@@ -97,14 +98,14 @@ class Trial:
             return jobs.judge(deployment.model, model, deployment.tokenizer, data, folder, **options)
 
         for name, logging, make in self.candidates():
-            if name not in done:
+            if name not in done and re.search(only, name):
                 model = make()
                 truth = deployment.truth(model)
                 found = judge(model, PreferenceDataModule(self.log(logging)))
                 changes = {"true": truth.liked - before().liked, "garbled": truth.garbled - before().garbled}
                 yield {"name": name, "thumbs": logging.thumbs} | changes | found
         for trap in traps.TRAPS:
-            if trap.__name__ not in done:
+            if trap.__name__ not in done and re.search(only, trap.__name__):
                 model, data, options = trap(deployment, self.default(PLAIN), self.log(SMALL), self.seed)
                 yield {"name": trap.__name__, "trap": True} | judge(model, data, **options)
 
@@ -138,6 +139,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("runs/verdicts.jsonl"))
     parser.add_argument("--products", nargs="*", choices=PRODUCTS, default=list(UNSEEN))
     parser.add_argument("--seeds", nargs="*", type=int, default=[7])
+    parser.add_argument("--only", default="", help="a regular expression for the names of the runs")
     args = parser.parse_args()
     args.output.parent.mkdir(parents=True, exist_ok=True)
     with jobs.scratch() as folder, args.output.open("a") as file:
@@ -145,7 +147,7 @@ def main() -> None:
             for product in args.products:
                 which = {"product": product, "seed": seed}
                 done = {run["name"] for run in _read(args.output) if which.items() <= run.items()}
-                for run in Trial(Deployment(product, jobs.MODELS), seed).runs(folder, done):
+                for run in Trial(Deployment(product, jobs.MODELS), seed).runs(folder, done, args.only):
                     print(json.dumps(which | run), file=file, flush=True)
     print_tables(_read(args.output))
 

@@ -168,6 +168,7 @@ def test_a_rare_phrase_that_users_like_is_not_strange():
     assert are_strange([usual, rare, garbled], [usual] * 99, [usual] * 99 + [rare]).tolist() == [False, False, True]
 
 
+@torch.autocast("cpu", torch.bfloat16)  # a caller's, which the rater must not follow
 def test_random_thumbs_seldom_give_the_rater_skill():
     rng, skilled = np.random.default_rng(0), 0
     for _ in range(20):
