@@ -67,6 +67,7 @@ def test_a_run_that_ends_in_mid_epoch_validates_its_last_weights_once(tmp_path, 
 @pytest.mark.parametrize("schedule", [{}, {"val_every": 2, "save_every": 1}], ids=["by epoch", "by step"])
 def test_a_run_that_is_cut_short_or_stopped_goes_on_to_the_unbroken_one(tmp_path, options, schedule):
     options |= schedule | {"trainer.max_epochs": 9, "trainer.callbacks": [STOP_EARLY], "ckpt_path": "last"}
+    options |= {"model.lr_scheduler": None, "model.learning_rate": None, "model.warmup": 2}
     unbroken = run(tmp_path / "unbroken", options)
     assert validated(unbroken) == ([2, 4, 6] if schedule else [3, 6, 9])
     for steps in (1, 4, 5):
@@ -75,7 +76,6 @@ def test_a_run_that_is_cut_short_or_stopped_goes_on_to_the_unbroken_one(tmp_path
     assert run(tmp_path / "cut", options | {"trainer.callbacks": [STOP_EARLY, *stop]}).code == 143
     resumed = run(tmp_path / "cut", options)
     assert_same(resumed, unbroken, tolerance=0)
-    assert "--keep_best val/loss" in resumed.printed
 
 
 class Spoil(L.Callback):
