@@ -65,6 +65,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--group-by-prompt", action=argparse.BooleanOptionalAction, help="data.group_by_prompt, for both sides")
     add("--group-by-conversation", action="store_true", help="likewise, of data.group_by_conversation")
     add("--lora", action="store_true", help="both sides train adapters of rank 16 on all linear layers")
+    add("--anchor", type=float, help="our model.anchor. TRL has none, so only 0 gives the same losses")
     add("--compile", action="store_true", help="ours runs with model.compile. Give --warmup too")
     add("--gradient-checkpointing", action="store_true")
     add("--precision", choices=["32-true", "bf16-mixed"], default="bf16-mixed" if gpu else "32-true")

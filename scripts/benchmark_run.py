@@ -133,6 +133,7 @@ def train_ours(job: SimpleNamespace, folder: Path, clock: Clock) -> dict[str, An
         cache_reference=job.cache_reference,
         gradient_checkpointing=job.gradient_checkpointing,
         compile=job.compile,
+        anchor=job.anchor,
     )
     logger = CSVLogger(folder)
     trainer = L.Trainer(

@@ -47,7 +47,9 @@ def shared_prompts(tmp_path):
 )
 def test_both_sides_follow_the_same_losses(options, names, scripts, llama, shared_prompts, capsys):
     options = [word.format(llama=llama, rows=shared_prompts) for word in options.split()]
-    assert not scripts.main([*options, "--quick", "--device", "cpu", "--precision", "32-true", "--json"])
+    assert not scripts.main(
+        [*options, "--anchor", "0", "--quick", "--device", "cpu", "--precision", "32-true", "--json"]
+    )
     report = json.loads(capsys.readouterr().out)
     assert list(report["contenders"]) == names
     ours, theirs = (report["contenders"][name]["rounds"][0] for name in ("ours", "trl"))

@@ -241,7 +241,9 @@ def test_the_card_holds_nothing_private(tmp_path):
     base = tiny.save(tmp_path / "acme")
     private = {"chat_template": "{{ client }}{# acme #}" + tiny.CHATML, "chat_template_kwargs": {"client": "acme"}}
     options = {"cache_dir": str(tmp_path / "acme"), "proxies": {"https": "acme"}}
-    module = AlignmentModule(base, reference=base, tokenizer=base, model_kwargs=options, lora={"r": 3}, **private)
+    module = AlignmentModule(
+        base, reference=base, tokenizer=base, model_kwargs=options, lora={"r": 3}, learning_rate=5e-6, **private
+    )
     module.save_pretrained(tmp_path / "out")
     card = (tmp_path / "out" / "README.md").read_text()
     assert "acme" not in card

@@ -41,7 +41,9 @@ def content_of(path: Path, size: int | None = None, copy_to: IO[bytes] | None = 
 def copies(contents: Mapping[Path, Content]) -> Iterator[dict[Path, Path]]:
     """Yield a private copy of each file as it was, under its own name. What was appended since is left out."""
     prepare_to_write("data")
-    with tempfile.TemporaryDirectory(prefix=".copy-", dir=cache_folder("data")) as folder, lock(Path(folder, ".lock")):
+    # Once the lock is released, another job may take the folder for a leftover, and remove it at the same time.
+    temporary = tempfile.TemporaryDirectory(prefix=".copy-", dir=cache_folder("data"), ignore_cleanup_errors=True)
+    with temporary as folder, lock(Path(folder, ".lock")):
         made = {}
         for number, (path, content) in enumerate(contents.items()):
             made[path] = Path(folder, str(number), path.name)
