@@ -1,5 +1,6 @@
 """What the caches hold, and when it goes."""
 
+import glob
 import json
 import os
 import re
@@ -32,12 +33,17 @@ def mark_used(path: Path) -> None:
 def remove_leftovers() -> None:
     """Remove the raw text that killed jobs have left: their copies of a source, and half-written tokens."""
     folder = cache_folder("data")
-    # A copy's folder gets its subfolders only once its lock is held.
-    locks = {part.parent: part.parent / ".lock" for part in folder.glob(".copy-*/*/")}
-    locks |= {file: folder / f"{file.name.split('.')[1]}.lock" for file in folder.glob(".v*.arrow.partial")}
-    for left, lock in locks.items():
-        with suppress(UserError, OSError), job_lock(lock, "in use"):  # its job is running, or the cache is read-only
-            disk.remove(left)
+    # A copy's folder gets its subfolders only once its lock is held. Its job may be removing it right now, so nothing
+    # is made in it, and it is listed by `glob`, which passes over a folder that has gone.
+    for part in glob.glob(".copy-*/*/", root_dir=folder):
+        copy = (folder / part).parent
+        with suppress(OSError):  # its job is running, or the cache is read-only
+            with suppress(FileNotFoundError):
+                disk.remove_unless_held(copy / ".lock")
+            disk.remove(copy)
+    for file in folder.glob(".v*.arrow.partial"):
+        with suppress(UserError, OSError), job_lock(folder / f"{file.name.split('.')[1]}.lock", "in use"):
+            disk.remove(file)
 
 
 def supersede(entry: Path, origin: str, identity: str) -> None:

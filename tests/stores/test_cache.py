@@ -2,6 +2,7 @@
 
 import gc
 import os
+import shutil
 import signal
 from unittest.mock import patch
 
@@ -87,3 +88,22 @@ def test_places_on_one_host_have_copies_of_their_own(cache):
     with patch("fsspec.get_filesystem_class"):
         copies = [remote.located(url) for url in urls]
     assert [remote.name_of(copy) for copy in copies] == urls
+
+
+@pytest.mark.parametrize("moment", ["found", "tried"])
+def test_a_sweep_does_not_disturb_a_job_that_removes_its_copy(cache, moment):
+    """The job's lock is gone already. It then empties its folder, just after the sweep has `found` or `tried` it."""
+    folder = cache / ".copy-live"
+    (folder / "0").mkdir(parents=True)
+    scandir = os.scandir
+
+    def job_ends_first(path):
+        if moment == "found" and path in (folder, str(folder)):
+            with patch("os.scandir", scandir):
+                shutil.rmtree(folder)
+        return scandir(path)
+
+    with patch("os.scandir", job_ends_first), patch("lit_align._core.disk.remove", lambda _: None):
+        remove_leftovers()
+    written = [path.name for path in cache.rglob("*") if path.name not in (".copy-live", "0")]
+    assert written == []
