@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from lit_align._checkpoint.format import StoredScores
 from lit_align._checkpoint.upgrade import scores_in_table
+from lit_align._core import disk
 from lit_align._core.batch import Batch, PreparedData, Request, Rows, Side
 from lit_align._core.errors import UserError
 from lit_align._core.identity import hash_of
@@ -63,6 +64,8 @@ class Reference:
         self._cache = None
         if self.caches and splits:
             self._cache = ScoreCache(self._memory, splits, self._sides, self._placement)
+            if len(self._cache.missing(by_token=False)):
+                disk.prepare_to_write("reference")  # now, and not after the models have loaded
             if not len(self._cache.missing(by_token=True)):
                 return False
         return self.needed and not self.inside_policy
