@@ -10,7 +10,7 @@ from lit_align._data.tokens.families import Keys, copies
 from lit_align._data.tokens.split import Split
 
 FEWEST_ROWS, MOST_ROWS = 256, 4096
-# Parameters times tokens, for work that nobody asked for by number. It takes a minute or two.
+# Parameters times tokens, for work that nobody asked for by number. It takes a few minutes.
 CPU_WORK, ACCELERATOR_WORK = 1e13, 1e16
 
 
@@ -23,13 +23,13 @@ class Thumbs(NamedTuple):
 
 
 def affordable_tokens(model: Any) -> float:
-    """Return how many tokens the model gets through in a minute or two, by its size and the kind of its device."""
+    """Return how many tokens the model gets through in a few minutes, by its size and the kind of its device."""
     work = CPU_WORK if model.device.type == "cpu" else ACCELERATOR_WORK
     return work / sum(weight.numel() for weight in model.parameters())
 
 
 def thumbs_of(splits: Iterable[Split], model: Any, rows: int | None = None) -> Thumbs:
-    """Return the replies of so many rows, by prompt. By default as many as the model reads in a minute or two."""
+    """Return the replies of so many rows, by prompt. By default as many as the model reads in a few minutes."""
     parts = [split.sample(rows or MOST_ROWS) for split in splits]
     group = copies(Keys([split.keys for split in parts]))
     places = [(split, index) for split in parts for index in range(len(split))]

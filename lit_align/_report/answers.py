@@ -53,7 +53,7 @@ class Answers:
         self.asked = np.zeros(0, np.int64)  # each reply's question
         self.replies: tuple[list[Reply], list[Reply]] = ([], [])
         self.strange: list[np.ndarray] = []
-        self.is_cheap = False  # a second draw would take no more than a minute or two
+        self.is_cheap = False  # a second draw would take no more than a few minutes
         self._labelled = labelled
         self._temperature = options.temperature
         self._limit = options.max_new_tokens or labelled.room(questions.call_tokens)
