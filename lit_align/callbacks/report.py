@@ -41,7 +41,7 @@ class Report(Options, L.Callback):
         judge_model: The name of the language model behind the judge's address.
         judge_rubric: What that model grades a reply by.
         max_rows: The most held-out rows to score, and labelled rows for the forecast to learn from. By default
-            as many as take a minute or two.
+            as many as take a few minutes.
         require: The command line exits with 3 if the verdict is lower: not_worse, better or none.
         retain: A source of ordinary chats or replies. Losing likelihood on it is a harm.
         judge_length: "control" takes length out of the judge's win rate, and "keep" leaves it in.
