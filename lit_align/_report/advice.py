@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lit_align._core.stats import above
+from lit_align._core.stats import MIN_PROMPTS, above
 from lit_align._report.evidence import Evidence
 from lit_align._report.verdict import Decision
 
@@ -45,8 +45,8 @@ def _for_want_of_data(evidence: Evidence) -> str | None:
     forecast, replies = evidence["forecast"], evidence["replies"]
     if evidence["status"] != "whole":
         return "A check could not run. Mend its cause, and run the same command with `--ckpt_path last`, or `compare`."
-    if not replies:
-        return "Have the models answer some prompts: leave --report.prompts at its default."
+    if not replies or replies["count"] < MIN_PROMPTS:
+        return "Have the models answer more prompts: leave --report.prompts at its default."
     if not replies["unseen"]:
         return "Hold out more prompts: set --data.val_fraction 0.2, or give a --data.val that is not trained on."
     if evidence["judge"] or evidence["supervised"]:

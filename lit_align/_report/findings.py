@@ -99,9 +99,7 @@ def of_ranking(ranking: Ranking, supervised: bool) -> str:
         how = _side(change, 0, "more likely", "less likely", "no more likely, beyond chance")
         return f"Held-out replies became {how}: {show(change, '+.2f')} nats per token on {prompts} prompts."
     if count < MIN_PROMPTS:
-        return (
-            f"There are too few held-out replies to rank: {count} prompts have a {rarer} one, of {MIN_PROMPTS} needed."
-        )
+        return f"There are too few {rarer} replies to rank: {count} held out, and {MIN_PROMPTS} are needed."
     if not (figure and figure["interval"]):
         return "Too few held-out replies of like length have different labels, so they cannot be ranked."
     how = _side(figure, 0.5, "favours the liked replies", "favours the disliked replies", "favours neither label")
