@@ -33,6 +33,8 @@ def work(tmp_path_factory, llama):
         "trainer.gradient_clip_val": 1.2,
     }
     kto = common | {"data.train": thumbs, "model.reference": tiny.save(folder / "other", seed=1, initializer_range=0.2)}
+    unrated = kto | {"data.train": write_rows(folder / "log.jsonl", LOG), "model.loss.kl_from": "previous_step"}
+    kto |= {"model.loss.kl_estimate": "full"}  # or the anchor would leave most partners unscored
     dpo = common | {"data.train": pairs, "model.loss": "DPO"}
     return {
         "kto": kto,
@@ -41,7 +43,7 @@ def work(tmp_path_factory, llama):
         "unclipped": dpo | {"trainer.gradient_clip_val": 0},
         "lora": dpo | {"model.lora": {"r": 4}, "model.gradient_checkpointing": True},
         "cached": kto | {"model.cache_reference": True, "model.gradient_checkpointing": True},
-        "unrated": kto | {"data.train": write_rows(folder / "log.jsonl", LOG), "model.loss.kl_from": "previous_step"},
+        "unrated": unrated,
         "bco": common | {"data.train": thumbs, "model.loss": "BCO", "model.loss.kl_from": "previous_step"},
         "moe": dpo | {"model.policy": tiny.save(folder / "moe", "mixtral", router_aux_loss_coef=0.0)},
         "tied": dpo | {"model.policy": tiny.save(folder / "gpt2", "gpt2")},
