@@ -52,6 +52,9 @@ class CountReferencePasses(L.Callback):
     def on_exception(self, *_):
         self.hook.remove()
 
+    def teardown(self, trainer, module, stage):  # a finished run never trains
+        self.hook.remove()
+
 
 def resume(folder, name, steps=8):
     flags = ["--ckpt_path", "last", "--trainer.default_root_dir", name, "--trainer.max_steps", steps]

@@ -125,8 +125,11 @@ def test_a_store_that_breaks_at_any_write_loses_nothing(store, job, llama, strat
     for number in numbers:
         root = f"s3://logs/{strategy}-{number}"
         store.reset(breaks_at=number, vanishes=strategy == "auto" and number % 2 == 0)
-        broken = start(root, job)
+        broken, writes = start(root, job), len(store.written)
         store.reset()
+        if broken.error is None:  # how often the logs are uploaded depends on timing, so a run may need fewer writes
+            assert writes < number and store.files.exists(f"{root}/{RUN}/report.json"), (number, writes)
+            continue
         assert broken.error.startswith("Cannot ") and "s3://logs/" in broken.error, (number, broken)
         assert "Report:" not in broken.printed and not store.files.exists(f"{root}/{RUN}/report.json")
         if store.files.exists(f"{root}/{RUN}/model/config.json"):
@@ -375,4 +378,4 @@ def test_the_documented_script_runs_for_three_weeks(store, job, llama, tmp_path)
     shipped = hashlib.sha256((tmp_path / "current/model.safetensors").read_bytes()).hexdigest()
     assert report["models"]["sha256"] == {"model.safetensors": shipped}
     assert f"verdict is **{report['verdict']}**" in (tmp_path / "current/README.md").read_text()
-    assert weeks_of(tmp_path / "current") == report["weeks"] != {}
+    assert weeks_of(tmp_path / "current", {}) == report["weeks"] != {}
