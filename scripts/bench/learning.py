@@ -87,6 +87,15 @@ class Bench:
 
         return self._truth(product, f"TRL, rate {rate}, seed {seed}", train)
 
+    def gain(self, product: str, run: Callable[[int], Truth]) -> float:
+        """Return the mean gain of a run over the seeds, in points."""
+        return 100 * (mean(run(seed).liked for seed in self.seeds) - self.start(product).liked)
+
+    def best_of_trl(self, product: str) -> tuple[float, float]:
+        """Return TRL's best gain and its rate. The two rates that do best on the first seed get all seeds."""
+        finalists = sorted(TRL_RATES, key=lambda rate: self.trl(product, self.seeds[0], rate).liked)[-2:]
+        return max((self.gain(product, partial(self.trl, product, rate=rate)), rate) for rate in finalists)
+
 
 def fit_with_trl(deployment: Deployment, rows: list[Row], rate: float, seed: int, folder: Path) -> Any:
     """Return the model after one epoch at TRL's defaults, but for the rate and for fp32 on the CPU."""
@@ -128,15 +137,12 @@ def weeks(bench: Bench, _: list[str]) -> None:
 
 
 def products(bench: Bench, names: list[str]) -> None:
-    """Print the gains in points. TRL's rate is the one that did best on the first seed."""
+    """Print the gains in points."""
     print("| product | liked at the start | no settings | TRL at its best rate |\n|---|---|---|---|")
     for name in names:
-        start = bench.start(name).liked
-        liked = {rate: bench.trl(name, bench.seeds[0], rate).liked for rate in TRL_RATES}
-        best = max(liked, key=liked.__getitem__)
-        ours = 100 * (mean(bench.ours(name, seed).liked for seed in bench.seeds) - start)
-        theirs = 100 * (mean(bench.trl(name, seed, best).liked for seed in bench.seeds) - start)
-        print(f"| `{name}` | {start:.1%} | {ours:+.1f} | {theirs:+.1f} at {best:g} |", flush=True)
+        ours = bench.gain(name, partial(bench.ours, name))
+        theirs, rate = bench.best_of_trl(name)
+        print(f"| `{name}` | {bench.start(name).liked:.1%} | {ours:+.1f} | {theirs:+.1f} at {rate:g} |", flush=True)
 
 
 def skewed(bench: Bench, names: list[str]) -> None:
