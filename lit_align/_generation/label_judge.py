@@ -74,7 +74,7 @@ class LabelJudge:
             is_endless = is_cut & (np.array([len(each.ids) for each in seen]) > self._usual_length)
             is_empty = np.array([not text.strip() for _, own in chunk for text in own["completions"]])
             is_bad = is_empty | is_endless | are_strange(seen, self._own, self._liked)
-            scores = np.where(is_bad, 0, self._rater.chances(seen)).round(4)
+            scores = np.where(is_bad, 0, self._rater.rate(seen)[0]).round(4)
             for (_, own), row in zip(chunk, scores.reshape(len(chunk), -1), strict=True):
                 scored.append(own | {"scores": row.tolist()})
         return scored

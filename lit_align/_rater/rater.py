@@ -47,14 +47,11 @@ class Rater:
         """Whether it predicts thumbs that it has not seen, beyond chance. If not, its chances mean nothing."""
         return stats.above(self.skill, 0)
 
-    def chances(self, seen: Sequence[Impression]) -> np.ndarray:
-        """Return each reply's chance of a thumb up."""
+    def rate(self, seen: Sequence[Impression]) -> tuple[np.ndarray, np.ndarray]:
+        """Return each reply's chance of a thumb up, and a row that, times standard normal numbers, draws its error."""
         prompts = self._prompts(seen)
-        return (self._usual_thumb(prompts) + self._taste(self._replies(seen) - self._usual_reply(prompts))).clip(0, 1)
-
-    def errors(self, seen: Sequence[Impression]) -> np.ndarray:
-        """Return a row for each reply, whose product with standard normal numbers is a draw of its chance's error."""
-        return (self._replies(seen) - self._usual_reply(self._prompts(seen))) @ self._taste.error
+        unusual = self._replies(seen) - self._usual_reply(prompts)
+        return (self._usual_thumb(prompts) + self._taste(unusual)).clip(0, 1), unusual @ self._taste.error
 
     def _prompts(self, seen: Sequence[Impression]) -> np.ndarray:
         return self._of_prompt(np.stack([each.prompt for each in seen]))

@@ -1,14 +1,13 @@
 """Has two models answer the same prompts, and measures their replies."""
 
-from contextlib import suppress
 from itertools import compress
 from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 
-from lit_align._chat.templates import Template, TemplateError
+from lit_align._chat.templates import Template
 from lit_align._core import images
-from lit_align._core.batch import Completion, Prompt, Request
+from lit_align._core.batch import BatchSpec, Completion, Prompt, Request
 from lit_align._generation.prompt_text import prompt_text
 from lit_align._generation.sampling import Randomness, Reply, continuation
 from lit_align._rater import impressions
@@ -53,11 +52,12 @@ class Answers:
         self.asked = np.zeros(0, np.int64)  # each reply's question
         self.replies: tuple[list[Reply], list[Reply]] = ([], [])
         self.strange: list[np.ndarray] = []
-        self.is_cheap = False  # a second draw would take no more than a few minutes
+        self.is_cheap = False  # a second draw would give other replies, within a few minutes
         self._labelled = labelled
         self._temperature = options.temperature
         self._limit = options.max_new_tokens or labelled.room(questions.call_tokens)
-        self._count = min(options.prompts, MOST_FOR_A_PROMPT * len(questions.examples))  # in the first draw
+        for_a_prompt = MOST_FOR_A_PROMPT if options.temperature else 1  # a greedy reply would only come again
+        self._count = min(options.prompts, for_a_prompt * len(questions.examples))  # in the first draw
         self._seen: tuple[list[Impression], list[Impression]] = ([], [])
         self._called: tuple[list[bool], list[bool]] = ([], [])
 
@@ -66,8 +66,8 @@ class Answers:
         """Which replies a forecast or a win rate rests on. Without unseen prompts all do, and can show only harm."""
         return self.questions.usual[self.asked] | (not can_show_gain(self.questions))
 
-    def draw(self, before: Contender, after: Contender) -> None:
-        """Sample replies from both models with the same random numbers, and have the model before read them all."""
+    def draw(self, before: Contender, after: Contender) -> tuple[dict[str, Any], Forecast | None]:
+        """Sample from both models with the same random numbers. Return the measures and forecast of all replies."""
         count = self._count * (MORE if len(self.asked) else 1)
         asked = np.arange(count) % len(self.questions.examples)
         seeds = range(len(self.asked), len(self.asked) + len(asked))
@@ -77,64 +77,64 @@ class Answers:
         new = after.generate(new_prompts, self._limit, randomness)
         after.unload()
         old = before.generate(old_prompts, self._limit, randomness)
-        if before.tokenizer is after.tokenizer or before.tokenizer.get_vocab() == after.tokenizer.get_vocab():
+        if before.spec is after.spec or before.spec.tokenizer.get_vocab() == after.spec.tokenizer.get_vocab():
             requests = [*map(_as_request, old_prompts, old), *map(_as_request, old_prompts, new)]
         else:  # both sides alike, since tokens that were sampled surprise more than the same text tokenized again
             texts = [(before, old_prompts, old), (after, new_prompts, new)]
             requests = [
-                _as_request(prompt, _in_tokens_of(before.tokenizer, continuation(writer.tokenizer, own, reply), reply))
+                _as_request(
+                    prompt, _in_tokens_of(before.spec.tokenizer, continuation(writer.spec.tokenizer, own, reply), reply)
+                )
                 for writer, prompts, written in texts
                 for prompt, own, reply in zip(old_prompts, prompts, written, strict=True)
             ]
         seen = impressions.read(before.model(), requests)
         tokens = sum(len(prompt) + len(reply.ids) for prompt, reply in requests)
-        self.is_cheap = MORE * tokens <= affordable_tokens(before.model())
+        self.is_cheap = bool(self._temperature) and MORE * tokens <= affordable_tokens(before.model())
         self.asked = np.concatenate([self.asked, asked])
         for side, (contender, written) in enumerate([(before, old), (after, new)]):
             self.replies[side].extend(written)
             self._seen[side].extend(seen[side * len(asked) : (side + 1) * len(asked)])
-            self._called[side].extend(self._calls(contender.tokenizer, asked, written))
+            self._called[side].extend(self._calls(contender.spec, asked, written))
         liked = self._labelled.liked_impressions(before.model())
         self.strange = [are_strange(side, self._seen[0], liked) for side in self._seen]
+        measures = self._measures()
+        return measures, self._forecast(measures["strange"])
 
-    def _calls(self, tokenizer: Any, asked: np.ndarray, written: list[Reply]) -> list[bool]:
+    def _calls(self, spec: BatchSpec, asked: np.ndarray, written: list[Reply]) -> list[bool]:
         """Return whether each reply makes the whole tool call that its prompt wants, if it wants one."""
         examples = [self.questions.examples[at] for at in asked]
-        with suppress(TemplateError):
-            if tokenizer.chat_template and any(map(wants_call, examples)):
-                template = Template(tokenizer)
-                return [
-                    not wants_call(example) or template.makes_call(reply.text, tool_names(example))
-                    for example, reply in zip(examples, written, strict=True)
-                ]
-        return [True] * len(asked)
+        if not any(map(wants_call, examples)):
+            return [True] * len(asked)
+        template = Template(spec.tokenizer, options=spec.chat_template_kwargs, vision=spec.vision)
+        return [
+            not wants_call(example) or template.makes_call(reply.text, tool_names(example))
+            for example, reply in zip(examples, written, strict=True)
+        ]
 
-    def measures(self) -> dict[str, Any]:
+    def _measures(self) -> dict[str, Any]:
         """Return the `Measure` of each fault and of the length, and how the replies were sampled."""
         old, new, liked = map(replies.values_of, (*self.replies, self._labelled.as_replies(self._limit)))
         found: dict[str, Any] = {name: replies.measure(old[name], new[name], self.asked, liked[name]) for name in old}
-        found["strange"] = self._strange()
+        found["strange"] = replies.measure(self.strange[0].tolist(), self.strange[1].tolist(), self.asked)
         calling = np.array([wants_call(example) for example in self.questions.examples])[self.asked]
         made = [list(compress(side, calling)) for side in self._called]
         found["tool_calls"] = replies.measure(made[0], made[1], self.asked[calling]) if calling.any() else None
         counts = {"prompts": len(self.questions.examples), "count": len(self.asked), "max_new_tokens": self._limit}
         return counts | {"temperature": self._temperature, "unseen": can_show_gain(self.questions)} | found
 
-    def _strange(self) -> replies.Measure:
-        return replies.measure(self.strange[0].tolist(), self.strange[1].tolist(), self.asked)
-
-    def forecast(self) -> Forecast | None:
+    def _forecast(self, strange: replies.Measure) -> Forecast | None:
         """Return what the rater expects of users' thumbs, in all and in each slice. None where there are no labels."""
         rater, thumbs = self._labelled.rater, self._labelled.thumbs
         if thumbs is None:
             return None
         skill = rater.skill if rater else None
-        found = Forecast(change=None, skill=skill, strange=self._strange(), thumbs=len(thumbs.liked), slices={})
+        found = Forecast(change=None, skill=skill, strange=strange, thumbs=len(thumbs.liked), slices={})
         if rater is None or not rater.has_skill:
             return found
         old, new = (
-            Rated(rater.chances(seen), rater.errors(seen), ~strange & called)
-            for seen, strange, called in zip(self._seen, self.strange, map(np.array, self._called), strict=True)
+            Rated(*rater.rate(seen), ~is_strange & called)
+            for seen, is_strange, called in zip(self._seen, self.strange, map(np.array, self._called), strict=True)
         )
         found["change"] = forecast.change(old, new, self.asked, self.counted)
         for name, mask in self.questions.slices.items():

@@ -85,7 +85,7 @@ def compare(
         splits = _splits(settings, spec, own_prompts)
         judged = judged_splits(splits)
         held_out = HeldOut(judged, settings.slice_by) if judged else None
-        contenders.append(Contender(name, load, spec.tokenizer, held_out, None, retained_rows(options, settings, spec)))
+        contenders.append(Contender(name, load, spec, held_out, None, retained_rows(options, settings, spec)))
         prepared.append(splits)
         if splits and options.prompts:
             unrated = unrated_turns(unseen, spec, splits)
@@ -96,7 +96,7 @@ def compare(
         asked = questions.choose(pools[0], pools[1], options.prompts) if pools else None
     else:
         asked = _bare_prompts(settings, [spec for spec, _ in opened], options)
-    labelled = Labelled(list(prepared[0].values()), contenders[0].tokenizer, options.max_rows)
+    labelled = Labelled(list(prepared[0].values()), contenders[0].spec.tokenizer, options.max_rows)
     found = gather(
         contenders[0], contenders[1], asked, labelled, options, loading.device, supervised=loading.supervised
     )

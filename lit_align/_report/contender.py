@@ -3,13 +3,12 @@
 import gc
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from lit_align._core.batch import Completion, Prompt, Request, Side, pieces_of
+from lit_align._core.batch import BatchSpec, Completion, Prompt, Request, Side, pieces_of
 from lit_align._core.packing import pack
 from lit_align._generation import sampling, workers
 from lit_align._report.held_out import HeldOut
@@ -26,7 +25,7 @@ class Contender:
 
     name: str  # for progress lines
     load: Callable[[], nn.Module]
-    tokenizer: Any
+    spec: BatchSpec  # its tokenizer, and how its chat template is filled in
     split: HeldOut | None  # the held-out data in this model's tokens
     validated: LogpsBySide | None = None  # of the whole split, where validation has already scored it
     retained: HeldOut | None = None  # `report.retain`, likewise in its tokens
@@ -65,7 +64,7 @@ class Contender:
         chosen = [self.split[index] for index in rows]
         last = [np.arange(len(row.reply.ids)) == np.flatnonzero(row.reply.scored)[-1] for row in chosen]
         endings = [(row.prompt, Completion(row.reply.ids, mask)) for row, mask in zip(chosen, last, strict=True)]
-        is_end = [ending.ids[ending.scored][0] in self.tokenizer.added_tokens_decoder for _, ending in endings]
+        is_end = [ending.ids[ending.scored][0] in self.spec.tokenizer.added_tokens_decoder for _, ending in endings]
         return np.where(is_end, self.score(endings), np.nan)
 
     @torch.no_grad()
@@ -81,7 +80,7 @@ class Contender:
     ) -> list[sampling.Reply]:
         """Return a reply to each prompt."""
         self._say(f"generating {len(prompts):,} replies of up to {max_new_tokens:,} tokens")
-        return workers.generate(self.model(), self.elsewhere, self.tokenizer, prompts, max_new_tokens, randomness)
+        return workers.generate(self.model(), self.elsewhere, self.spec.tokenizer, prompts, max_new_tokens, randomness)
 
     def _say(self, what: str) -> None:
         print(f"For the report, {self.name}: {what}", flush=True)

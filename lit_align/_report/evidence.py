@@ -43,7 +43,7 @@ class Evidence(TypedDict):
     ranking: Ranking | None
     slices: dict[str, Ranking]
     retain: Retained | None
-    replies: dict[str, Any] | None  # as `Answers.measures` gives them
+    replies: dict[str, Any] | None  # as `Answers.draw` gives them
     forecast: Forecast | None
     judge: Judged | None
     phrases: dict[str, list[Phrase]] | None

@@ -23,7 +23,7 @@ class Rated(NamedTuple):
     """One model's replies, as the rater sees them."""
 
     chance: np.ndarray  # of a thumb up
-    error: np.ndarray  # as `Rater.errors` gives it
+    error: np.ndarray  # as `Rater.rate` gives it
     sound: np.ndarray  # not strange, and with the tool call that it needs. Any other reply counts as a thumb down
 
 

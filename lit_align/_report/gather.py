@@ -78,11 +78,9 @@ def _sample(
     answers: Answers, before: Contender, after: Contender, evidence: Evidence, *, may_sample_more: bool
 ) -> None:
     """Measure both models' replies, and then more of them if those are cheap and could settle the verdict."""
-    answers.draw(before, after)
-    replies, forecast = answers.measures(), answers.forecast()
+    replies, forecast = answers.draw(before, after)
     if may_sample_more and answers.is_cheap and _is_open(replies, forecast):
-        answers.draw(before, after)
-        replies, forecast = answers.measures(), answers.forecast()
+        replies, forecast = answers.draw(before, after)
     evidence["replies"] = replies
     evidence["forecast"] = None if evidence["supervised"] else forecast
 

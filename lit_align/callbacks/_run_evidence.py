@@ -72,14 +72,14 @@ class RunEvidence:
             asked = questions.choose(pool, pool, options.prompts)
         load_start = partial(self._load_start, device, dtype)
         load_export = partial(self._load_export, device, dtype, for_base(state.settings.model_kwargs))
-        tokenizer, supervised = module.tokenizer, module.batch_spec.supervised
-        before = Contender("the model before", load_start, tokenizer, held_out, start if both else None, retained)
-        after = Contender("the model after", load_export, tokenizer, held_out, trained if both else None, retained)
+        spec, supervised = module.batch_spec, module.batch_spec.supervised
+        before = Contender("the model before", load_start, spec, held_out, start if both else None, retained)
+        after = Contender("the model after", load_export, spec, held_out, trained if both else None, retained)
         if is_name(state.settings.policy):
             kwargs = state.settings.model_kwargs
             before = replace(before, elsewhere=self._loaders(trainer, state.settings.policy, kwargs))
             after = replace(after, elsewhere=self._loaders(trainer, self._export, for_base(kwargs)))
-        labelled = Labelled([data.splits["train"], *splits.values()], tokenizer, options.max_rows)
+        labelled = Labelled([data.splits["train"], *splits.values()], spec.tokenizer, options.max_rows)
         prompts = CPU_PROMPTS if device.type == "cpu" else ACCELERATOR_PROMPTS
         found = gather(before, after, asked, labelled, options, device, supervised=supervised, default_prompts=prompts)
         if shortage:
@@ -138,7 +138,7 @@ class RunEvidence:
         # Most CPUs compute in half precision ten times as slowly. What an export can lose, it loses in its weights.
         in_fp32 = state.placement.compute_dtype == torch.float32 and (device.type == "cpu" or dtype == torch.float32)
         load_served = (lambda: load_export().float()) if in_fp32 and not state.settings.quantize else load_export
-        served_after = Contender("the export", load_served, module.tokenizer, before.split)
+        served_after = Contender("the export", load_served, module.batch_spec, before.split)
         served_before = replace(before, load=partial(self._load_start, device, dtype), validated=None)
         if in_fp32:
             served_before = before

@@ -102,6 +102,12 @@ def test_an_open_result_is_sampled_again_and_few_prompts_get_several_replies(sta
     assert (replies["prompts"], replies["count"]) == (25, 500)
 
 
+def test_greedy_replies_are_not_sampled_again(start, monkeypatch):
+    monkeypatch.setattr("lit_align._report.gather._is_open", lambda *_: True)
+    replies = report_on(start, start, LOG[:8], {"val": product.log(25, seed=1)}, temperature=0)["replies"]
+    assert (replies["prompts"], replies["count"]) == (25, 25)
+
+
 def job(start, folder, **more):
     rows = write_rows(folder / "log.jsonl", LOG)
     options = {"model.policy": start, "data.train": rows, "report.prompts": 60, "report.max_new_tokens": 12}

@@ -6,7 +6,7 @@ import random
 import pytest
 from lightning.pytorch.callbacks import LambdaCallback
 
-from lit_align import PreferenceDataModule, compare
+from lit_align import AlignmentModule, PreferenceDataModule, compare
 from lit_align._core.batch import BatchSpec
 from lit_align._core.errors import UserError
 from lit_align._data.prepare import prepare
@@ -95,11 +95,13 @@ def test_forgetting_is_a_harm(llama, learned):
     assert (report["verdict"], report["harms"]) == ("worse", ["forgetting"])
 
 
-def test_a_model_that_no_longer_calls_its_tools_is_worse(tmp_path, monkeypatch):
+@pytest.mark.parametrize("variables", [None, {"persona": "Sam"}])
+def test_a_model_that_no_longer_calls_its_tools_is_worse(tmp_path, monkeypatch, variables):
     from trl import chat_template_utils
 
     folder = tiny.save(tmp_path / "model", max_position_embeddings=2048)
-    tiny.tokenizer(chat_template_utils.qwen2_5_chat_template).save_pretrained(folder)
+    needs = "{% if not persona %}{{ raise_exception('No persona') }}{% endif %}{{ persona }}" if variables else ""
+    tiny.tokenizer(needs + chat_template_utils.qwen2_5_chat_template).save_pretrained(folder)
     call = {"role": "assistant", "tool_calls": [{"type": "function", "function": {"name": "find", "arguments": {}}}]}
     tools = [{"type": "function", "function": {"name": "find", "parameters": {}}}]
     rows = [
@@ -112,7 +114,7 @@ def test_a_model_that_no_longer_calls_its_tools_is_worse(tmp_path, monkeypatch):
         return [Reply(text if "before" in self.name else text[:-16], [1, 2, 3], True, 2) for _ in prompts]
 
     monkeypatch.setattr(Contender, "generate", generate)
-    report = compare(folder, folder, rows)
+    report = compare(folder, AlignmentModule(folder, chat_template_kwargs=variables), rows)
     assert (report["harms"], report["replies"]["tool_calls"]["before"]) == (["tools"], 1)
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from lit_align._report.advice import advise
-from lit_align._report.evidence import nothing
+from lit_align._report.evidence import note_missing, nothing
 from lit_align._report.verdict import decide
 from tests.report.evidence import EMPTY, ENDLESS, FINE, LABELS, LOOP, NOISE, SIGN, VARIED, make
 
@@ -50,6 +50,39 @@ def test_rule(case, verdict, shown, reason):
 @pytest.mark.parametrize("evidence", [nothing(), make() | {"replies": None}, make(sft=True) | {"replies": None}])
 def test_without_replies_there_is_no_gain(evidence):
     assert decide(evidence, {})["summary"].startswith("No replies were looked at")
+
+
+def around(value, margin):
+    return {"value": value, "interval": (value - margin, value + margin)}
+
+
+def test_a_check_that_did_not_run_rules_out_better():
+    evidence = make()
+    note_missing(evidence, "The judge failed.", "retry")
+    assert decide(evidence, {})["verdict"] == "no evidence"
+
+
+@pytest.mark.parametrize("drawn", ["win_rate", "plain_win_rate"])
+def test_a_judge_must_prefer_the_new_replies_with_length_and_without(drawn):
+    evidence = make(judge=[1] * 8)
+    evidence["judge"][drawn] = around(0.55, 0.1)
+    assert decide(evidence, {})["verdict"] == "no evidence"
+
+
+@pytest.mark.parametrize(
+    ("change", "verdict"), [(-0.021, "worse"), (-0.019, "no evidence"), (0.019, "no evidence"), (0.021, "better")]
+)
+def test_a_certain_forecast_counts_from_two_points(change, verdict):
+    evidence = make()
+    evidence["forecast"]["change"] = around(change, 0.001)
+    assert decide(evidence, {})["verdict"] == verdict
+
+
+@pytest.mark.parametrize(("margin", "verdict"), [(0.05, "worse"), (0.09, "better")])
+def test_a_slice_fails_the_run_only_beyond_a_wider_interval(margin, verdict):
+    evidence = make()
+    evidence["forecast"]["slices"] = {"chat": around(0.1, 0.05), "code": around(-0.1, margin)}
+    assert decide(evidence, {})["verdict"] == verdict
 
 
 @pytest.mark.parametrize(("after", "harms"), [([LOOP] + [FINE] * 7, ["weeks"]), (FINE, [])])
