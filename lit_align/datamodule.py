@@ -16,7 +16,6 @@ from lit_align._core.plain_values import plain_settings
 from lit_align._core.ranks import gather_ranks
 from lit_align._core.secrets import without_secrets
 from lit_align._data.batches import batching
-from lit_align._data.batches.anchors import Anchors
 from lit_align._data.batches.batching import BATCH_SIZE, MAX_TOKENS
 from lit_align._data.batches.loader import FixedBatches, TrainLoader, loader_arguments
 from lit_align._data.batches.sampler import Shuffle, StepLayout, StepSampler
@@ -26,7 +25,7 @@ from lit_align._data.snapshot import Snapshots, of_files, take_snapshots
 from lit_align._data.tokens.hold_out import record_of
 from lit_align._data.tokens.render import writes_the_date
 from lit_align._data.tokens.split import Split
-from lit_align._data.unrated import Unrated, unrated_turns
+from lit_align._data.unrated import Anchors, Unrated, unrated_turns
 from lit_align._lightning.patches import accumulation
 from lit_align._lightning.position import Position
 
@@ -201,14 +200,15 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
     def _train_sampler(self) -> StepSampler:
         trainer, split, shuffle = self.trainer, self._split("train"), self._shuffle()
         anchors = self.anchors()
+        extra = anchors.tokens if anchors else None
         if trainer and self._worked_out:
-            return StepSampler(split, self._worked_out, shuffle, anchors=anchors)
+            return StepSampler(split, self._worked_out, shuffle, extra=extra)
         layout = self._layout()._replace(accumulation=trainer.accumulate_grad_batches if trainer else 1)
         if not (self.global_batch_size or self.max_tokens):
-            return StepSampler(split, layout, shuffle, anchors=anchors)
+            return StepSampler(split, layout, shuffle, extra=extra)
         layout = layout._replace(global_batch_size=self.global_batch_size or layout.step_rows)
         batching.warn_of_sizes(layout, shuffle, self.settings)
-        sampler = StepSampler(split, layout, shuffle, anchors=anchors)
+        sampler = StepSampler(split, layout, shuffle, extra=extra)
         sampler.work_out_accumulation(accumulation.epochs_to_check(trainer, len(split), sampler.steps))
         return sampler
 

@@ -118,7 +118,7 @@ class Template:
     @cached_property
     def ends(self) -> list[str]:
         """The tokens that may end an assistant's turn, wherever it stands."""
-        return _distinct([self.end, self.call_end, self.history_end])
+        return list(dict.fromkeys(filter(None, [self.end, self.call_end, self.history_end])))
 
     @property
     def stops(self) -> list[str]:
@@ -135,13 +135,8 @@ class Template:
 
     def open_tag(self, options: Mapping[str, Any] | None = None) -> str:
         """Return the think tag that the generation prompt leaves open under these options, or an empty string."""
-        if not options:
-            return self._usual_open_tag
-        return _open_tag(self._trial([_ASKS], options, opening=True))
-
-    @cached_property
-    def _usual_open_tag(self) -> str:
-        return _open_tag(self._trial([_ASKS], opening=True))
+        block = OPEN_BLOCK.search(self._trial([_ASKS], options, opening=True))
+        return f"<{block[1]}>" if block else ""
 
     @cached_property
     def reasoning_tags(self) -> list[Tags]:
@@ -200,24 +195,20 @@ class Template:
         return next(written, spellings[0])
 
     def _apply(self, turns: list[Turn], options: dict[str, Any], opening: bool = False) -> str:
-        keys = [key for turn in turns for key in images.keys_in(turn["content"] or "")] if self._vision else []
-        if self._vision and keys:
-            return self._apply_with_images(self._vision, keys, turns, options, opening)
-        if self._in_blocks:
-            turns = [turn | {"content": [{"type": "text", "text": turn["content"] or ""}]} for turn in turns]
-        return self._render(turns, options, opening)
-
-    def _apply_with_images(
-        self, vision: Vision, keys: list[str], turns: list[Turn], options: dict[str, Any], opening: bool
-    ) -> str:
-        """Return the text with each image spelled out as the processor does."""
-
-        def in_parts(turn: Turn) -> Turn:
+        """Return the text of turns, in blocks if need be, with each image spelled out as the processor does."""
+        vision, keys, given = self._vision, list[str](), []
+        for turn in turns:
             text = turn["content"] or ""
-            parts = images.as_parts(text, lambda _: {"type": "image"}) or [{"type": "text", "text": ""}]
-            return turn | {"content": parts} if self._in_blocks or images.keys_in(text) else turn
-
-        first, *rest = self._render([in_parts(turn) for turn in turns], options, opening).split(vision.placeholder)
+            if vision and (own := images.keys_in(text)):
+                keys += own
+                turn = turn | {"content": images.as_parts(text, lambda _: {"type": "image"})}
+            elif self._in_blocks:
+                turn = turn | {"content": [{"type": "text", "text": text}]}
+            given.append(turn)
+        written = self._render(given, options, opening)
+        if not (vision and keys):
+            return written
+        first, *rest = written.split(vision.placeholder)
         if len(rest) != len(keys):
             raise TemplateError(f"it writes {len(rest)} of {len(keys)} images")
         return first + "".join(vision.spelling(key).text + text for key, text in zip(keys, rest, strict=True))
@@ -263,15 +254,6 @@ def _has_json(text: str) -> bool:
         json.JSONDecoder().raw_decode(text, text.index("{"))
         return True
     return False
-
-
-def _open_tag(generation_prompt: str) -> str:
-    block = OPEN_BLOCK.search(generation_prompt)
-    return f"<{block[1]}>" if block else ""
-
-
-def _distinct(tokens: Iterable[str]) -> list[str]:
-    return list(dict.fromkeys(filter(None, tokens)))
 
 
 def _calling(count: int) -> Turn:

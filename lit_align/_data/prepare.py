@@ -1,6 +1,6 @@
 """From the user's sources to prepared splits, and which of those a verdict rests on."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -17,7 +17,7 @@ from lit_align._core.identity import hash_of
 from lit_align._core.plain_values import plain_value
 from lit_align._data.files.reader import Reader
 from lit_align._data.files.sources import Source
-from lit_align._data.formats.feedback import count_joined
+from lit_align._data.formats.feedback import Feedback, count_joined
 from lit_align._data.formats.limits import MAX_SLICES
 from lit_align._data.formats.parser import Parser, Use
 from lit_align._data.formats.pictures import path_inside, read_file
@@ -31,29 +31,17 @@ from lit_align._data.tokens.hold_out import divide, record_of, trained_on
 from lit_align._data.tokens.read_report import ReadReport, by_label, joined, warnings_of
 from lit_align._data.tokens.render import writes_the_date
 from lit_align._data.tokens.split import Split
-from lit_align._data.tokens.store import Loaded, Write, load_or_build
-from lit_align._data.tokens.table import TokenTable
-from lit_align._data.tokens.unrated import Draw, UnratedBuilder
+from lit_align._data.tokens.store import Loaded, TokenTable, Write, load_or_build
 
 
 def prepare(settings: DataSettings, spec: BatchSpec, snapshots: Snapshots | None = None) -> dict[str, Split]:
     """Return the splits that have rows, among "train", "val" and "test". Named validation sets are "val/NAME"."""
     shares = settings.shares()
     snapshots = take_snapshots(settings, snapshots)
-    tokenizer = tokenizer_digest(spec.tokenizer)
-    splits = {key: load_split(snapshot, settings, spec, tokenizer) for key, snapshot in snapshots.items()}
+    splits = {key: load_split(snapshot, settings, spec) for key, snapshot in snapshots.items()}
     train = {key: split for key, split in splits.items() if key.startswith("train")}
-    if train:
-        _require_mapped_columns(settings, [split.read_report for split in splits.values()])
     if splits:
-        columns = [name for split in splits.values() for name in split.read_report["columns"]]
-        feedback = next(iter(snapshots.values())).feedback
-        # Two files may each number their rows, and a score would then replace the label of another reply.
-        joins = [each for split in splits.values() for each in split.joins]
-        joined_scores = count_joined(joins, " and ".join(f"data.{key}" for key in splits))
-        if train and feedback and not joined_scores:
-            raise feedback.no_match(dict.fromkeys(columns))
-        require_side_columns(settings, Keys([split.keys for split in splits.values()]), columns)
+        _require_columns(settings, splits, next(iter(snapshots.values())).feedback)
     for key, split in splits.items():
         warnings = list(split.warnings)
         seen = split.rows[trained_on(split, list(train.values()))] if train and key not in train else None
@@ -64,23 +52,25 @@ def prepare(settings: DataSettings, spec: BatchSpec, snapshots: Snapshots | None
     others = {key: split for key, split in splits.items() if key not in train}
     if not train:
         return others
-    held_out = {}
+    held_out: dict[str, Split] = {}
     if settings.val is None and settings.val_fraction != 0:
-        for key, (kept, held) in divide(train, settings).items():
-            train[key] = kept
-            if held is not None:
-                held_out["val" + key.removeprefix("train")] = held
+        train, held_out = divide(train, settings)
     sets = {key.partition("/")[2]: split for key, split in train.items()}
     return {"train": sets[""] if "" in sets else join(sets, shares)} | held_out | others
 
 
-def _require_mapped_columns(settings: DataSettings, reports: list[ReadReport]) -> None:
-    """Refuse a name in `data.columns` that no row of any source has."""
-    found = {name for report in reports for name in report["mapped"]}
-    columns = [name for report in reports for name in report["columns"]]
+def _require_columns(settings: DataSettings, splits: dict[str, Split], feedback: Feedback | None) -> None:
+    """Refuse a column that the settings name and no source has, and scores that fit no reply or several."""
+    report = joined([split.read_report for split in splits.values()])
+    columns, trains = report["columns"], settings.train is not None
     for name in filter(None, (settings.columns or {}).values()):
-        if name not in found:
+        if trains and name not in report["mapped"]:
             raise UserError(f"data.columns names {name!r}, which no row has.{did_you_mean(name, columns)}")
+    # Two files may each number their rows, and a score would then replace the label of another reply.
+    joins = [each for split in splits.values() for each in split.joins]
+    if not count_joined(joins, " and ".join(f"data.{key}" for key in splits)) and trains and feedback:
+        raise feedback.no_match(dict.fromkeys(columns))
+    require_side_columns(settings, Keys([split.keys for split in splits.values()]), columns)
 
 
 def require_side_columns(settings: DataSettings, keys: Keys, columns: Sequence[str]) -> None:
@@ -124,42 +114,47 @@ def uses_template(settings: DataSettings, tokenizer: Any) -> bool:
     return bool(tokenizer.chat_template) and settings.chat_format != "plain"
 
 
-def load_split(
-    snapshot: Snapshot, settings: DataSettings, spec: BatchSpec, tokenizer: str, unrated: Draw | None = None
-) -> Split:
-    """Return a source's rows, or its `unrated` turns, from the token cache, which is filled if need be.
+def encoder_for(spec: BatchSpec, settings: DataSettings, limit: int) -> Encoder:
+    """Return the encoder of rows of at most `limit` tokens."""
+    cuts, formatted = settings.max_length is not None, settings.chat_format == "plain"
+    day = settings.day if writes_the_date(spec.tokenizer) else None
+    options = spec.chat_template_kwargs
+    return Encoder(spec.tokenizer, limit, day, options, cuts=cuts, formatted=formatted, vision=spec.vision)
 
-    `tokenizer` is that one's identity.
+
+def load_split(
+    snapshot: Snapshot,
+    settings: DataSettings,
+    spec: BatchSpec,
+    builder: Callable[[Reader, Parser, Encoder], Builder] = Builder,
+    drawn_by: Sequence[object] = (),
+) -> Split:
+    """Return a source's rows from the token cache, which the `builder` fills if need be.
+
+    For a sample of its unrated turns, `drawn_by` is all that decides the sample.
     """
     source, feedback = snapshot.source, snapshot.feedback
     limit = settings.token_limit(spec.max_positions)
-    cuts = settings.max_length is not None
     chat = uses_template(settings, spec.tokenizer)
     use: Use = "replies" if spec.supervised else "pairs" if spec.paired else "labels"
-    if unrated:
+    if drawn_by:
         use = "prompts"
-    formatted = settings.chat_format == "plain"
     day = settings.day if writes_the_date(spec.tokenizer) else None
 
-    def build(learned: Learned, write: Write) -> dict[str, Any]:
+    def build(write: Write, learned: Learned) -> dict[str, Any]:
         parser = Parser(settings, use, chat=chat, learned=learned, takes_images=bool(spec.vision), feedback=feedback)
-        encoder = Encoder(
-            spec.tokenizer, limit, day, spec.chat_template_kwargs, cuts=cuts, formatted=formatted, vision=spec.vision
-        )
-        parts = Reader(source, settings), parser, encoder
         with source.frozen():
-            return (UnratedBuilder(*parts, unrated) if unrated else Builder(*parts)).build(write)
+            return builder(Reader(source, settings), parser, encoder_for(spec, settings, limit)).build(write)
 
     def load(learned: Learned) -> Loaded:
+        holds = partial(_has_its_images, source, settings)
         try:
-            return load_or_build(key, source.name, partial(build, learned), partial(_has_its_images, source, settings))
+            return load_or_build(key, source.name, partial(build, learned=learned), holds)
         except ReadAgain as again:
-            return load(again.learned)
+            return load(*again.args)
 
-    options = [plain_value(settings.values("tokens")), limit, chat, day, settings.has_named_sets]
-    if unrated:
-        options += [unrated.turns, sorted(unrated.rated)]
-    inputs = hash_of([snapshot.identity, tokenizer, use, spec.chat_template_kwargs])
+    options = [plain_value(settings.values("tokens")), limit, chat, day, settings.has_named_sets, *drawn_by]
+    inputs = hash_of([snapshot.identity, tokenizer_digest(spec.tokenizer), use, spec.chat_template_kwargs])
     key = hash_of([inputs, options, spec.vision and spec.vision.identity])
     table, counts = load(Learned())
     if snapshot.origin:
@@ -190,7 +185,6 @@ def load_split(
         table,
         rows,
         source.files,
-        limit,
         spec.needs_kl,
         report,
         notes,
@@ -218,7 +212,7 @@ def _has_its_images(source: Source, settings: DataSettings, counts: dict[str, An
 def _source_rows(source: Source, settings: DataSettings, records: Collection[int]) -> dict[int, dict[str, Any]]:
     """Return some records of a source with all their columns, by their numbers."""
     with source.frozen():
-        wanted = (record for record in Reader(source, settings, keeps_raw=True) if record.place.record in records)
+        wanted = (record for record in Reader(source, settings) if record.place.record in records)
         return {record.place.record: record.source_row(0) for record in islice(wanted, len(records))}
 
 
@@ -234,7 +228,6 @@ def join(sets: dict[str, Split], shares: list[float] | None) -> Split:
         table,
         np.concatenate([start + split.rows for start, split in zip(table.starts, parts, strict=True)]),
         [file for split in parts for file in split.files],
-        parts[0].limit,
         parts[0].needs_kl,
         joined([split.read_report for split in parts]),
         notes,

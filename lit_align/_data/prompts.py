@@ -19,12 +19,11 @@ from lit_align._data.formats.example import BadRow, Dropped, Example, Found
 from lit_align._data.formats.parser import Parser
 from lit_align._data.formats.pictures import by_path
 from lit_align._data.formats.whole_source import Learned
-from lit_align._data.prepare import uses_template
+from lit_align._data.prepare import encoder_for, uses_template
 from lit_align._data.settings import DataSettings
-from lit_align._data.tokens.encoder import Encoder, refuse_formatted
-from lit_align._data.tokens.families import Keys
-from lit_align._data.tokens.likeness import TextKeys
-from lit_align._data.tokens.table import SCHEMA
+from lit_align._data.tokens.encoder import refuse_formatted
+from lit_align._data.tokens.families import Keys, TextKeys
+from lit_align._data.tokens.store import SCHEMA
 
 
 class SourcePrompt(NamedTuple):
@@ -57,13 +56,13 @@ def read_prompts(settings: DataSettings, *, chat: bool, takes_images: bool) -> l
     prompts: dict[str, SourcePrompt] = {}
     parser = Parser(settings, "prompts", chat=chat, learned=Learned(), takes_images=takes_images)
     for value in settings.sources("train").values():
-        reader, seen = Reader(open_source(value, "train", settings.encoding), settings, keeps_raw=True), Seen()
+        reader, seen = Reader(open_source(value, "train", settings.encoding), settings), Seen()
         for record in reader:
             with reader.at(record.place, seen):
                 for prompt in _prompts_of(record, reader.parsed(record, parser, seen), seen):
                     prompts.setdefault(prompt_key(prompt.example), prompt)
         for file, line, cause in list(seen.of("malformed"))[:1]:
-            count, first = len(seen.of("malformed")), f"{reader.source.files[file]}:{line}: {cause}"
+            count, first = seen["dropped", ("malformed", "unknown")], f"{reader.source.files[file]}:{line}: {cause}"
             rank_zero_warn(visible(f"{count:,} malformed rows are skipped. The first is {first}"))
         for reason, count in list(seen.of("unread").items())[:10]:
             rank_zero_warn(f"{count:,} prompts are left out: {reason}")
@@ -95,10 +94,7 @@ def encode_prompts(
     chat = uses_template(settings, spec.tokenizer)
     # Without data.max_length no turn is removed: a prompt is tokenized whole, and left out if it is too long.
     room = limit if settings.max_length else sys.maxsize
-    formatted = settings.chat_format == "plain"
-    encoder = Encoder(
-        spec.tokenizer, room, settings.day, spec.chat_template_kwargs, formatted=formatted, vision=spec.vision
-    )
+    encoder = encoder_for(spec, settings, room)
     formatted_rows = [encoder.looks_formatted(example, chat=chat) for example in examples if not example.is_chat]
     refuse_formatted(sum(formatted_rows), len(formatted_rows), "The prompts")
     prompts: list[Prompt | None] = []

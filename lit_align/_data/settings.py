@@ -174,6 +174,10 @@ class DataSettings:
             raise UserError(f"data.extra_columns must be a list of names, as in [{self.extra_columns}].")
         if self.val_fraction is not None and not 0 <= self.val_fraction < 1:
             raise UserError(f"data.val_fraction must be at least 0 and below 1, not {self.val_fraction}.")
+        try:
+            "text".encode("utf-8" if self.encoding is None else self.encoding)
+        except (LookupError, ValueError):
+            raise UserError(f"data.encoding must name a text encoding, like cp1252, not {self.encoding!r}.") from None
 
     def values(self, store: Store | None = None) -> dict[str, Any]:
         """Return the settings by name: all, or those on which a store rests."""

@@ -1,25 +1,36 @@
 """The turns of a log that nobody rated, on both sides of the hold-out: anchors for training, prompts for a report."""
 
-from collections.abc import Mapping, Sequence
+import heapq
+import random
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow.compute as pc
+import xxhash
 
-from lit_align._core.batch import BatchSpec
-from lit_align._data.formats.parser import RATED_TURNS
+from lit_align._core.batch import BatchSpec, Row
+from lit_align._data.files.reader import Reader, Record
+from lit_align._data.formats.columns import Seen
+from lit_align._data.formats.example import Example, is_scored
+from lit_align._data.formats.parser import RATED_TURNS, Parser
 from lit_align._data.prepare import join, load_split
 from lit_align._data.settings import DataSettings
 from lit_align._data.snapshot import Snapshots, take_snapshots
-from lit_align._data.tokens.encoder import tokenizer_digest
-from lit_align._data.tokens.families import Keys, owners_of
+from lit_align._data.tokens.build import Builder, Placed
+from lit_align._data.tokens.encoder import Encoder
+from lit_align._data.tokens.families import Keys, TextKeys, owners_of
 from lit_align._data.tokens.split import Split
-from lit_align._data.tokens.unrated import Draw
+from lit_align._data.tokens.store import Write
+from lit_align._data.tokens.workers import in_chunks
 
 # The sample has as many turns as there are rated rows, and so many more, up to a limit.
 EXTRA_TURNS, MOST_TURNS = 1000, 20_000
 _HELD_OUT_OF = 4  # one in so many of the chats that have no rated turn is held out
+MOST_OF_A_RECORD = 16  # turns, so that a few long chats do not fill the sample
+EVERY = 4  # training rows for each anchor, so that the cost follows the rated rows
 
 
 class Unrated(NamedTuple):
@@ -37,12 +48,13 @@ def unrated_turns(
     if not any(map(_may_have_unrated_turns, splits.values())):
         return Unrated(None, None)
     snapshots = take_snapshots(settings, snapshots)
-    rated = np.concatenate([split.table.column("group") for split in splits.values()])
+    rated = set(np.concatenate([split.table.column("group") for split in splits.values()]).tolist())
     count = min(sum(map(len, splits.values())) + EXTRA_TURNS, MOST_TURNS)
-    draw = Draw(-(-count // len(snapshots)), frozenset(rated.tolist()))
+    turns = -(-count // len(snapshots))
+    builder = partial(UnratedBuilder, turns=turns, rated=rated)
     lenient = replace(settings, skip_bad_rows=True)  # the rated rows were held to the user's choice
-    spec, tokenizer = replace(spec, needs_kl=False), tokenizer_digest(spec.tokenizer)
-    samples = {key: load_split(snapshot, lenient, spec, tokenizer, draw) for key, snapshot in snapshots.items()}
+    spec, drawn_by = replace(spec, needs_kl=False), [turns, sorted(rated)]
+    samples = {key: load_split(snapshot, lenient, spec, builder, drawn_by) for key, snapshot in snapshots.items()}
     sample = replace(join(samples, None), notes=[], warnings=[])
     if not len(sample):
         return Unrated(None, None)
@@ -99,3 +111,87 @@ def _drawn(turns: Keys, shared: np.ndarray, held_times: Sequence[float | None]) 
     owners, rows = owners_of(turns)
     lots[rows] = owners
     return lots % _HELD_OUT_OF == 0
+
+
+class UnratedBuilder(Builder):
+    """Writes a sample of so many unrated `turns` to the token cache. Only the records that are drawn are tokenized.
+
+    `rated` are the hashes of the prompts that have a rated reply, and so are left out. The parser reads for prompts.
+    """
+
+    def __init__(self, reader: Reader, parser: Parser, encoder: Encoder, *, turns: int, rated: set[int]) -> None:
+        super().__init__(reader, parser, encoder)
+        self._turns, self._rated = turns, rated
+
+    def build(self, write: Write) -> dict[str, Any]:
+        """Write the sample, and return its counts. A turn that cannot be used is no error, and there may be none."""
+        seen = Seen()
+        sample = self._sample(seen)
+        self.parser.learned.require_current(seen)
+        for part in in_chunks(self._tokenize, sample):
+            write(part.rows)
+            seen.update(part.seen)
+        return self._counts(seen, left_out=[])
+
+    def _sample(self, seen: Seen) -> list[Placed]:
+        """Return the turns of the records with the highest lots, in the source's order."""
+        drawn: list[tuple[int, list[Placed]]] = []  # a heap, by each record's lot
+        total = 0
+        for record in self.reader:
+            lot = xxhash.xxh3_64_intdigest(str(record.place.record).encode())
+            if total >= self._turns and lot < drawn[0][0]:
+                continue
+            with self.reader.at(record.place, seen):
+                if turns := self._turns_of(record, seen):
+                    heapq.heappush(drawn, (lot, turns))
+                    total += len(turns)
+            while drawn and total - len(drawn[0][1]) >= self._turns:
+                total -= len(heapq.heappop(drawn)[1])
+        return sorted((turn for _, turns in drawn for turn in turns), key=lambda turn: turn.place.record)
+
+    def _turns_of(self, record: Record, seen: Seen) -> list[Placed]:
+        """Return some of a record's unrated turns, one for each prompt."""
+        hashes = TextKeys()
+        turns: dict[int, Placed] = {}
+        for place, item, _ in self._found(record, seen):
+            for example in _single_turns(item) if isinstance(item, Example) else ():
+                prompt = hashes.of(example)["group"]
+                if prompt not in self._rated and not self._why_dropped(example):
+                    turns.setdefault(prompt, Placed(place, example))
+        kept = set(random.Random(record.place.record).sample(list(turns), min(len(turns), MOST_OF_A_RECORD)))
+        return [turn for prompt, turn in turns.items() if prompt in kept]
+
+
+def _single_turns(example: Example) -> Iterator[Example]:
+    """Yield each of the assistant's turns that follows a question, as the reply to all turns before it."""
+    example = example._replace(completions=example.completions[:1], desirable=True)
+    if not example.is_chat:
+        yield example
+        return
+    turns = example.prompt + example.completions[0]
+    asked = False
+    for at, turn in enumerate(turns):
+        asked = asked or turn["role"] == "user"
+        if asked and is_scored(turn):
+            yield example._replace(prompt=turns[:at], completions=([turn],), turn=at)
+
+
+class Anchors:
+    """The unrated turns that a run trains on. Each goes with its row, so no layout or resume changes a step."""
+
+    def __init__(self, train: Split, unrated: Split) -> None:
+        self.fingerprint = unrated.fingerprint
+        self._unrated = unrated
+        self._chosen = np.random.default_rng(0).permutation(len(unrated))[: -(-len(train) // EVERY)]
+        self.tokens = np.zeros(len(train), np.int64)  # that each training row brings with it
+        self.tokens[: EVERY * len(self._chosen) : EVERY] = unrated.tokens[self._chosen]
+
+    def __len__(self) -> int:
+        return len(self._chosen)
+
+    def __getitem__(self, index: int) -> Row:
+        return self._unrated[int(self._chosen[index])]
+
+    def of(self, rows: Iterable[int]) -> list[Row]:
+        """Return the turns that go with some training rows."""
+        return [self[row // EVERY] for row in rows if self.tokens[row]]

@@ -7,8 +7,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 
 from lit_align._core.batch import BatchSpec
 from lit_align._core.errors import UserError
-from lit_align._data.batches import mixture
-from lit_align._data.batches.sampler import MOST_REPEATS, Balance, Shuffle, StepLayout
+from lit_align._data.batches.sampler import MOST_REPEATS, Balance, Shuffle, StepLayout, require_all_drawn
 from lit_align._data.settings import DataSettings
 from lit_align._data.tokens.split import Split
 
@@ -33,7 +32,7 @@ def shuffle_of(split: Split, spec: BatchSpec, settings: DataSettings) -> Shuffle
     seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
     shuffle = Shuffle(seed, balance, keeps_together(split, spec, settings), settings.group_by_conversation)
     if split.shares:
-        mixture.require_all_drawn(split, shuffle.length(split), balanced=balance != "none")
+        require_all_drawn(split, shuffle.length(split), balanced=balance != "none")
     return shuffle
 
 

@@ -81,11 +81,9 @@ class TrainLoader(DataLoader):
 
     def _order(self) -> dict[str, Any]:
         assert self.sampler.shuffler is not None
-        return asdict(self.sampler.shuffler) | {"mix": self._mix()}
-
-    def _mix(self) -> dict[str, float] | None:
         split = self.sampler.split
-        return dict(zip(split.part_names, split.shares, strict=True)) if split.shares else None
+        mix = split.shares and dict(zip(split.part_names, split.shares, strict=True))
+        return asdict(self.sampler.shuffler) | {"mix": mix}
 
     def state_dict(self) -> dict[str, Any]:
         return self.state_after(*self._reached)

@@ -8,7 +8,7 @@ import sys
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from heapq import nlargest
 from itertools import chain, cycle, pairwise
 from typing import Literal, NamedTuple
@@ -17,8 +17,7 @@ import numpy as np
 from torch.utils.data import DistributedSampler
 
 from lit_align._core.batch import MicroStep
-from lit_align._data.batches import mixture
-from lit_align._data.batches.anchors import Anchors
+from lit_align._core.errors import UserError
 from lit_align._data.batches.passes import Packer, even_out
 from lit_align._data.tokens.split import Split
 
@@ -101,12 +100,12 @@ class Shuffle:
 
     def _mixed(self, split: Split, epoch: int, groups: np.ndarray, place: np.ndarray) -> np.ndarray:
         balanced = self.balance != "none"
-        parts, labels = mixture.places(split, self.length(split), balanced=balanced)
+        parts, labels = _mixed_places(split, self.length(split), balanced=balanced)
         kinds, wanted = 2 * split.part + (split.desirable & balanced), 2 * parts + (labels & balanced)
         order = np.empty_like(wanted)
         for kind in np.unique(wanted).tolist():
             rows, slots = np.flatnonzero(kinds == kind), wanted == kind
-            order[slots] = mixture.draw(rows, groups[rows], int(slots.sum()), epoch, [self.seed, kind])
+            order[slots] = _draw(rows, groups[rows], int(slots.sum()), epoch, [self.seed, kind])
         if balanced:
             for part in np.unique(parts):
                 bad, good = (np.flatnonzero(wanted == 2 * part + label) for label in (0, 1))
@@ -137,13 +136,13 @@ class StepSampler(DistributedSampler):
         layout: StepLayout,
         shuffle: Shuffle | None = None,
         groups: np.ndarray | None = None,
-        anchors: Anchors | None = None,
+        extra: np.ndarray | None = None,  # the tokens of each row's unrated turn
     ) -> None:
         super().__init__(split, layout.world_size, layout.rank, shuffle=False)  # type: ignore[arg-type]
         self.split, self.layout, self.shuffler = split, layout, shuffle
         self.resume_at = (0, 0)  # an epoch, and the micro-steps of it that are done
         self._groups = shuffle.groups(split) if shuffle else groups
-        self._extra = anchors.tokens if anchors else np.zeros(len(split), np.int64)
+        self._extra = np.zeros(len(split), np.int64) if extra is None else extra
         self._packer = Packer(split, layout.max_tokens, self._groups, self._extra) if layout.max_tokens else None
 
     def resume(self, epoch: int, done: int) -> None:
@@ -269,3 +268,76 @@ def balanced_places(conversation: np.ndarray, place: np.ndarray, first: np.ndarr
         if not waiting[chosen]:
             del waiting[chosen]
     return places[conversation]
+
+
+def _mixed_places(split: Split, length: int, *, balanced: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Return the set and the label of each place in a mixture's epoch. Unless it is balanced, labels mean nothing.
+
+    The pattern is fixed, and any run of places holds the shares. Each set fills its places from shuffle after shuffle
+    of its rows, and the next epoch goes on where this one ends.
+    """
+    assert split.shares is not None
+    leans = [0] * len(split.shares)  # 1 or -1 for a set that has only one label
+    if balanced:
+        labels = (split.desirable[split.part == part] for part in range(len(leans)))
+        leans = [int(held.any()) - int(not held.all()) for held in labels]
+    for lean, label in ((1, "desirable"), (-1, "undesirable")):
+        parts = np.flatnonzero(np.equal(leans, lean))
+        if (share := sum(split.shares[part] for part in parts)) > 0.5 + 1e-9:
+            raise UserError(
+                f"data.mix gives {share:.0%} of the rows to {' and '.join(split.part_names[part] for part in parts)}, "
+                f"where all are {label}, so steps cannot be balanced. Lower that to half, or set data.balance to none."
+            )
+    return _pattern(tuple(round(share * 1e9) for share in split.shares), tuple(leans), length)
+
+
+def require_all_drawn(split: Split, length: int, *, balanced: bool) -> None:
+    """Refuse a mixture whose pattern gives no place to a set, or to one label of a set."""
+    parts, labels = _mixed_places(split, length, balanced=balanced)
+    for part, name in enumerate(split.part_names):
+        held, drawn = np.unique(split.desirable[split.part == part]), np.unique(labels[parts == part])
+        if not len(drawn):
+            raise UserError(
+                f"data.mix gives {name} less than one of an epoch's {length:,} rows, so it would never be trained on. "
+                "Raise its share, or leave it out."
+            )
+        if balanced and len(drawn) < len(held):
+            left_out = "undesirable" if drawn[0] else "desirable"
+            raise UserError(
+                f"Under data.mix, balanced steps leave no place for {name}'s {left_out} rows. Raise its share, or set "
+                "data.balance to none."
+            )
+
+
+@lru_cache(maxsize=1)
+def _pattern(weights: tuple[int, ...], leans: tuple[int, ...], length: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each place goes to the set that is owed the most. Each two places hold both labels."""
+    total, sets = sum(weights), [part for part, weight in enumerate(weights) if weight]
+    may_follow = [[other for other in sets if not lean or leans[other] != lean] for lean in leans]
+    owed, excess = [0] * len(weights), [0] * len(weights)  # rows times `total`; desirable less undesirable rows
+    parts: list[int] = []
+    labels: list[bool] = []
+    while len(parts) < length:
+        candidates = sets
+        for _ in range(2):
+            owed = [debt + weight for debt, weight in zip(owed, weights, strict=True)]
+            parts.append(part := max(candidates, key=owed.__getitem__))
+            owed[part] -= total
+            candidates = may_follow[part]
+        first, second = parts[-2:]
+        good = (leans[first], -excess[first]) >= (leans[second], -excess[second])
+        labels += [good, not good]
+        excess[first] += 1 if good else -1
+        excess[second] -= 1 if good else -1
+    return np.array(parts[:length]), np.array(labels[:length])
+
+
+def _draw(rows: np.ndarray, groups: np.ndarray, count: int, epoch: int, seed: list[int]) -> np.ndarray:
+    """An epoch's `count` of `rows`. Rows of one group follow each other, and none repeats before all were drawn."""
+    first, start = divmod(epoch * count, len(rows))
+    groups = np.unique(groups, return_inverse=True)[1]
+    rounds = [
+        rows[np.argsort(np.random.default_rng([*seed, number]).permutation(len(rows))[groups], kind="stable")]
+        for number in range(first, first + (start + count) // len(rows) + 1)
+    ]
+    return np.concatenate(rounds)[start : start + count]

@@ -8,9 +8,8 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from lit_align._core.errors import UserError
-from lit_align._data.files.sources import OTHER_SPREADSHEETS, SUFFIXES, Files, Part, stem_of, suffix_of
-from lit_align._data.files.splits import choose_split, splits_of
-from lit_align._data.files.tables import Wanted
+from lit_align._data.files.sources import OTHER_SPREADSHEETS, SUFFIXES, Files, Part, bare_name, suffix_of
+from lit_align._data.files.splits import require_split, splits_of
 from lit_align._data.formats.columns import Columns, normalized
 
 _METADATA = ("dataset_info.json", "dataset_infos.json", "state.json")
@@ -40,14 +39,7 @@ class Finder:
 
     def files(self, name: str, paths: Iterable[Path]) -> Files:
         """Return whole files as one source."""
-        return self.joined(name, map(Part, paths))
-
-    def joined(self, name: str, parts: Iterable[Part]) -> Files:
-        """Return the parts as one source. A file that has several names, through links, is read once."""
-        first_names: dict[tuple[str, str | None], Part] = {}
-        for part in parts:
-            first_names.setdefault((os.path.realpath(part.path), part.sheet), part)
-        return Files(name, list(first_names.values()), self.role, self.encoding)
+        return Files(name, map(Part, paths), self.role, self.encoding)
 
     def _matching(self, text: str, pattern: Path) -> Files | None:
         """Return a glob's data files, and its other files that hold rows. A bare * also matches a README."""
@@ -59,9 +51,9 @@ class Finder:
             return self.files(text, everything) if everything else None
         kept = {*data, *self._others_with_rows(candidates, data)}
         files = self.files(text, [match for match in candidates if match in kept])
-        files.add_notes(_left_out("files that hold no rows", [match for match in candidates if match not in kept]))
+        files.leave_out("files that hold no rows", [match for match in candidates if match not in kept])
         if "**" not in text:
-            files.add_notes(_left_out("folders, which only ** enters,", [match for match in matches if match.is_dir()]))
+            files.leave_out("folders, which only ** enters,", [match for match in matches if match.is_dir()])
         return files
 
     def _in_folder(self, text: str, folder: Path, split: str | None) -> Files:
@@ -76,22 +68,18 @@ class Finder:
                 f"data.{self.role}: {others[0]} may hold rows too, and its name is not that of a data file. "
                 f"To read it, give {everything!r}. To leave it out, give {everything + suffix_of(data[0])!r}."
             )
-        splits, doubtful = splits_of([(*file.relative_to(folder).parent.parts, stem_of(file)) for file in data])
+        splits, doubtful = splits_of([(*file.relative_to(folder).parent.parts, bare_name(file).stem) for file in data])
         names = ", ".join(sorted(set(splits)))
-        if split and split not in splits:
-            raise UserError(f"data.{self.role}: {text} has the splits {names}, and no {split!r}.")
         if doubtful and not split and len(set(splits)) > 1:
             raise UserError(
                 f"data.{self.role}: it is not clear whether {data[doubtful[0]]} is a {splits[doubtful[0]]} split. "
                 f"To read every file, give {everything!r}. To read one of the splits {names}, give {text}:SPLIT."
             )
-        chosen = split or choose_split(set(splits), self.role)
-        if chosen is None:
-            raise UserError(f"data.{self.role}: {text} has the splits {names}. Choose one, as in {text}:SPLIT.")
+        chosen = require_split(set(splits), self.role, text, split)
         split_of = dict(zip(data, splits, strict=True))
         files = self.files(text, [file for file in data if split_of[file] == chosen])
-        files.add_notes(_left_out("files of other splits", [file for file in data if split_of[file] != chosen]))
-        files.add_notes(_left_out("files that hold no rows", [file for file in found if file not in split_of]))
+        files.leave_out("files of other splits", [file for file in data if split_of[file] != chosen])
+        files.leave_out("files that hold no rows", [file for file in found if file not in split_of])
         return files
 
     def _walk(self, folder: Path) -> list[Path]:
@@ -132,7 +120,7 @@ class Finder:
     def _first_columns(self, file: Path) -> set[str]:
         """Return the column names of a file's first row. A file that cannot be read has none."""
         knows = Columns(None).knows
-        with suppress(UserError), closing(self.files(file.name, [file]).records(Wanted(knows, knows))) as records:
+        with suppress(UserError), closing(self.files(file.name, [file]).records(knows)) as records:
             for *_, row in records:
                 return set(map(normalized, row)) if isinstance(row, dict) else set()
         return set()
@@ -140,11 +128,3 @@ class Finder:
 
 def _is_ignored(name: str) -> bool:
     return name.startswith((".", "~$", "__MACOSX")) or name in _METADATA
-
-
-def _left_out(what: str, paths: list[Path]) -> list[str]:
-    """Return the note that names the paths, or no note if there are none."""
-    if not paths:
-        return []
-    more = f" and {len(paths) - 5:,} more" if len(paths) > 5 else ""
-    return [f"{what} are left out: {', '.join(path.name for path in paths[:5])}{more}"]

@@ -11,8 +11,8 @@ from lit_align._core import remote
 from lit_align._core.errors import UserError, shown
 from lit_align._data.files import demo_images
 from lit_align._data.files.folders import Finder
-from lit_align._data.files.sources import SUFFIXES, ArrowRecords, Files, Records, Source, suffix_of
-from lit_align._data.files.splits import choose_split
+from lit_align._data.files.sources import DEMO, SUFFIXES, ArrowRecords, Files, Records, Source, suffix_of
+from lit_align._data.files.splits import require_split
 from lit_align._data.formats.limits import widened
 
 # NAME, NAME:SPLIT or NAME:CONFIG:SPLIT. A split may end in a slice, which has a colon of its own.
@@ -30,12 +30,11 @@ def open_source(value: Any, role: str, encoding: str | None = None) -> Source:
     import datasets
 
     name = f"data.{role}"
-    _require_known(encoding)
     finder = Finder(role, encoding)
     if isinstance(value, str | os.PathLike):
         return _named(os.fspath(value), finder)
     if isinstance(value, datasets.DatasetDict):
-        split = _choose_split(value, role, name)
+        split = require_split(value, role, name, None)
         return ArrowRecords(f"{name}:{split}", value[split])
     if isinstance(value, datasets.Dataset):
         return ArrowRecords(name, value)
@@ -49,18 +48,9 @@ def open_source(value: Any, role: str, encoding: str | None = None) -> Source:
         return Records(name, value)
     names = [os.fspath(item) for item in value]
     found = [_local(item, finder) or _missing(item, role) for item in map(_fetched, names)]
-    files = finder.joined(", ".join(names), [part for each in found for part in each.parts])
-    files.add_notes([note for each in found for note in each.notes])
+    files = Files(", ".join(names), [part for each in found for part in each.parts], role, encoding)
+    files.notes.extend(note for each in found for note in each.notes)
     return files
-
-
-def _require_known(encoding: str | None) -> None:
-    try:
-        "text".encode("utf-8" if encoding is None else encoding)
-    except (LookupError, ValueError):
-        raise UserError(
-            f"data.encoding must name a text encoding, such as cp1252, cp949, shift_jis or gb18030, not {encoding!r}."
-        ) from None
 
 
 def _frame_rows(frame: Any) -> list[dict[str, Any]]:
@@ -75,9 +65,7 @@ def _frame_rows(frame: Any) -> list[dict[str, Any]]:
 def _named(text: str, finder: Finder) -> Source:
     role = finder.role
     if text == "demo" and not Path(text).is_file():
-        demo = finder.files("demo", [Path(__file__).with_name("demo.jsonl")])
-        demo.call_files("demo")
-        return demo
+        return finder.files("demo", [DEMO])
     if text == "demo-images" and not Path(text).exists():
         return Records(text, demo_images.rows())
     text = _fetched(text)
@@ -139,12 +127,6 @@ def _could_be_on_the_hub(name: str) -> bool:
     return not Path(match[1]).parent.is_dir()
 
 
-def _choose_split(splits: Mapping[str, Any], role: str, name: str, fix: str = "Choose one") -> str:
-    if split := choose_split(splits, role):
-        return split
-    raise UserError(f"data.{role}: {name} has the splits {', '.join(sorted(splits))}. {fix}.")
-
-
 def _dataset(text: str, role: str, name: str, config: str | None, split: str | None, *, saved: bool) -> Source:
     import datasets
 
@@ -154,18 +136,13 @@ def _dataset(text: str, role: str, name: str, config: str | None, split: str | N
         else:
             data = _from_the_hub(name, config, split or None)
     except Exception as error:  # the Hub's client, the network and each file format have their own
-        what = (
-            f"{name} cannot be loaded"
-            if saved
-            else f"there is no file or folder {name!r}, and no such Hub data set was loaded"
-        )
-        raise UserError(f"data.{role}: {what}: {error}") from error
+        if saved:
+            raise UserError(f"data.{role}: {name} cannot be loaded: {error}") from error
+        raise UserError(f"data.{role}: there is no file or folder {name!r}, and the Hub gave none: {error}") from error
     if not isinstance(data, Mapping):
         return ArrowRecords(text, data)
-    if split and split not in data:
-        raise UserError(f"data.{role}: {name} has the splits {', '.join(data)}, and no {split!r}.")
     prefix = f"{name}:{config}" if config else name
-    split = split or _choose_split(data, role, name, f"Choose one, as in {prefix}:SPLIT")
+    split = require_split(data, role, prefix, split)
     return ArrowRecords(f"{prefix}:{split}", data[split])
 
 

@@ -9,7 +9,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lit_align._data.files.tables import Knows
 from lit_align._data.files.text_files import BadFile, Lines, open_bytes
 from lit_align._data.formats.cells import ArrowRow
 from lit_align._data.formats.example import BadRow
@@ -19,14 +18,13 @@ from lit_align._data.formats.limits import MAX_CHARACTERS, MAX_LINE, TOO_LARGE, 
 _LARGE_CHUNK, _MOST_COMPRESSION = 1 << 27, 500  # a column of a row group, in bytes
 
 
-def read_parquet(path: Path, needs: Knows) -> Lines:
+def read_parquet(path: Path) -> Lines:
+    """Yield the rows, counted from 1."""
     import pyarrow.parquet as pq
 
     with open_bytes(path) as stream:
         metadata = pq.read_metadata(stream)
         schema = pq.ParquetFile(stream, metadata=metadata, arrow_extensions_enabled=True).schema_arrow
-        names = [name for name in schema.names if needs(name)]
-        unread = {name: "not read" for name in schema.names if name not in names}
         # `datasets` keeps the names of a ClassLabel here.
         info = json.loads((metadata.metadata or {}).get(b"huggingface", "{}")).get("info", {})
         features = info.get("features", {}).items()
@@ -34,22 +32,19 @@ def read_parquet(path: Path, needs: Knows) -> Lines:
 
         def rows() -> Iterator[Any]:
             for at in range(metadata.num_row_groups):
-                count, repeating = _plan(metadata.row_group(at), names)
+                count, repeating = _plan(metadata.row_group(at))
                 file = pq.ParquetFile(stream, metadata=metadata, read_dictionary=repeating)
-                for batch in file.iter_batches(count, [at], names):
-                    yield from (row if isinstance(row, BadRow) else row | unread for row in _rows(batch))
+                for batch in file.iter_batches(count, [at]):
+                    yield from _rows(batch)
 
-        types = {name: schema.field(name).type for name in names}
-        yield from enumerate(arrow_rows(rows(), types, {name: classes.get(name) for name in names}), 1)
+        yield from enumerate(arrow_rows(rows(), schema, classes), 1)
 
 
-def _plan(group: Any, names: list[str]) -> tuple[int, list[str]]:
+def _plan(group: Any) -> tuple[int, list[str]]:
     """How many rows to read at once, and the columns whose repeated values must not be written out."""
     total, repeating = 0, []
     for chunk in map(group.column, range(group.num_columns)):
         path = chunk.path_in_schema
-        if not any(path == name or path.startswith(f"{name}.") for name in names):
-            continue
         total += (size := max(chunk.total_uncompressed_size, 4 * chunk.num_values))
         inflates = chunk.total_uncompressed_size > _MOST_COMPRESSION * chunk.total_compressed_size
         if size > _LARGE_CHUNK and (inflates or size > MAX_CHARACTERS * group.num_rows):
@@ -109,17 +104,12 @@ def _converted(value: Any, convert: Callable[[Any], Any] | None) -> Any:
     return value if value is None or convert is None else convert(value)
 
 
-def arrow_rows(
-    rows: Iterable[Any], types: dict[str, pa.DataType], names: dict[str, Any]
-) -> Iterator[ArrowRow | BadRow]:
+def arrow_rows(rows: Iterable[Any], fields: Iterable[pa.Field], names: dict[str, Any]) -> Iterator[ArrowRow | BadRow]:
     """Yield the rows with plain values. Where the `names` of a ClassLabel have a meaning, they are the label."""
-    converters = {column: convert for column, kind in types.items() if (convert := _converter(kind))}
-    classes = {
-        column: dict(enumerate(words))
-        for column, words in names.items()
-        if words and all(word_meaning(word) is not None for word in words)
-    }
-    converters |= {column: words.get for column, words in classes.items()}  # class 0 may be "good"; -1 is no class
+    converters = {field.name: _converter(field.type) for field in fields}
+    for column, words in names.items():
+        if words and None not in map(word_meaning, words):
+            converters[column] = dict(enumerate(words)).get  # class 0 may be "good"; -1 is no class
     for row in rows:
         if isinstance(row, BadRow):
             yield row

@@ -1,24 +1,21 @@
-"""A source's records, each with its place, after the user's transform."""
+"""A source's records after the user's transform, each with its place and its columns beside the text."""
 
+import json
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from copy import deepcopy
+from datetime import UTC, date, datetime
 from typing import Any, NamedTuple
 
 from lit_align._core.errors import UserError
 from lit_align._core.user_code import imported
 from lit_align._data.files.sources import Records, Source
-from lit_align._data.files.tables import Wanted
 from lit_align._data.formats.cells import ArrowRow
-from lit_align._data.formats.columns import Columns, Seen, ids_of, is_id
-from lit_align._data.formats.envelopes import is_trace_column
+from lit_align._data.formats.columns import Columns, Seen, ids_of, value_at
 from lit_align._data.formats.example import BadRow, Found, quote
-from lit_align._data.formats.exports import is_export_column
+from lit_align._data.formats.labels import as_number
 from lit_align._data.formats.parser import Parser
-from lit_align._data.formats.pictures import is_image_column
-from lit_align._data.formats.side_columns import SideColumns
-from lit_align._data.formats.unread import snake_case
-from lit_align._data.formats.whole_source import may_rate
 from lit_align._data.settings import DataSettings
 
 SOURCE_ROW = "source_row"  # a column that holds the row from which a prompt was taken
@@ -31,8 +28,7 @@ class RecordOrigin(NamedTuple):
     line: int
     record: int
     own_ids: str | None = None  # its id columns, as JSON
-    shares_line: bool = False  # with the record before, as in JSON on one line
-    side_values: str | None = None  # of one of its rows, as `SideColumns.values` gives them
+    side_values: str | None = None  # of one of its rows, as `_side_values` gives them
 
 
 class Record(NamedTuple):
@@ -52,48 +48,28 @@ class Record(NamedTuple):
 class Reader:
     """The reader of one source's records, which also knows what becomes of a malformed one."""
 
-    def __init__(self, source: Source, settings: DataSettings, *, keeps_raw: bool = False) -> None:
-        self.source = source
+    def __init__(self, source: Source, settings: DataSettings) -> None:
+        self.source, self.settings = source, settings
         self.columns = Columns(settings.columns, shared=settings.has_named_sets)
-        self.side = SideColumns(settings)
-        self.skip_bad_rows = settings.skip_bad_rows
-        self.keeps_raw = keeps_raw
-        self._joined_by = [] if settings.feedback is None else ["context", snake_case(settings.feedback_key or "")]
         given = settings.transform
         self.transform = imported(given, "data.transform") if isinstance(given, str) else given
         if given is not None and not callable(self.transform):
             raise UserError(f"data.transform must be a function of one row, and {given!r} is not.")
 
     def __iter__(self) -> Iterator[Record]:
-        previous = None
-        with closing(self.source.records(Wanted(self.columns.knows, self._needs))) as records:
+        with closing(self.source.records(self.columns.knows)) as records:
             for file, line, number, row in records:
-                record = self._record(RecordOrigin(file, line, number, shares_line=previous == (file, line)), row)
+                record = self._record(RecordOrigin(file, line, number), row)
                 yield record
-                if isinstance(record.rows, BadRow) and not self.skip_bad_rows:
+                if isinstance(record.rows, BadRow) and not self.settings.skip_bad_rows:
                     return  # finding the next row may take long, as behind an endless line
-                previous = file, line
-
-    def _needs(self, column: str) -> bool:
-        if self.transform is not None or self.keeps_raw or snake_case(column) in self._joined_by:
-            return True
-        tests = (
-            self.columns.knows,
-            is_id,
-            self.side.reads,
-            is_export_column,
-            is_image_column,
-            is_trace_column,
-            may_rate,
-        )
-        return any(test(column) for test in tests)
 
     def _record(self, origin: RecordOrigin, row: Any) -> Record:
         rows = row if isinstance(row, BadRow) else self._transformed(row)
         if isinstance(rows, BadRow):
             return Record(origin, rows)
         try:
-            side_values = [self.side.values(each, row) for each in rows]
+            side_values = [_side_values(self.settings, each, row) for each in rows]
         except BadRow as error:
             return Record(origin, error)
         # The ids are written beside predictions, so they are those that a transform has left, in all of its rows.
@@ -126,18 +102,68 @@ class Reader:
     @contextmanager
     def at(self, place: RecordOrigin, seen: Seen) -> Iterator[None]:
         """An error in the block names the place. A malformed row is counted in `seen`, if such rows are skipped."""
+        name = f"{self.source.files[place.file]}:{place.line}"
         try:
             yield
         except BadRow as error:
-            cause = f"record {place.record + 1:,}: " * place.shares_line + str(error)
-            if not self.skip_bad_rows:
-                raise UserError(
-                    f"{self._name(place)}: {cause}. To skip and list such rows, set data.skip_bad_rows: true."
-                ) from error.__cause__
-            seen["malformed", (place.file, place.line, cause)] += 1
+            if not self.settings.skip_bad_rows:
+                remedy = "To skip and list such rows, set data.skip_bad_rows: true"
+                raise UserError(f"{name}: {error}. {remedy}.") from error.__cause__
+            seen["malformed", (place.file, place.line, str(error))] += 1
             seen["dropped", ("malformed", "unknown")] += 1
         except UserError as error:  # a fault of the settings, which skipping rows must not hide
-            raise UserError(f"{self._name(place)}: {error}") from error
+            raise UserError(f"{name}: {error}") from error
 
-    def _name(self, place: RecordOrigin) -> str:
-        return f"{self.source.files[place.file]}:{place.line}"
+
+def side_columns(settings: DataSettings) -> list[str]:
+    """Return the columns that a row carries beside its text: a slice, a user, a time, or numbers for the loss."""
+    named = [settings.slice_by, settings.hold_out_by, settings.hold_out_latest, *(settings.extra_columns or ())]
+    return list(filter(None, named))
+
+
+def _side_values(settings: DataSettings, row: object, raw: object) -> str | None:
+    """Return those columns' values as JSON, by setting. One that a transform has left out comes from the `raw` row."""
+    if not side_columns(settings):
+        return None
+
+    def read(name: str | None) -> Any:
+        for each in (row, raw):
+            value = value_at(each, name) if name and isinstance(each, Mapping) else None
+            if value is not None and value == value and value != "":
+                return value
+        return None
+
+    values = {
+        "slice_by": _as_name(read(settings.slice_by)),
+        "hold_out_by": _as_name(read(settings.hold_out_by)),
+        "hold_out_latest": as_time(read(settings.hold_out_latest)),
+        "extra_columns": {name: _as_finite(read(name), name) for name in settings.extra_columns or ()},
+    }
+    return json.dumps(values)
+
+
+def _as_name(value: Any) -> str | None:
+    """Return a value as text, so that 7 in one file and 7.0 or "7" in another are the same."""
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return None if value is None else str(value).strip()[:200]
+
+
+def as_time(value: Any, needed_by: str = "data.hold_out_latest") -> float | None:
+    """Return a time in seconds. A number stays as it is."""
+    if value is None:
+        return None
+    if (number := as_number(value)) is not None:
+        return float(number)
+    try:
+        moment = datetime.fromisoformat(value.isoformat() if isinstance(value, date) else str(value).strip())
+    except ValueError:
+        raise BadRow(f"{needed_by} needs a number or a time such as 2026-01-31T09:00, not {quote(value)}") from None
+    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+
+
+def _as_finite(value: Any, name: str) -> float:
+    number = value if isinstance(value, bool) else as_number(value if isinstance(value, int | float) else str(value))
+    if number is None or not math.isfinite(number):
+        raise BadRow(f"data.extra_columns names {name!r}, which must hold a finite number, and holds {quote(value)}")
+    return float(number)

@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 
 from lit_align._core.errors import UserError
 from lit_align._data.files.locate import open_source
-from lit_align._data.files.tables import Wanted
+from lit_align._data.files.reader import as_time
 from lit_align._data.formats.cells import decoded
 from lit_align._data.formats.example import BadRow, quote
 from lit_align._data.formats.feedback import EMPTY, KEYS, OWN_IDS, Feedback, Score, as_id, id_columns
 from lit_align._data.formats.labels import as_number, word_meaning
-from lit_align._data.formats.side_columns import as_time
 from lit_align._data.formats.unread import snake_case
 from lit_align._data.settings import DataSettings
 
@@ -48,7 +47,7 @@ def read_feedback(settings: DataSettings) -> Feedback | None:
     skipped = 0
     kinds: Counter[tuple[str, ...]] = Counter()  # of scores, by their name and source
     votes: defaultdict[tuple[str, str], dict[str, list[_Vote]]] = defaultdict(dict)  # by what is rated, and by whom
-    for file, line, _, raw in source.records(Wanted(_is_known, lambda _: True)):
+    for file, line, _, raw in source.records(_is_known):
         place = f"{source.files[file]}:{line}"
         try:
             for row in _scores_in(raw):

@@ -1,7 +1,9 @@
 """The three kinds of source, files, a `datasets.Dataset` and a list, behind one way to hash and to read them."""
 
 import json
+import os
 import re
+import tempfile
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Iterator, Sequence
@@ -9,16 +11,18 @@ from contextlib import closing, contextmanager
 from hashlib import sha256
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
+from lit_align._core.disk import cache_folder, lock, prepare_to_write
 from lit_align._core.errors import UserError, shown
-from lit_align._data.files.content import Content, content_of, copies
 from lit_align._data.files.parquet import arrow_rows, read_parquet
-from lit_align._data.files.tables import Wanted, read_csv
-from lit_align._data.files.text_files import BadFile, Lines, find_encoding, open_bytes, read_json
+from lit_align._data.files.tables import Knows, read_csv
+from lit_align._data.files.text_files import BadFile, find_encoding, open_bytes, read_json
 from lit_align._data.files.xlsx import choose_sheets, open_sheets, sheet_titles
 
+_BLOCK = 1 << 22
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx")
+DEMO = Path(__file__).with_name("demo.jsonl")  # which messages call by the name of its source
 OTHER_SPREADSHEETS = (".xls", ".xlsb", ".ods", ".numbers")
 
 _COMPRESSED = re.compile(r"\.(gz|bz2|xz|lzma|zst|lz4)$")
@@ -27,7 +31,31 @@ _ROTATED = re.compile(rf"(.*(?:{'|'.join(map(re.escape, SUFFIXES))}))[._-]\d[\dt
 _PACKED_STARTS = {b"\x1f\x8b": "ends in .gz", b"\x28\xb5\x2f\xfd": "ends in .zst, with zstandard installed"}
 
 
-def _bare_name(path: Path) -> Path:
+class Content(NamedTuple):
+    """What a file held at one moment. A log may grow, or be rotated, while we read it."""
+
+    size: int
+    digest: str
+
+
+def _content_of(path: Path, size: int | None = None, copy_to: IO[bytes] | None = None) -> Content:
+    """Return the file's first `size` bytes, or all that it holds now."""
+    digest, done = sha256(), 0
+    try:
+        size = path.stat().st_size if size is None else size
+        file = path.open("rb")
+    except OSError as error:
+        raise UserError(f"{path} cannot be read: {error.strerror}.") from error
+    with file:
+        while block := file.read(min(_BLOCK, size - done)):
+            digest.update(block)
+            done += len(block)
+            if copy_to:
+                copy_to.write(block)
+    return Content(done, digest.hexdigest())
+
+
+def bare_name(path: Path) -> Path:
     """Return a file's name in lower case, without what compression and log rotation have added."""
     name = _COMPRESSED.sub("", path.name.lower())
     rotated = _ROTATED.fullmatch(name)
@@ -36,12 +64,7 @@ def _bare_name(path: Path) -> Path:
 
 def suffix_of(path: Path) -> str:
     """Return the suffix that names a file's format: ".jsonl" for feedback.jsonl.2.gz."""
-    return _bare_name(path).suffix
-
-
-def stem_of(path: Path) -> str:
-    """Return what stands before that suffix."""
-    return _bare_name(path).stem
+    return bare_name(path).suffix
 
 
 def writable(name: str) -> str:
@@ -68,36 +91,34 @@ class Source(ABC):
         """Within the block, read exactly the content that `digest` stands for."""
         yield
 
-    def add_notes(self, notes: list[str]) -> None:
-        """Say what was chosen or left out when the source was found."""
-        self.notes += notes
+    def leave_out(self, what: str, paths: list[Path]) -> None:
+        """Note the paths that were left out when the source was found, if there are any."""
+        if paths:
+            more = f" and {len(paths) - 5:,} more" if len(paths) > 5 else ""
+            self.notes.append(f"{what} are left out: {', '.join(path.name for path in paths[:5])}{more}")
 
     def keep_slice(self, name: str, start: str, stop: str) -> None:
         """Read only some records from now on."""
         self.name = writable(name)
         self.slice = (start, stop)
 
-    def call_files(self, name: str) -> None:
-        """Give every file this name in messages."""
-        self.files = [name] * len(self.files)
-
     @abstractmethod
-    def read(self, wanted: Wanted) -> Generator[tuple[int, int, Any], None, None]:
+    def read(self, knows: Knows) -> Generator[tuple[int, int, Any], None, None]:
         """Yield each row, or BadRow, behind its file's index and its line."""
 
-    def records(self, wanted: Wanted) -> Generator[tuple[int, int, int, Any], None, None]:
+    def records(self, knows: Knows) -> Generator[tuple[int, int, int, Any], None, None]:
         """Each row, or BadRow, behind its file's index, its line and its number. Without lines, rows count from 1."""
-        start, stop = self._bounds(wanted)
-        with closing(self.read(wanted)) as rows:
+        start, stop = self._bounds(knows)
+        with closing(self.read(knows)) as rows:
             for number, (file, line, row) in islice(enumerate(rows), start, stop):
                 yield file, line, number, row
 
-    def _bounds(self, wanted: Wanted) -> tuple[int | None, int | None]:
+    def _bounds(self, knows: Knows) -> tuple[int | None, int | None]:
         """`slice` in records, rounded as `datasets` does."""
         if all(bound.isdigit() or not bound for bound in self.slice):
             start, stop = (int(bound) if bound else None for bound in self.slice)
             return start, stop
-        count = sum(1 for _ in self.read(wanted))
+        count = sum(1 for _ in self.read(knows))
         ends = (round(float(end[:-1]) * count / 100) if "%" in end else int(end) if end else None for end in self.slice)
         return slice(*ends).indices(count)[:2]
 
@@ -114,21 +135,25 @@ class Part(NamedTuple):
 
 
 class Files(Source):
-    """One or more files. `role` chooses among the splits inside a file."""
+    """One or more files. `role` chooses among the splits inside a file. One with several names is read once."""
 
-    def __init__(self, name: str, parts: list[Part], role: str, encoding: str | None = None) -> None:
-        self.parts = parts
-        self.paths = [part.path for part in parts]
+    def __init__(self, name: str, parts: Iterable[Part], role: str, encoding: str | None = None) -> None:
+        first_names: dict[tuple[str, str | None], Part] = {}
+        for part in parts:
+            first_names.setdefault((os.path.realpath(part.path), part.sheet), part)
+        self.parts = list(first_names.values())
+        self.paths = [part.path for part in self.parts]
         self._role = role
         self._encoding = encoding
         self._contents: dict[Path, Content] = {}
         self._copies: dict[Path, Path] = {}  # that are read in place of the files, while those are frozen
         self._places: list[tuple[Part, str | None]] = []  # for each of `files`, its part and its sheet's title
-        for part in parts:
+        for part in self.parts:
             titles = sheet_titles(part.path) if suffix_of(part.path) in (".xlsx", ".xlsm") else []
             self._places += [(part, title) for title in (None, *(titles if len(titles) > 1 else ()))]
         self._index = {place: number for number, place in enumerate(self._places)}
-        super().__init__(name, [f"{part.path}:{title}" if title else str(part.path) for part, title in self._places])
+        files = [f"{part.path}:{title}" if title else str(part.path) for part, title in self._places]
+        super().__init__(name, None if self.paths == [DEMO] else files)
 
     def digest(self) -> str:
         digests = []
@@ -146,18 +171,29 @@ class Files(Source):
     def _content(self, path: Path) -> Content:
         """Return what the file held when we first looked."""
         if path not in self._contents:
-            self._contents[path] = content_of(path)
+            self._contents[path] = _content_of(path)
         return self._contents[path]
 
     @contextmanager
     def frozen(self) -> Iterator[None]:
-        with copies({path: self._content(path) for path in self.paths}) as self._copies:
+        """Within the block, read a private copy of each file as it was. What was appended since is left out."""
+        prepare_to_write("data")
+        # Once the lock is released, another job may take the folder for a leftover, and remove it at the same time.
+        temporary = tempfile.TemporaryDirectory(prefix=".copy-", dir=cache_folder("data"), ignore_cleanup_errors=True)
+        with temporary as folder, lock(Path(folder, ".lock")):
             try:
+                for number, path in enumerate(dict.fromkeys(self.paths)):
+                    content = self._content(path)
+                    self._copies[path] = Path(folder, str(number), path.name)
+                    self._copies[path].parent.mkdir()
+                    with self._copies[path].open("wb") as copy:
+                        if _content_of(path, content.size, copy) != content:
+                            raise UserError(f"{path} was rewritten while this job was reading it. Start the job again.")
                 yield
             finally:
                 self._copies = {}
 
-    def read(self, wanted: Wanted) -> Generator[tuple[int, int, Any], None, None]:
+    def read(self, knows: Knows) -> Generator[tuple[int, int, Any], None, None]:
         self.remarks.clear()
         for part in self.parts:
             file = self._index[part, None]
@@ -165,9 +201,16 @@ class Files(Source):
                 path = self._copies.get(part.path, part.path)
                 kind = _kind_of(path)
                 if kind == "xlsx":
-                    yield from self._read_workbook(part, path, wanted)
+                    yield from self._read_workbook(part, path, knows)
+                    continue
+                if kind == "parquet":
+                    rows = read_parquet(path)
+                elif kind == "json":
+                    is_lines = suffix_of(path) != ".json"
+                    rows = read_json(path, find_encoding(path, self._encoding), self._role, lines=is_lines)
                 else:
-                    yield from ((file, line, row) for line, row in self._read_file(path, kind, wanted))
+                    rows = read_csv(path, find_encoding(path, self._encoding), knows)
+                yield from ((file, line, row) for line, row in rows)
 
     @contextmanager
     def _naming(self, file: int) -> Iterator[None]:
@@ -182,17 +225,9 @@ class Files(Source):
         except Exception as error:  # on a damaged file, gzip, Arrow and openpyxl raise a dozen kinds between them
             raise UserError(f"{self.files[file]} is damaged, or is not what its name says: {error}") from error
 
-    def _read_file(self, path: Path, kind: str, wanted: Wanted) -> Lines:
-        if kind == "parquet":
-            return read_parquet(path, wanted.needs)
-        encoding = find_encoding(path, self._encoding)
-        if kind == "json":
-            return read_json(path, encoding, self._role, lines=suffix_of(path) != ".json")
-        return read_csv(path, encoding, wanted.knows)
-
-    def _read_workbook(self, part: Part, path: Path, wanted: Wanted) -> Iterator[tuple[int, int, Any]]:
+    def _read_workbook(self, part: Part, path: Path, knows: Knows) -> Iterator[tuple[int, int, Any]]:
         workbook = self._index[part, None]
-        with open_sheets(path, wanted.knows) as sheets:
+        with open_sheets(path, knows) as sheets:
             chosen = choose_sheets(sheets, self._role, part.sheet)
             others = [repr(sheet.title) for sheet in sheets if sheet not in chosen and sheet.width()]
             if others and not part.sheet:
@@ -235,7 +270,7 @@ class Records(Source):
     def digest(self) -> str:
         return digest_of_rows(self.rows)
 
-    def read(self, wanted: Wanted) -> Generator[tuple[int, int, Any], None, None]:
+    def read(self, knows: Knows) -> Generator[tuple[int, int, Any], None, None]:
         return ((0, number, row) for number, row in enumerate(self.rows, 1))
 
 
@@ -282,12 +317,12 @@ class ArrowRecords(Records):
                 state.update(batch.serialize())
         return state.hexdigest()
 
-    def read(self, wanted: Wanted) -> Generator[tuple[int, int, Any], None, None]:
+    def read(self, knows: Knows) -> Generator[tuple[int, int, Any], None, None]:
         features = self.rows.features
         names = {column: getattr(feature, "names", None) for column, feature in features.items()}
         if self.rows.format["type"] == "custom":  # the features do not describe the rows that it makes
-            rows = arrow_rows(self.rows, {}, names)
+            rows = arrow_rows(self.rows, (), names)
         else:  # as they are stored, so that an image is its bytes or its path
             stored = (row for table in self.rows.with_format("arrow").iter(64) for row in table.to_pylist())
-            rows = arrow_rows(stored, {field.name: field.type for field in features.arrow_schema}, names)
+            rows = arrow_rows(stored, features.arrow_schema, names)
         return ((0, number, row) for number, row in enumerate(rows, 1))

@@ -4,6 +4,8 @@ import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from lit_align._core.errors import UserError
+
 # For each role, the names of the split that suits it, the best first.
 SPLITS = {
     "train": ("train",),
@@ -87,3 +89,12 @@ def choose_split(splits: Collection[str], role: str) -> str | None:
         if len(matches) == 1:
             return matches[0]
     return None
+
+
+def require_split(splits: Collection[str], role: str, source: str, asked: str | None) -> str:
+    """Return the split that the user asked for, or else the one that suits the role. Refuse a source without it."""
+    chosen = asked or choose_split(splits, role)
+    if chosen is None or chosen not in splits:
+        names = ", ".join(sorted(splits))
+        raise UserError(f"data.{role}: {source} has the splits {names}. Choose one: as {source}:SPLIT, or by its key.")
+    return chosen

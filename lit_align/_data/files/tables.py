@@ -5,27 +5,20 @@ import io
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, suppress
 from itertools import islice, zip_longest
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import Any, TextIO
 
 from lit_align._data.files.text_files import FENCE, BadFile, Lines, open_text
 from lit_align._data.formats.cells import TableRow
 from lit_align._data.formats.example import BadRow
 from lit_align._data.formats.limits import MAX_CHARACTERS, MAX_COLUMNS, MAX_LINE, TOO_LARGE, bad_encoding
 
-Knows = Callable[[str], bool]
+Knows = Callable[[str], bool]  # whether a column's name means something to us, which tells a header from a row
 
 HEADER_WITHIN = 50  # rows
 _TOTAL = re.compile(r"\s*((grand |sub-?)?totals?|sum|average)[\s:]*+[\d\s.,%+-]*", re.IGNORECASE)
-
-
-class Wanted(NamedTuple):
-    """What a reader must know of a column, by its name."""
-
-    knows: Knows  # whether it means something to us, which tells a table's header from its other rows
-    needs: Knows  # whether its values may be looked at
 
 
 def find_header(rows: Iterable[list[str]], knows: Knows) -> tuple[tuple[int, int], int]:
@@ -62,10 +55,10 @@ def named_rows(rows: Lines, header_at: int, knows: Knows, *, padded: bool) -> Li
         if not isinstance(cells, BadRow):
             if not "".join(cells).strip():
                 continue
-            if len(used) > 1 and {cell.lstrip("\ufeff") for cell in cells}.issuperset(used):
-                _require_same_header(header, cells, line)  # it comes again where files were joined
-                continue
-            if cells == header:
+            names = [cell.lstrip("\ufeff") for cell in cells]
+            if cells == header or (len(used) > 1 and set(names).issuperset(used)):  # as where files were joined
+                if any(first != second for first, second in zip_longest(header, names, fillvalue="")):
+                    raise BadFile(line, "a second header has other columns. Give each table its own file or sheet")
                 continue
         if total:
             yield total
@@ -78,11 +71,6 @@ def named_rows(rows: Lines, header_at: int, knows: Knows, *, padded: bool) -> Li
         yield total[0], BadRow("the last row is a total of the rows above it, and no example. Remove it")
 
 
-def _require_same_header(header: list[str], again: list[str], line: int) -> None:
-    if any(first != second.lstrip("\ufeff") for first, second in zip_longest(header, again, fillvalue="")):
-        raise BadFile(line, "a second header has other columns than the first. Give each table its own file or sheet")
-
-
 def _row(header: list[str], cells: list[str] | BadRow, needed: int, *, padded: bool) -> TableRow | BadRow:
     if isinstance(cells, BadRow):
         return cells
@@ -93,21 +81,13 @@ def _row(header: list[str], cells: list[str] | BadRow, needed: int, *, padded: b
     return TableRow({name: cell for name, cell in zip_longest(header, cells, fillvalue="") if name.strip()})
 
 
-@contextmanager
-def _long_cells() -> Iterator[None]:
-    before = csv.field_size_limit(MAX_CHARACTERS)  # the process's only limit, so it is put back
-    try:
-        yield
-    finally:
-        csv.field_size_limit(before)
-
-
 def read_csv(path: Path, encoding: str, knows: Knows) -> Lines:
     with open_text(path, encoding, newline="") as file:
         head = file.read(1 << 18).removeprefix("\ufeff")
     # Where every line break is CRLF, those inside cells were converted too. Elsewhere they are the text's own.
     newline = "" if re.search(r"(?<!\r)\n", head) else None
-    with _long_cells(), open_text(path, encoding, newline) as file:
+    with ExitStack() as stack, open_text(path, encoding, newline) as file:
+        stack.callback(csv.field_size_limit, csv.field_size_limit(MAX_CHARACTERS))  # it holds for the whole process
         dialect, header_at = _find_dialect(head, knows)
         if dialect["delimiter"] == "\t" and _never_quotes(file):
             dialect["quoting"] = csv.QUOTE_NONE

@@ -17,11 +17,7 @@ def assemble(fields: Fields, values: list[Any], *, templated: bool) -> Example:
         prompt, values = None, exchanges
     # After a plain prompt, a reply that looks like JSON may be just that. A table has no other way to hold a turn.
     literal = isinstance(prompt, str) and len(values) == 1 and isinstance(values[0], str)
-    if (
-        literal
-        and fields.in_table
-        and isinstance(turns := chat.turns_or_text(values[0], in_table=fields.in_table), list)
-    ):
+    if literal and isinstance(turns := chat.turns_or_text(values[0], in_table=fields.in_table), list):
         fields.remark("a reply's cell holds a serialized turn, and the text of that turn is trained")
         literal, values = False, [turns]
     replies = values if literal else [chat.turns_or_text(value, in_table=fields.in_table) for value in values]

@@ -64,14 +64,13 @@ def is_id(name: Any) -> bool:
     return bool(_ID.fullmatch(str(name).strip()))
 
 
-def ids_of(*rows: Any) -> str | None:
+def ids_of(row: object) -> str | None:
     """The columns by which the user knows a row, such as `id` or `conversationId`, as JSON."""
     ids = {}
-    for row in rows:
-        for name, value in row.items() if isinstance(row, Mapping) else ():
-            if is_id(name) and value is not None and not isinstance(value, Mapping | list):
-                number = isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))
-                ids[name] = value if number else str(value)[:1000]
+    for name, value in row.items() if isinstance(row, Mapping) else ():
+        if is_id(name) and value is not None and not isinstance(value, Mapping | list):
+            number = isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))
+            ids[name] = value if number else str(value)[:1000]
     return json.dumps(ids, ensure_ascii=False).encode(errors="replace").decode() if ids else None
 
 
@@ -139,16 +138,11 @@ def _refuse_reversed(mapping: Mapping[str, str | None]) -> None:
     """Refuse a column whose name says that it runs the other way than the key that it is mapped to."""
     for ours, theirs in mapping.items():
         name = normalized(str(theirs).rpartition(".")[2])
-        if ours in ("scores", "score", "label") and _RANK.fullmatch(name):
+        is_score = name.removesuffix("s") in ("score", "rating", "reward")
+        if (ours in ("scores", "score", "label") and _RANK.fullmatch(name)) or (ours == "ranks" and is_score):
             raise UserError(
                 f"data.columns maps {ours} to {theirs!r}. A higher score is better, and a lower rank, so the direction "
-                f"would be a guess. For a row's list of ranks, give {{ranks: {theirs}}}. Otherwise make scores with "
-                "data.transform."
-            )
-        if ours == "ranks" and name in ("score", "scores", "rating", "ratings", "reward", "rewards"):
-            raise UserError(
-                f"data.columns maps ranks to {theirs!r}. A lower rank is better, and a higher score, so the direction "
-                f"would be a guess. Give {{scores: {theirs}}}, or make scores with data.transform."
+                "would be a guess. Map a row's ranks as `ranks` and its scores as `scores`, or use data.transform."
             )
 
 
@@ -227,7 +221,8 @@ class Fields:
             self.seen["used", str(path.column)[:80]] += 1
             value = self._budget.checked(value)
             if self._padded:  # a JSON string among the values keeps its own nulls
-                value = without_nulls(decoded(value) if self.in_table and _is_structure(ours, value) else value)
+                is_saved = self.in_table and (ours == "tools" or looks_like_turns(value))
+                value = without_nulls(decoded(value) if is_saved else value)
             self._read[ours] = value if ours in _LISTS else _single(value, verdict=ours in _VERDICTS)
         return self._read[ours]
 
@@ -286,10 +281,6 @@ class Fields:
         for ours in names:
             self._found.pop(ours, None)
 
-    def note(self, kind: str, value: Any) -> None:
-        """Count a value that must be judged beside those of the other rows."""
-        self.seen[kind, value] += 1
-
     def note_serialized_turns(self, *, ambiguous: bool) -> None:
         """Note that a string which looks like turns is trained as text."""
         self.has_serialized_turns |= ambiguous
@@ -310,10 +301,6 @@ class Fields:
                 f"in the column {self.name(ours)!r}, {error}. If that column is not the row's {ours}, hide it with "
                 f"data.columns: {{{ours}: null}}. data.transform can rewrite it"
             ) from None
-
-
-def _is_structure(ours: str, value: Any) -> bool:
-    return ours == "tools" or looks_like_turns(value)
 
 
 def _single(value: Any, *, verdict: bool) -> Any:

@@ -14,11 +14,10 @@ import numpy as np
 
 from lit_align._data.formats.cells import decoded
 from lit_align._data.formats.columns import Fields, normalized, value_at
-from lit_align._data.formats.dialects import KNOWN_BLOCKS
+from lit_align._data.formats.dialects import KNOWN_BLOCKS, ROLES, Message, as_message, speaker_of, with_plain_keys
 from lit_align._data.formats.example import BadRow, Dropped
 from lit_align._data.formats.labels import UNRATED
 from lit_align._data.formats.limits import MAX_DEPTH, TOO_DEEP
-from lit_align._data.formats.messages import ROLES, Message, as_message, speaker_of, with_plain_keys
 from lit_align._data.formats.turns import looks_like_turns
 from lit_align._data.formats.unread import snake_case, unread_key
 
@@ -66,12 +65,6 @@ _RESPONSE = re.compile(
 Attributes = dict[str, tuple[str, Any]]  # a row's columns and a span's attributes by name, each with its column
 
 
-def is_trace_column(name: str) -> bool:
-    """Return whether some trace needs a column of this name."""
-    names = ("attributes", "contents", "extra", "type", "run_type", "span_kind", *_SIDES, *_SIDES.values())
-    return snake_case(name).startswith(sum(_BESIDE.values(), names))
-
-
 def may_lack_text(fields: Fields) -> bool:
     """Return whether a row is a trace or a span, of which many record no request or no response."""
     is_blank = fields.has_column("input") and fields.has_column("completion") and "instruction" not in fields
@@ -94,7 +87,7 @@ def unwrap(fields: Fields, *, is_unrated: bool = False) -> Dropped | None:
     if is_trace and _is_no_model(attributes):
         return Dropped("no call of a model")
     if is_trace and is_unrated and "completion" in fields:
-        fields.note("turns", "replies")
+        fields.seen["turns", "replies"] += 1
         return UNRATED
     envelope = _Envelope(is_trace=is_trace, is_quoted=is_trace and _is_quoted(fields.unchecked(asked)))
     prompt = reply = None

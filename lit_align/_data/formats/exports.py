@@ -8,17 +8,11 @@ from lit_align._data.formats.cells import decoded
 from lit_align._data.formats.example import BadRow, quote
 
 REPEATS_CHATS = "Open WebUI feedback"  # each rating has a row of its own, with the whole chat
-_COLUMNS = ("snapshot", "meta", "data", "chat", "messagesTree", "functions", "index", "value", "flag")
 _ARGILLA_STATUS = ".responses.status"
 _SHOWN_REASONING = re.compile(r'<details type="reasoning".*?</summary>(.*?)</details>\s*', re.DOTALL)
 _DATE = re.compile(r"\d{4}-\d\d-\d\d")
 _SHOWN_STEP = re.compile(r'<details\s+type="(\w+)"')
 _ON_THE_PAGE = ("statusHistory", "lastSentence", "error", "output")  # shown to the user, or held in `content` too
-
-
-def is_export_column(name: str) -> bool:
-    """Return whether some export needs a column of this name."""
-    return name in _COLUMNS or str(name).endswith(_ARGILLA_STATUS)
 
 
 def rewritten(row: Any) -> tuple[str | None, Any]:

@@ -80,7 +80,7 @@ class Feedback:
         texts = [fields.unchecked(name) for name in ("prompt", "input", "completion", "messages") if name in fields]
         found = self._matches(fields.row, paths, texts, fields.seen)
         if not found and (fields.filled("label") or fields.filled("score")):
-            fields.note("own label", None)
+            fields.seen["own label", None] += 1
         elif paths:
             column, score = found[0] if found else (paths[0][1], None)
             for name in ("label", "score"):

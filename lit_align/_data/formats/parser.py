@@ -7,18 +7,17 @@ from typing import Any, Literal
 from lit_align._core.errors import UserError
 from lit_align._data.formats import turns as chat
 from lit_align._data.formats.assemble import assemble, find_prompt, read_messages
-from lit_align._data.formats.candidates import Candidates, read_candidates, read_generated
+from lit_align._data.formats.candidates import Candidates, a_wins, read_candidates, read_generated
 from lit_align._data.formats.cells import decoded, without_nulls
 from lit_align._data.formats.columns import MEDIA, Columns, Fields, Seen, listed, normalized
+from lit_align._data.formats.dialects import read_messages as logged_messages
 from lit_align._data.formats.envelopes import may_lack_text, unwrap
 from lit_align._data.formats.example import BadRow, Dropped, Example, Found, Missing, Scored, quote
 from lit_align._data.formats.exports import REPEATS_CHATS, rewritten
 from lit_align._data.formats.feedback import Feedback
 from lit_align._data.formats.labels import TIE, UNRATED, as_number, as_score, read_label
 from lit_align._data.formats.logs import ChatLog, signals_in
-from lit_align._data.formats.messages import read_messages as logged_messages
 from lit_align._data.formats.pictures import RowImages
-from lit_align._data.formats.votes import a_wins
 from lit_align._data.formats.whole_source import Learned, rating_paths, refuse_unread_rating
 from lit_align._data.settings import DataSettings
 
@@ -71,7 +70,7 @@ class Parser:
         for name in MEDIA:
             if fields.holds_something(name):
                 raise BadRow(
-                    f"the column {fields.name(name)!r} holds {name}, which {_why_not(name)}. "
+                    f"the column {fields.name(name)!r} holds {name}, which cannot be trained on with this model. "
                     f"If the text stands without them, hide the column with data.columns: {{{name}: null}}"
                 )
         kwargs = without_nulls(decoded(fields.get("chat_template_kwargs"))) or None
@@ -84,8 +83,8 @@ class Parser:
                 return [Dropped(NO_TEXT)]
             raise BadRow(f"there is no {missing}; {self._how_to_name(fields)}") from None
         if not all(isinstance(item, Dropped) for item in found):
-            fields.note("serialized turns", fields.has_serialized_turns)
-        fields.note("format", f"{product} {name}" if product else name)
+            fields.seen["serialized turns", fields.has_serialized_turns] += 1
+        fields.seen["format", f"{product} {name}" if product else name] += 1
         return [_finished(item, fields, kwargs, pictures) for item in found]
 
     def _how_to_name(self, fields: Fields) -> str:
@@ -154,8 +153,7 @@ class Parser:
             fields.put("prompt", None if whole else turns[:-1], like="messages")
             fields.hide(*(["prompt", "messages"] if whole else []))
             return "ms-swift pairs", [self._example(fields, _need(fields, "chosen", "rejected"))]
-        replies = _need(fields, "chosen", "rejected")
-        example = self._example(fields, replies)
+        example = self._example(fields, _need(fields, "chosen", "rejected"))
         return f"{_family(fields, 'chosen')} pairs", [example]
 
     def _scored(self, fields: Fields, candidates: Candidates) -> Parsed:
@@ -236,7 +234,8 @@ class Parser:
         label = read_label(value, self.settings.label_threshold)
         if not isinstance(label, bool) or self.settings.label_threshold is not None:
             return label
-        fields.note("number", number := as_number(value))
+        number = as_number(value)
+        fields.seen["number", number] += 1
         return TIE if number == 0 and self.learned.zero_is_tie else label
 
     def _log(self, fields: Fields) -> Parsed:
@@ -274,10 +273,6 @@ class Parser:
         if self.use == "pairs":  # replies to the same context make pairs
             return name, [*found, *(_judged(example, float(example.desirable)) for example in examples)]
         return name, [*found, *examples]
-
-
-def _why_not(media: str) -> str:
-    return "this model cannot read" if media == "images" else "cannot be trained on"
 
 
 def _judged(example: Example, verdict: bool | float | None) -> Example | Scored:

@@ -14,9 +14,9 @@ from lit_align._core import images, remote
 from lit_align._core.errors import UserError
 from lit_align._data.formats.cells import decoded
 from lit_align._data.formats.columns import Columns, Fields, normalized
+from lit_align._data.formats.dialects import with_plain_keys
 from lit_align._data.formats.example import BadRow, Example, Text, quote
 from lit_align._data.formats.limits import MAX_DEPTH, MAX_IMAGE_BYTES, MAX_PIXELS
-from lit_align._data.formats.messages import with_plain_keys
 from lit_align._data.formats.turns import looks_like_turns
 from lit_align._data.settings import DataSettings
 
@@ -117,7 +117,7 @@ class RowImages:
         for column, value in self._fields.row.items():
             if _is_known(column) or column in self._mapping.values() or not _is_image(value):
                 continue
-            is_wanted = TAG in str(prompt) or (self._takes_images and is_image_column(column))
+            is_wanted = TAG in str(prompt) or (self._takes_images and _IMAGE_COLUMN.fullmatch(normalized(column)))
             if is_wanted and not images.keys_in(prompt):
                 raise UserError(
                     f"The column {column!r} seems to hold this row's image, and is not read. Set data.columns: "
@@ -141,7 +141,7 @@ class RowImages:
         if not images.path_of(images.key_of(content)).is_file():
             _check(content)
         key = images.store(content)
-        self._fields.note("image", key)
+        self._fields.seen["image", key] += 1
         return _NEW_MARK + images.mark_of(key)[1:]
 
     def _content(self, given: Any) -> bytes:
@@ -165,7 +165,7 @@ class RowImages:
             )
         path = path_inside(self._root, self._folder, name)
         content = read_file(path) if path else None
-        self._fields.note("image file", (self._file, name, content and images.key_of(content)))
+        self._fields.seen["image file", (self._file, name, content and images.key_of(content))] += 1
         if path is None:
             raise BadRow(
                 f"the image {quote(name)} lies outside data.image_root, which is the data's folder by default; "
@@ -193,11 +193,6 @@ def _typed_by_media(block: Mapping[str, Any]) -> Any:
     if isinstance(data, str) and not data.startswith("data:"):
         return {"base64": data}
     return data or plain.get("uri", plain.get("url"))
-
-
-def is_image_column(name: Any) -> bool:
-    """Return whether a column's name says that it holds the row's image."""
-    return bool(_IMAGE_COLUMN.fullmatch(normalized(name)))
 
 
 def _is_image(value: Any) -> bool:

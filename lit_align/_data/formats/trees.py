@@ -6,9 +6,8 @@ from collections.abc import Container
 from typing import Any
 
 from lit_align._data.formats.columns import value_at
-from lit_align._data.formats.dialects import read_message
+from lit_align._data.formats.dialects import Message, read_message, read_messages
 from lit_align._data.formats.example import BadRow, Turn, quote
-from lit_align._data.formats.messages import Message, read_messages
 from lit_align._data.formats.unread import EDITED, snake_case
 
 _ID = re.compile(r"((message|msg|turn|node)?_?)(id|uuid|uid)")

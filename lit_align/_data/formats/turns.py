@@ -8,9 +8,8 @@ from os.path import commonprefix
 from typing import Any
 
 from lit_align._data.formats.cells import as_list, decoded
-from lit_align._data.formats.dialects import TEXT_BLOCKS, read_message, read_text
+from lit_align._data.formats.dialects import ROLES, TEXT_BLOCKS, read_message, read_messages, read_text, with_plain_keys
 from lit_align._data.formats.example import BadRow, Turn, quote
-from lit_align._data.formats.messages import ROLES, read_messages, with_plain_keys
 
 _UNSPACED_PUNCTUATION = re.compile("[。？！：；，、」』）]")
 # Thai, Lao, Myanmar, Khmer, kana and Han.

@@ -30,21 +30,19 @@ class Learned(NamedTuple):
     has_ratings: bool = False  # so a row without the rating's column is unrated
     only_replies_linked: bool = False  # no question names a parent, so one with a null parent is no new start
 
-    @staticmethod
-    def from_rows(seen: Seen) -> "Learned":
-        """Return the facts that change how some row in `seen` is read."""
-        return Learned(
-            zero_is_tie=bool(seen["number", 0] and seen["number", -1]),
-            has_ratings=bool(seen["label", True] and seen["label", False]),
-            only_replies_linked=seen["question", "loose"] > 1 and not seen["question", "linked"],
+    def require_current(self, seen: Seen) -> None:
+        """Raise `ReadAgain` if the rows in `seen` show a new fact that changes how one of them is read."""
+        learned = Learned(
+            self.zero_is_tie or bool(seen["number", 0] and seen["number", -1]),
+            self.has_ratings or bool(seen["label", True] and seen["label", False]),
+            self.only_replies_linked or (seen["question", "loose"] > 1 and not seen["question", "linked"]),
         )
+        if learned != self:
+            raise ReadAgain(learned)
 
 
 class ReadAgain(Exception):
-    """The source must be read from its start, with what has been learned about it."""
-
-    def __init__(self, learned: Learned) -> None:
-        self.learned = learned
+    """The source must be read from its start. The argument is what has been `Learned` about it."""
 
 
 def refuse_guesses(seen: Seen, source: str) -> None:
@@ -71,12 +69,6 @@ def refuse_guesses(seen: Seen, source: str) -> None:
             "prompt's turns, name their column as data.columns: {messages: NAME}. Otherwise make the turns with "
             "data.transform."
         )
-
-
-def may_rate(column: str) -> bool:
-    """Return whether a column may hold a rating, or say which reply is rated."""
-    name = snake_case(column)
-    return bool(_RATING_NAME.fullmatch(name) or _SUGGESTS_RATING.search(name)) or name.startswith(("meta", "message_i"))
 
 
 def rating_paths(row: Mapping[Any, Any]) -> Iterator[str]:

@@ -1,30 +1,40 @@
 """From a source's records to cached rows, with each one counted."""
 
+import json
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 from tqdm.auto import tqdm
 
 from lit_align._chat.templates import REASONING
 from lit_align._core.errors import UserError, did_you_mean, visible
-from lit_align._data.files.reader import Reader, Record
-from lit_align._data.formats.candidates import make_pairs
-from lit_align._data.formats.columns import Seen
+from lit_align._data.files.reader import Reader, Record, RecordOrigin, side_columns
+from lit_align._data.formats.candidates import make_pairs, prompt_key
+from lit_align._data.formats.columns import Seen, normalized
 from lit_align._data.formats.example import Dropped, Example, Found, Scored, Turn
 from lit_align._data.formats.feedback import count_joined
 from lit_align._data.formats.parser import NO_TEXT, Parser
-from lit_align._data.formats.whole_source import Learned, ReadAgain, refuse_guesses
-from lit_align._data.tokens import across_rows
-from lit_align._data.tokens.across_rows import Placed, by_majority, paired_by_prompt
+from lit_align._data.formats.whole_source import refuse_guesses
 from lit_align._data.tokens.as_generated import sampled_tokens, stretches
 from lit_align._data.tokens.encoder import Encoder, Fitted, refuse_formatted
 from lit_align._data.tokens.long_prompts import LongPrompts, NoShortcut
 from lit_align._data.tokens.read_report import by_reason, counts_of
-from lit_align._data.tokens.store import Write
-from lit_align._data.tokens.table import RowWriter
+from lit_align._data.tokens.store import RowWriter, Write
 from lit_align._data.tokens.workers import in_chunks
+
+COMPARED = ["digest", "text", "group", "desirable", "side", "cut"]  # of the token cache, to find rows to drop
+
+
+class Placed(NamedTuple):
+    """An example on its way to become a row."""
+
+    place: RecordOrigin
+    item: Found
+    side: str | None = None  # for half a pair
 
 
 class _Part(NamedTuple):
@@ -58,8 +68,8 @@ class Builder:
                 write(part.rows)
                 seen.update(part.seen)
                 held.extend(part.held)
-                written.append(part.rows.select(across_rows.COMPARED))
-                self._read_again_if_needed(seen)
+                written.append(part.rows.select(COMPARED))
+                self.parser.learned.require_current(seen)
 
         run(self._read, self.reader)
         refuse_guesses(seen, source.name)
@@ -71,11 +81,6 @@ class Builder:
             raise UserError(self._why_empty(counts, seen))
         return counts
 
-    def _read_again_if_needed(self, seen: Seen) -> None:
-        learned = Learned(*map(max, self.parser.learned, Learned.from_rows(seen)))
-        if learned != self.parser.learned:
-            raise ReadAgain(learned)
-
     def _counts(self, seen: Seen, left_out: list[int]) -> dict[str, Any]:
         """Return what the token cache keeps beside the rows."""
         counts = counts_of(seen)
@@ -84,7 +89,8 @@ class Builder:
             counts["feedback"] = {"joined": joined, "own_labels": seen["own label", None]}
             if not (joined or counts["kept"]) and "unrated" in counts["dropped"]:
                 raise feedback.no_match(counts["columns"])
-        unused = [name for name in counts["columns"] if not (seen["used", name] or self.reader.side.reads(name))]
+        beside = {normalized(part) for name in side_columns(self.settings) for part in (name, name.partition(".")[0])}
+        unused = [name for name in counts["columns"] if not (seen["used", name] or normalized(name) in beside)]
         return counts | {
             "remarks": [*self.reader.source.remarks, *((None, text) for text in seen.of("remark"))],
             "together": max(seen.of("pairs of a prompt"), default=0) > 1,
@@ -112,15 +118,24 @@ class Builder:
         """Yield a record's examples. Scored replies become pairs, unless other rows may hold more of them."""
         if not record.rows:
             yield Placed(record.place, Dropped("left out by data.transform"))
+        for placed in self._found(record, seen):
+            items: list[Found] = [placed.item]
+            if isinstance(placed.item, Scored) and placed.item.complete:
+                items = [pair for _, pair in self._pairs(placed.item, seen)]
+            for item in items:
+                yield from self._for_the_loss(Placed(placed.place, item))
+
+    def _found(self, record: Record, seen: Seen) -> Iterator[Placed]:
+        """Yield what a record's rows hold."""
         for found, values in zip(self.reader.parsed(record, self.parser, seen), record.side_values, strict=True):
-            place = record.place._replace(side_values=values)
             for item in found:
-                items: list[Found] = [item]
-                if isinstance(item, Scored) and item.complete:
-                    items = [pair for _, pair in make_pairs(item, self.pairing, self.settings.min_gap)]
-                    seen["pairs of a prompt", sum(isinstance(pair, Example) for pair in items)] += 1
-                for each in items:
-                    yield from self._for_the_loss(Placed(place, each))
+                yield Placed(record.place._replace(side_values=values), item)
+
+    def _pairs(self, scored: Scored, seen: Seen) -> list[tuple[int, Example | Dropped]]:
+        """Return a prompt's pairs as `make_pairs` does, and count them."""
+        pairs = make_pairs(scored, self.pairing, self.settings.min_gap)
+        seen["pairs of a prompt", sum(isinstance(pair, Example) for _, pair in pairs)] += 1
+        return pairs
 
     def _for_the_loss(self, placed: Placed) -> list[Placed]:
         """A pair is split here where its sides go different ways. Otherwise they are cut to fit together."""
@@ -139,11 +154,18 @@ class Builder:
         return [Placed(placed.place, *half) for half in zip(example.sides(), ("chosen", "rejected"), strict=True)]
 
     def _settle(self, held: list[Placed], seen: Seen) -> list[Placed]:
+        """Return the held examples, with each prompt's scored rows as pairs, each at the place of its better reply."""
+        groups: defaultdict[str | int, list[Placed]] = defaultdict(list)
+        for at, placed in enumerate(held):
+            groups[prompt_key(placed.item.examples[0]) if isinstance(placed.item, Scored) else at].append(placed)
         settled: list[Placed] = []
-        for group in paired_by_prompt(held, self.reader, self.pairing, self.settings.min_gap):
-            seen["pairs of a prompt", sum(isinstance(placed.item, Example) for placed in group)] += 1
+        for group in groups.values():
+            if items := [placed.item for placed in group if isinstance(placed.item, Scored)]:
+                scored = Scored([item.examples[0] for item in items], [item.scores[0] for item in items])
+                with self.reader.at(group[0].place, seen):
+                    group = [Placed(group[at].place, pair) for at, pair in self._pairs(scored, seen)]
             settled += group
-        return by_majority(settled) if self.voting else settled
+        return _by_majority(settled) if self.voting else settled
 
     def _tokenize(self, settled: list[Placed]) -> _Part:
         writer, seen = RowWriter(), Seen()
@@ -252,8 +274,11 @@ def _is_blank(turn: Turn) -> bool:
 
 
 def _leave_out(rows: pa.Table, seen: Seen) -> list[int]:
-    """Return the written rows that must not be trained after all, and count them as dropped."""
-    reasons = across_rows.rows_to_drop(rows)
+    """Return the rows that would teach both labels for a reply on which nobody disagreed. Count them as dropped."""
+    reasons = dict(_ranked_replies(rows))
+    kept = np.ones(len(rows), bool)
+    kept[list(reasons)] = False
+    reasons.update(_equal_tokens(rows, kept))
     for row, reason in zip(rows.take(pa.array(reasons, pa.int64())).to_pylist(), reasons.values(), strict=True):
         label = "desirable" if row["desirable"] else "undesirable"
         seen["dropped", (reason, label)] += 1
@@ -267,3 +292,55 @@ def _count_kept(seen: Seen, example: Example, fitted: Fitted) -> None:
     seen["cut", (fitted.cut, example.label)] += bool(fitted.cut)
     seen.update(("flag", flag) for flag in sorted(fitted.tokens.flags))
     seen["flag", "empty reply"] += [{"role": "assistant", "content": ""}] in example.as_chat().completions
+
+
+def _by_majority(held: list[Placed]) -> list[Placed]:
+    """Of the votes on one reply or pair, the first on the winning side stays. The others are dropped."""
+    votes: defaultdict[str, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
+    for at, (_, example, _) in enumerate(held):
+        if isinstance(example, Example):
+            replies = [json.dumps(reply, sort_keys=True) for reply in example.completions]
+            in_favour = example.desirable and replies == sorted(replies)
+            votes[prompt_key(example) + "".join(sorted(replies))][in_favour].append(at)
+    reasons: dict[int, str] = {}
+    for sides in votes.values():
+        fewer, more = sorted(sides, key=len)
+        if len(fewer) == len(more):
+            reasons |= dict.fromkeys(fewer + more, "tie")
+        else:
+            reasons |= dict.fromkeys(fewer, "outvoted") | dict.fromkeys(more[1:], "duplicate")
+    return [
+        placed._replace(item=Dropped(reasons[at], placed.item.label))
+        if at in reasons and isinstance(placed.item, Example)
+        else placed
+        for at, placed in enumerate(held)
+    ]
+
+
+def _ranked_replies(rows: pa.Table) -> Iterator[tuple[int, str]]:
+    """Where pairs rank three replies or more, keep one row for each reply, labelled by its wins less its losses."""
+    halves = np.flatnonzero(rows["side"].is_valid().to_numpy())
+    group, text, desirable = (rows[name].to_numpy() for name in ("group", "text", "desirable"))
+    prompts, replies = np.unique(np.unique(np.stack([group, text], 1)[halves], axis=0)[:, 0], return_counts=True)
+    appearances = defaultdict(list)
+    for row in halves[np.isin(group[halves], prompts[replies > 2])].tolist():
+        appearances[text[row]].append(row)
+    for same_reply in appearances.values():
+        lead = sum(1 if desirable[row] else -1 for row in same_reply)
+        if lead == 0:
+            yield from ((row, "tie") for row in same_reply)
+            continue
+        kept = next(row for row in same_reply if desirable[row] == (lead > 0))
+        yield from ((row, "reply of several pairs") for row in same_reply if row != kept)
+
+
+def _equal_tokens(rows: pa.Table, kept: np.ndarray) -> Iterator[tuple[int, str]]:
+    """Drop different texts that have the same tokens and opposite labels, as a cut or a template can leave them."""
+    digest, text, desirable = (rows[name].to_numpy() for name in ("digest", "text", "desirable"))
+    contested = np.intersect1d(digest[kept & desirable], digest[kept & ~desirable])
+    equal = defaultdict(list)
+    for row in np.flatnonzero(kept & np.isin(digest, contested)).tolist():
+        equal[digest[row]].append(row)
+    for same_tokens in equal.values():
+        if len(set(text[same_tokens])) > 1:
+            yield from ((row, "same tokens with the opposite label") for row in same_tokens)

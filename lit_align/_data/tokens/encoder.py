@@ -16,8 +16,7 @@ from lit_align._core import images
 from lit_align._core.errors import UserError
 from lit_align._core.images import Vision
 from lit_align._data.formats.example import BadRow, Dropped, Example, Turn
-from lit_align._data.tokens.as_text import guarded_chat
-from lit_align._data.tokens.render import Rendered, render
+from lit_align._data.tokens.render import Rendered, guarded_chat, render
 
 # Arguments of `apply_chat_template` that are no variables of the template.
 _RESERVED = {"add_generation_prompt", "chat_template", "continue_final_message", "conversation", "messages", "tokenize"}
@@ -208,7 +207,7 @@ class Encoder:
 
         # Each rated turn of a long chat is a row, so none may cost the whole chat. About as many fit as last time.
         guess = max(0, last - self._fitted_exchanges) if last > _FEW_EXCHANGES else 0
-        dropped = _first_true(lambda count: without(count).needed <= self.limit, guess, last)
+        dropped = first_true(lambda count: without(count).needed <= self.limit, guess, last)
         self._fitted_exchanges = last - dropped
         if last <= _FEW_EXCHANGES:
             uncut = without(0).needed
@@ -323,7 +322,7 @@ def exchanges(prompt: list[Turn]) -> tuple[int, list[int]]:
     return system, [system, *(i for i in range(system + 1, len(prompt)) if prompt[i]["role"] == "user")]
 
 
-def _first_true(holds: Callable[[int], bool], guess: int, last: int) -> int:
+def first_true(holds: Callable[[int], bool], guess: int, last: int) -> int:
     """The first number from which on `holds` is true, or else `last`. It is tried mostly near `guess`."""
     low = high = guess
     step = 1

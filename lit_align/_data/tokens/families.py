@@ -1,21 +1,117 @@
 """Which rows belong together: copies of a prompt, the turns of a conversation, and the rows of one user."""
 
 import json
+import re
 from collections.abc import Sequence
-from typing import Any
+from hashlib import blake2b
+from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import xxhash
 
 from lit_align._core.identity import hash_of
+from lit_align._data.formats.example import Example, Turn
 
+_MOST_GREETINGS = 3  # rated turns in a row, with which different conversations may start alike
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_MOMENT = re.compile(
+    r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}|\d\d?:\d\d(:\d\d(\.\d+)?)?( ?[ap]m)?|\b(mon|tues|wednes|thurs|fri|satur|sun)day\b"
+    rf"|\b\d\d? {_MONTH}( \d{{4}})?|\b{_MONTH} \d\d?(, \d{{4}})?"
+)
 _FIXED_QUESTION = 0.2  # a question that a larger share of the rows asks is a task, and its system turn is the input
 _OVERSIZED = 0.1  # a family with a larger share of the rows may be held together by a greeting alone
 _MOST_BRANCHES = 4  # a question after which conversations go on in more ways is a greeting
 _NO_FAMILY = np.iinfo(np.int64).max
 
 Link = tuple[np.ndarray, np.ndarray]  # keys, and the row of each. Rows that share a key belong together
+
+
+class _State(NamedTuple):
+    """The hashes of a prompt's first turns."""
+
+    exact: Any
+    question: Any  # without system turns
+    asked: bool  # whether `question` holds a turn
+    system: tuple[str, ...]
+    known: int  # how many of the prompt's earlier keys there are so far
+
+
+class TextKeys:
+    """Hashes a series of examples. Turns that a prompt shares with the one before are not hashed again.
+
+    Some hashes are equal for near copies, which differ in spacing, letter case or a system turn.
+    """
+
+    def __init__(self) -> None:
+        self._turns: list[Turn] = []
+        self._states = [_State(blake2b(digest_size=7), xxhash.xxh3_64(), False, (), 0)]  # before each turn, and after
+        self._earlier: list[int] = []  # the hash of the prompt as it stood before each of the assistant's turns
+        self._groups: set[int] = set()
+
+    def of(self, example: Example) -> dict[str, Any]:
+        """Return the token cache's columns that are hashes of text."""
+        chat = example.as_chat()
+        shared = common_length(chat.prompt, self._turns)
+        del self._states[shared + 1 :]
+        del self._earlier[self._states[-1].known :]
+        for turn in chat.prompt[shared:]:
+            self._add(turn)
+        self._turns, state = chat.prompt, self._states[-1]
+        group, question = int.from_bytes(state.exact.digest()), state.question.intdigest() >> 8
+        # Only the first few of them that are some row's prompt matter, so the list ends there.
+        known = (at + 1 for at, key in enumerate(self._earlier) if key in self._groups)
+        end = next(islice(known, _MOST_GREETINGS, None), None)
+        self._groups.add(group)
+        return {
+            "group": group,
+            "earlier": self._earlier[:end] if end else [*self._earlier, group],
+            "alike": _hash([str(question), *state.system]),
+            "question": question,
+            "answers": [_hash([_content(turn) for turn in reply]) for reply in chat.completions],
+            "text": int(hash_of([group, example.tools, example.template_kwargs, example.completions])[:14], 16),
+        }
+
+    def _add(self, turn: Turn) -> None:
+        exact, question, asked, system, _ = self._states[-1]
+        if turn["role"] == "assistant":
+            self._earlier.append(int.from_bytes(exact.digest()))
+        exact = exact.copy()
+        exact.update(json.dumps({key: turn[key] for key in turn if key != "weight"}, sort_keys=True).encode())
+        if turn["role"] in ("system", "developer"):
+            system += (_MOMENT.sub("", turn["content"].casefold()),)
+        else:
+            question = question.copy()
+            question.update(b"\0" * asked + _bare(_content(turn)))
+            asked = True
+        self._states.append(_State(exact, question, asked, system, len(self._earlier)))
+
+
+def _content(turn: Turn) -> str:
+    calls = [call["function"] for call in turn.get("tool_calls", ())]
+    return turn["content"] + json.dumps(calls) if calls else turn["content"]
+
+
+def _bare(text: str) -> bytes:
+    return "".join(text.casefold().split()).encode(errors="replace")
+
+
+def _hash(texts: list[str]) -> int:
+    return xxhash.xxh3_64_intdigest(b"\0".join(map(_bare, texts))) >> 8
+
+
+def common_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """Return the number of items at the start of two lists that are equal."""
+    limit = min(len(first), len(second))
+    if first is second:
+        return limit
+    at = 0
+    for size in (512, 16, 1):  # whole slices are compared much faster than their items
+        while at + size <= limit and first[at : at + size] == second[at : at + size]:
+            at += size
+    return at
 
 
 class Keys:

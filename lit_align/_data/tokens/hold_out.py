@@ -34,12 +34,23 @@ def choose(sets: Sequence[pa.Table], settings: DataSettings, most: int = MOST_PR
     return held & ~np.isin(family, family[~held])  # what one set trains on, none holds out
 
 
-def divide(sets: Mapping[str, Split], settings: DataSettings) -> dict[str, tuple[Split, Split | None]]:
-    """Return each set's training part, and its held-out part if it can spare one."""
+def divide(sets: Mapping[str, Split], settings: DataSettings) -> tuple[dict[str, Split], dict[str, Split]]:
+    """Return the sets' training parts, and under "val" in place of "train" the held-out parts that they can spare.
+
+    Each part keeps its source's read report, whose notes and warnings go with the training part.
+    """
     tables = [split.keys for split in sets.values()]
-    keys, held = Keys(tables), choose(tables, settings)
-    trained = keys["alike"][~held]
-    return {name: _parts(sets[name], held[keys.set == at], trained, settings) for at, name in enumerate(sets)}
+    keys, chosen = Keys(tables), choose(tables, settings)
+    train, val = {}, {}
+    for at, (name, whole) in enumerate(sets.items()):
+        held = chosen[keys.set == at]
+        if held.any():
+            train[name] = replace(whole, rows=whole.rows[~held])
+            val["val" + name.removeprefix("train")] = _held_out(whole, held, keys["alike"][~chosen], settings)
+        else:
+            note = "too few prompts to hold some out, so there is no validation"
+            train[name] = replace(whole, notes=[*whole.notes, note])
+    return train, val
 
 
 def trained_on(held_out: Split, training: Sequence[Split]) -> np.ndarray:
@@ -66,11 +77,9 @@ def record_of(splits: Mapping[str, Split], settings: DataSettings, spec: BatchSp
     )
 
 
-def _parts(whole: Split, held: np.ndarray, trained: np.ndarray, settings: DataSettings) -> tuple[Split, Split | None]:
-    """Return both parts. Each keeps the source's read report, whose notes and warnings go with the training part."""
+def _held_out(whole: Split, held: np.ndarray, trained: np.ndarray, settings: DataSettings) -> Split:
+    """Return a set's held-out part. `trained` are the hashes of the prompts that any set trains on."""
     source, fraction = visible(whole.read_report["source"]), settings.val_fraction
-    if not held.any():
-        return replace(whole, notes=[*whole.notes, "too few prompts to hold some out, so there is no validation"]), None
     warnings = []
     if fraction and abs(held.sum() - fraction * len(whole)) > max(fraction * len(whole) / 2, 5):
         warnings.append(
@@ -80,8 +89,7 @@ def _parts(whole: Split, held: np.ndarray, trained: np.ndarray, settings: DataSe
     how = visible(settings.hold_out_by or "prompt") + (", the latest" if settings.hold_out_latest else "")
     note = f"{held.sum():,} of {len(whole):,} rows held out of {source}, by {how}"
     seen = whole.rows[held & np.isin(whole.column("alike"), trained)]  # a greeting stands on both sides
-    held_out = replace(whole, rows=whole.rows[held], notes=[note], warnings=warnings, seen=seen)
-    return replace(whole, rows=whole.rows[~held]), held_out
+    return replace(whole, rows=whole.rows[held], notes=[note], warnings=warnings, seen=seen)
 
 
 def _take(keys: Keys, family: np.ndarray, settings: DataSettings, most: int) -> np.ndarray:

@@ -5,16 +5,19 @@ template that writes each turn from its neighbours. So some rows are also encode
 """
 
 import json
+from operator import attrgetter
 from typing import Any
 
 from lit_align._core.images import keys_in
 from lit_align._data.formats.example import Example, Text
 from lit_align._data.tokens.encoder import Encoder, ReplyTokens, Tokens
-from lit_align._data.tokens.sharing import common_length
+from lit_align._data.tokens.families import common_length
 
 _MANY_TURNS = 12
 _LONG_TEXT = 4000  # characters
 _KEPT_ENDS = 200  # characters at each end of a long text, in its stand-in
+_OF_PROMPT = {"text left out", "template kwargs unused"}  # flags that stay true as a conversation goes on
+_SETTINGS = attrgetter("is_chat", "tools", "template_kwargs")  # of an example
 
 
 class NoShortcut(Exception):
@@ -37,7 +40,7 @@ class LongPrompts:
         if not (many_turns or _characters(example.prompt) > _LONG_TEXT) or (is_last and self._last is None):
             return None
         tokens = None
-        if self._last and _has_same_settings(example, self._last[0]):
+        if self._last and _SETTINGS(example) == _SETTINGS(self._last[0]):
             if not many_turns and example.prompt == self._last[0].prompt:
                 return self._behind_same_prompt(example, *self._last)
             tokens = self._continued(example, *self._last) if many_turns else None
@@ -85,14 +88,6 @@ class LongPrompts:
                 self._replies[key] = alone.replies[0] if is_usual else None
             replies.append(self._replies[key])
         return None if None in replies else known._replace(replies=replies)
-
-
-_OF_PROMPT = {"text left out", "template kwargs unused"}  # flags that stay true as a conversation goes on
-
-
-def _has_same_settings(example: Example, other: Example) -> bool:
-    mine, theirs = ((each.is_chat, each.tools, each.template_kwargs) for each in (example, other))
-    return mine == theirs
 
 
 def _characters(prompt: Text) -> int:

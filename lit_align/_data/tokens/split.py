@@ -17,7 +17,7 @@ from lit_align._data.formats.example import Example
 from lit_align._data.formats.feedback import Join
 from lit_align._data.tokens.families import Keys, conversations
 from lit_align._data.tokens.read_report import ReadReport
-from lit_align._data.tokens.table import TokenTable
+from lit_align._data.tokens.store import TokenTable
 
 
 @dataclass(eq=False, repr=False)
@@ -27,7 +27,6 @@ class Split:
     table: TokenTable
     rows: np.ndarray  # of the table, in source order
     files: list[str]
-    limit: int
     needs_kl: bool
     read_report: ReadReport
     notes: list[str] = field(default_factory=list)
@@ -43,7 +42,10 @@ class Split:
     fingerprint: str = field(init=False)
 
     def __post_init__(self) -> None:
-        self.fingerprint = self._fingerprint()
+        parts = [self.column("digest"), self.desirable, *([self.part] if self.sets else [])]
+        if self._partners is not None:
+            parts += [self._partners, self.partner_tokens]
+        self.fingerprint = sha256(b"".join(part.astype("<i8").tobytes() for part in parts)).hexdigest()
 
     def __getstate__(self) -> dict[str, Any]:
         # The arrays below are derived, and a DataLoader's worker never reads the source.
@@ -58,7 +60,7 @@ class Split:
         if self._partners is None:
             return row
         partner = self.table.reply(int(self.rows[self._partners[index]]))
-        return row._replace(partner=partner.cut(self.limit - len(row.prompt)))
+        return row._replace(partner=partner.cut(self.read_report["max_length"] - len(row.prompt)))
 
     def same_rows(self, fingerprint: str) -> bool:
         """Whether that is this split's fingerprint under any loss: only one with a KL term hashes the partners."""
@@ -112,7 +114,8 @@ class Split:
         """The length of each row's KL partner, as it is cut behind the row's prompt. All 0 without partners."""
         if self._partners is None:
             return np.zeros(len(self), np.int64)
-        return np.minimum(self.column("first_length")[self._partners], self.limit - self.column("prompt_length"))
+        room = self.read_report["max_length"] - self.column("prompt_length")
+        return np.minimum(self.column("first_length")[self._partners], room)
 
     @cached_property
     def group(self) -> np.ndarray:
@@ -135,12 +138,6 @@ class Split:
     def _file(self, index: int) -> str:
         files = self.sets[self.part_names[self.part[index]]].files if self.sets else self.files
         return files[self._cell("file", index)]
-
-    def _fingerprint(self) -> str:
-        parts = [self.column("digest"), self.desirable, *([self.part] if self.sets else [])]
-        if self._partners is not None:
-            parts += [self._partners, self.partner_tokens]
-        return sha256(b"".join(part.astype("<i8").tobytes() for part in parts)).hexdigest()
 
     @cached_property
     def _partners(self) -> np.ndarray | None:
