@@ -19,9 +19,10 @@ from lit_align._data.batches import batching
 from lit_align._data.batches.batching import BATCH_SIZE, MAX_TOKENS
 from lit_align._data.batches.loader import FixedBatches, TrainLoader, loader_arguments
 from lit_align._data.batches.sampler import Shuffle, StepLayout, StepSampler
+from lit_align._data.files.sources import Files
 from lit_align._data.prepare import prepare, validation_splits
 from lit_align._data.settings import DataSettings, takes_data_settings
-from lit_align._data.snapshot import Snapshots, of_files, take_snapshots
+from lit_align._data.snapshot import Snapshots, take_snapshots
 from lit_align._data.tokens.hold_out import record_of
 from lit_align._data.tokens.render import writes_the_date
 from lit_align._data.tokens.split import Split
@@ -79,7 +80,8 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
 
     def _prepare_as_first_rank(self, trainer: L.Trainer, stage: str | None) -> None:
         """Take the first rank's snapshots and date. A log may have grown since, and the machines' clocks may differ."""
-        theirs, day = trainer.strategy.broadcast((of_files(self._snapshots), self.settings.day))
+        of_files = {key: each for key, each in self._snapshots.items() if isinstance(each.source, Files)}
+        theirs, day = trainer.strategy.broadcast((of_files, self.settings.day))  # rows in memory are each rank's own
         if writes_the_date(self._find_spec().tokenizer):
             self._go_on_with(day=day)
         if any(key not in self._snapshots or self._snapshots[key].identity != theirs[key].identity for key in theirs):
@@ -277,7 +279,12 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
 
     def state_dict(self) -> dict[str, Any]:
         state = self._position.saved(self.trainer, self.settings.day)
-        return state and state | {"hold_out_rule": self.settings.hold_out_rule}
+        anchors = (
+            {"anchors": self._anchors.fingerprint if self._anchors else ""}
+            if self._spec and self._spec.anchored
+            else {}
+        )
+        return state and anchors | state | {"hold_out_rule": self.settings.hold_out_rule}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if not self.trainer:
@@ -292,6 +299,13 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
         if writes_the_date(self._find_spec().tokenizer):  # it goes on with the date that it began with
             self._go_on_with(day=state["day"])
         self.prepare_splits("fit")
+        now = anchors.fingerprint if (anchors := self.anchors()) else ""
+        is_compared = self._find_spec().anchored and self.splits["train"].same_rows(state["fingerprint"])
+        if is_compared and state.get("anchors", now) != now:
+            raise UserError(
+                "Cannot resume: the anchor's sample of unrated turns has changed since the checkpoint, as it does when "
+                "a log grows. Restore the data, or export the checkpoint and start a new run from that model."
+            )
         if self.settings.group_by_prompt is None and state["group_by_prompt"] != self._shuffle().group_by_prompt:
             self.settings = replace(self.settings, group_by_prompt=state["group_by_prompt"])  # and in its order
         if self.settings.balance == "auto":

@@ -5,7 +5,6 @@ import json
 import os
 from collections import Counter
 from collections.abc import Iterator
-from hashlib import blake2b
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -19,6 +18,7 @@ from lit_align._core.identity import hash_of_files
 from lit_align._core.output import writing
 from lit_align._core.stats import plain_auroc
 from lit_align._data import thumbs
+from lit_align._data.formats.candidates import vote_of
 from lit_align._data.prepare import judged_splits, unseen_prompts
 from lit_align._data.tokens.read_report import ReadReport, by_label
 from lit_align._data.tokens.split import Split
@@ -117,12 +117,7 @@ def _percentiles(values: np.ndarray) -> dict[str, int]:
 
 def _repeats(split: Split) -> dict[str, int]:
     """Rows that repeat an earlier one, and rows whose texts also come with the opposite label or order."""
-    seen: Counter[tuple[bytes, bool]] = Counter()
-    for index in range(len(split)):
-        example = split.example(index)
-        replies = [json.dumps(reply) for reply in example.completions]
-        texts = json.dumps([example.prompt, example.tools, sorted(replies)])
-        seen[blake2b(texts.encode(), digest_size=12).digest(), example.desirable and replies == sorted(replies)] += 1
+    seen = Counter(map(vote_of, map(split.example, range(len(split)))))
     return {
         "duplicates": len(split) - len(seen),
         "contradictions": sum(count for (texts, label), count in seen.items() if (texts, not label) in seen),

@@ -102,7 +102,7 @@ def encode_prompts(
         try:
             asked = example.as_chat() if chat else example
             stand_in = [{"role": "assistant", "content": "x"}] if asked.is_chat else ""
-            fitted = encoder.fit(asked._replace(completions=(stand_in,)))
+            fitted = encoder.fit(asked._replace(completions=(stand_in,), ended=True))
         except BadRow as error:
             raise UserError(f"Cannot answer prompt {number}: {error}.") from error
         if isinstance(fitted, Dropped) or len(fitted.tokens.prompt) >= limit:

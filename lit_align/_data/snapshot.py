@@ -39,11 +39,6 @@ def take_snapshots(settings: DataSettings, known: Snapshots | None = None) -> Sn
     return {key: taken[key] for _, key, _ in named}
 
 
-def of_files(snapshots: Snapshots) -> Snapshots:
-    """Return those that another rank can take over. Rows in memory are each rank's own."""
-    return {key: snapshot for key, snapshot in snapshots.items() if isinstance(snapshot.source, Files)}
-
-
 def _origin(key: str, source: Source) -> str | None:
     if source.name.startswith("data.") and not isinstance(source, Files):
         return None
@@ -58,5 +53,5 @@ def _identity(source: Source, settings: DataSettings, feedback: Feedback | None)
         with source.frozen():
             parts.append(digest_of_rows(record.rows for record in Reader(source, settings)))
     if feedback:
-        parts.append(feedback.identity())
+        parts.append(hash_of(list(feedback.scores.items())))
     return hash_of(parts)

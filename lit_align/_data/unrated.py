@@ -173,7 +173,8 @@ def _single_turns(example: Example) -> Iterator[Example]:
     for at, turn in enumerate(turns):
         asked = asked or turn["role"] == "user"
         if asked and is_scored(turn):
-            yield example._replace(prompt=turns[:at], completions=([turn],), turn=at)
+            ended = example.ended or at + 1 < len(turns)
+            yield example._replace(prompt=turns[:at], completions=([turn],), turn=at, ended=ended)
 
 
 class Anchors:

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lit_align._core.errors import UserError
-from tests.data.helpers import bot, jsonl, row, system, train, trl, user, with_tools, write
+from tests.data.helpers import bot, jsonl, row, scored, system, train, trl, user, with_tools, write
 from tests.data.test_any_file import changed
 
 PORT = {"port": "Hull"}
@@ -291,3 +291,32 @@ def test_the_refusal_gives_the_line_to_paste(rating, path, tmp_path):
     with pytest.raises(UserError, match=f"set data.columns: {{label: {path}}}"):
         train(file)
     assert trl(train(file, columns={"label": path})) == [row([user("Q")], [bot("A")], False)]
+
+
+def stopped_by(reason):
+    """One reply in several shapes, each of which says why it stopped."""
+    anthropic = {"stop": "end_turn", "length": "max_tokens"}[reason]
+    choice = {"message": bot("A"), "finish_reason": reason}
+    return [
+        row() | {"finish_reason": reason},
+        {"input": "Q", "output": json.dumps(COMPLETION | {"choices": [choice]}), "label": 1},
+        {"input": "Q", "output": bot([text("A")], stop_reason=anthropic), "label": 1},
+        {"messages": [user("Q"), bot("A")], "finishReason": anthropic.upper(), "label": 1},
+        {"messages": [user("Q"), bot("A", rating=1, response_metadata={"finish_reason": reason}), user("R"), bot("B")]},
+    ]
+
+
+@pytest.mark.parametrize(("reason", "expected"), [("stop", "A<|im_end|>"), ("length", "A")])
+def test_a_reply_that_a_limit_stopped_has_no_end_token(reason, expected):
+    split = train(stopped_by(reason))
+    assert [scored(each.reply) for each in split] == [[expected]] * 5
+    assert train(trl(split)).fingerprint == split.fingerprint
+    rows = [row("Q", "B") | {"score": 2}, row() | {"score": 1, "finish_reason": reason}]
+    [pair] = train(rows, paired=True)
+    assert (scored(pair.reply), scored(pair.rejected)) == ([expected.replace("A", "B")], [expected])
+
+
+def test_an_earlier_reply_that_was_stopped_takes_no_later_end_token():
+    turns = [user("Q"), bot("B", finish_reason="length"), user("R"), bot("A")]
+    rows = [{"messages": turns, "label": 1}, {"input": turns[:3], "output": turns[3], "label": 1}]
+    assert [scored(each.reply) for each in train(rows)] == [["A<|im_end|>"]] * 2

@@ -4,10 +4,12 @@ import random
 
 import pytest
 
-from lit_align import PreferenceDataModule
+from lit_align import AlignmentModule, PreferenceDataModule
 from lit_align._core.batch import BatchSpec
+from lit_align._core.errors import UserError
 from lit_align._data import unrated
 from lit_align._data.tokens.encoder import Encoder
+from tests import single
 from tests.data.helpers import bot, row, scored, tokenizer, user, with_tools
 
 
@@ -94,3 +96,17 @@ def test_a_turn_that_the_template_cannot_write_stops_nothing():
     rows = [{"messages": [user(f"Q{n}"), bot("A", rating=n % 2), user("More"), call(n)]} for n in range(4)]
     data = PreferenceDataModule(rows, spec=BatchSpec(tokenizer(), paired=False, needs_kl=False))
     assert data.unrated() == (None, None) and len(data.splits["train"])
+
+
+@pytest.mark.parametrize("before", [0, 8])
+def test_a_log_that_gained_only_unrated_turns_does_not_resume_with_other_anchors(llama, tmp_path, before):
+    def fit(unrated_rows, steps, ckpt_path=None):
+        rows = [row(f"Q{n}", f"A{n}", n % 2 == 0 if n < 8 else None) for n in range(8 + unrated_rows)]
+        job = single.trainer(max_steps=steps)
+        job.fit(AlignmentModule(llama), PreferenceDataModule(rows, batch_size=2, val_fraction=0), ckpt_path=ckpt_path)
+        return job
+
+    fit(before, 1).save_checkpoint(tmp_path / "a.ckpt")
+    assert fit(before, 2, tmp_path / "a.ckpt").global_step == 2
+    with pytest.raises(UserError, match="sample of unrated turns has changed"):
+        fit(20, 2, tmp_path / "a.ckpt")

@@ -142,14 +142,14 @@ def _side_values(settings: DataSettings, row: object, raw: object) -> str | None
     return json.dumps(values)
 
 
-def _as_name(value: Any) -> str | None:
+def _as_name(value: object) -> str | None:
     """Return a value as text, so that 7 in one file and 7.0 or "7" in another are the same."""
     if isinstance(value, float) and value.is_integer():
         return str(int(value))
     return None if value is None else str(value).strip()[:200]
 
 
-def as_time(value: Any, needed_by: str = "data.hold_out_latest") -> float | None:
+def as_time(value: object, needed_by: str = "data.hold_out_latest") -> float | None:
     """Return a time in seconds. A number stays as it is."""
     if value is None:
         return None

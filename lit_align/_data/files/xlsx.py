@@ -192,9 +192,7 @@ def _shown_or_typed(value: Any, formula: Any) -> str:
 
 
 def _unescaped(text: str) -> str:
-    text, count = _ESCAPE.subn(lambda code: chr(int(code[1], 16)), text)
-    if not count:
-        return text
+    text = _ESCAPE.sub(lambda code: chr(int(code[1], 16)), text)
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")  # joins the halves of an emoji
 
 

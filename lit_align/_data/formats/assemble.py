@@ -76,7 +76,7 @@ def with_system(fields: Fields, prompt: Text) -> Text:
     return prompt if prompt[0]["role"] == "system" else [{"role": "system", "content": system}, *prompt]
 
 
-def _is_texts(value: Any) -> bool:
+def _is_texts(value: object) -> bool:
     if not value or not isinstance(value, list):
         return False
     return all(isinstance(item, str) and not chat.looks_like_turns(item) for item in value)

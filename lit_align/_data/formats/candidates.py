@@ -101,6 +101,12 @@ def prompt_key(example: Example) -> str:
     return hash_of([example.prompt, example.tools, example.template_kwargs])
 
 
+def vote_of(example: Example) -> tuple[str, bool]:
+    """Return a key that the votes on one reply or pair share, and which way this one goes."""
+    replies = [json.dumps(reply, sort_keys=True) for reply in example.completions]
+    return hash_of([prompt_key(example), sorted(replies)]), example.desirable and replies == sorted(replies)
+
+
 def make_pairs(scored: Scored, pairing: str, min_gap: float) -> list[tuple[int, Example | Dropped]]:
     """Each pair, or why there is none, with the index of its better reply. A repeated reply gets its mean score."""
     examples, repeats = scored.examples, defaultdict(list)
@@ -124,7 +130,8 @@ def make_pairs(scored: Scored, pairing: str, min_gap: float) -> list[tuple[int, 
             pairs.append((better, Dropped("closer than data.min_gap")))
         else:
             replies = examples[better].completions + examples[worse].completions
-            pairs.append((better, examples[better]._replace(completions=replies)))
+            ended = examples[better].ended and examples[worse].ended
+            pairs.append((better, examples[better]._replace(completions=replies, ended=ended)))
     return pairs
 
 

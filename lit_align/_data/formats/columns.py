@@ -54,13 +54,13 @@ class Seen(Counter[tuple[str, Any]]):
 
 
 @lru_cache(maxsize=4096)
-def normalized(name: Any) -> str:
+def normalized(name: object) -> str:
     """A name without its letter case and spacing."""
     return re.sub(r"[\s_-]+", "_", str(name).replace("\ufeff", "").strip().lower())
 
 
 @lru_cache(maxsize=4096)
-def is_id(name: Any) -> bool:
+def is_id(name: object) -> bool:
     return bool(_ID.fullmatch(str(name).strip()))
 
 
@@ -184,7 +184,7 @@ def value_at(row: Mapping[Any, Any], path: str) -> Any:
     return found and _follow(row[found.column], found.steps)
 
 
-def _is_blank(value: Any) -> bool:
+def _is_blank(value: object) -> bool:
     return value is None or (isinstance(value, str) and not value)
 
 

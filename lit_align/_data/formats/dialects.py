@@ -58,7 +58,7 @@ def with_plain_keys(logged: dict[str, Any], *wrappers: str) -> Message:
     return plain
 
 
-def as_message(item: Any) -> Message | None:
+def as_message(item: object) -> Message | None:
     """Return an item as a message with a `role` or a `from`, or None if it names no speaker."""
     if isinstance(item, list) and len(item) == 2 and str(item[0]) in ROLES:
         return {"role": item[0], "content": item[1]}
@@ -141,7 +141,7 @@ def read_message(message: Message) -> tuple[list[Turn], Message]:
     return turns, rest
 
 
-def read_text(value: Any) -> str:
+def read_text(value: object) -> str:
     """Return the text of a string, a number or a list of text blocks."""
     if isinstance(value, str):
         return value
@@ -234,7 +234,7 @@ class _Said:
         self._is_open = False
 
 
-def _is_blocks(value: Any) -> bool:
+def _is_blocks(value: object) -> bool:
     if not value or not isinstance(value, list):
         return False
     return all(

@@ -19,7 +19,7 @@ from lit_align._data.formats.example import BadRow, Dropped
 from lit_align._data.formats.labels import UNRATED
 from lit_align._data.formats.limits import MAX_DEPTH, TOO_DEEP
 from lit_align._data.formats.turns import looks_like_turns
-from lit_align._data.formats.unread import snake_case, unread_key
+from lit_align._data.formats.unread import snake_case, unread_key, was_stopped
 
 # A trace's two columns, or a span's two attributes.
 _SIDES = {
@@ -180,6 +180,8 @@ class _Envelope:
         is_mapping = isinstance(parsed, dict) and (isinstance(value, dict) or self._column in ("inputs", "outputs"))
         takes_text = is_mapping and ("generations" in parsed or sum(map(bool, parsed.values())) == 1)
         if found := self._inside(parsed, keys, takes_text=takes_text):
+            if keys == _IN_RESPONSE and was_stopped(parsed):
+                fields.adopt("stopped", self._column, True)
             return found
         if self._is_trace and (is_response or (looks_like_turns(parsed) and keys == _IN_RESPONSE)):
             self.unread = "unread response"
@@ -224,7 +226,7 @@ class _Envelope:
         return [turn for turn in turns if turn not in tools]
 
 
-def _is_choice(item: Any) -> bool:
+def _is_choice(item: object) -> bool:
     keys = set(map(snake_case, item)) if isinstance(item, dict) else set()
     return "finish_reason" in keys or "generation_info" in keys
 
@@ -267,7 +269,7 @@ def _with_lists(value: Any, depth: int = 1) -> Any:
     return [_with_lists(item, depth + 1) for item in value] if isinstance(value, list | np.ndarray) else value
 
 
-def _is_quoted(value: Any) -> bool:
+def _is_quoted(value: object) -> bool:
     """Return whether the value is a text that was saved as JSON."""
     if isinstance(value, str) and value.startswith('"'):
         with suppress(ValueError):

@@ -47,6 +47,7 @@ class Example(NamedTuple):
     template_kwargs: dict[str, Any] | None = None  # for the chat template, over the run's own
     generated: dict[str, Generated] | None = None  # by the reply's text, for replies that `sample` wrote
     edited: bool = False  # the first completion is a user's own wording
+    ended: bool = True  # if not, the log says that a limit of tokens stopped a reply
 
     @property
     def is_chat(self) -> bool:
@@ -96,7 +97,8 @@ class Example(NamedTuple):
             row = {"prompt": prompt, "chosen": replies[0], "rejected": replies[1]}
         else:
             row = {"prompt": prompt, "completion": replies[0], "label": self.desirable}
-        extras = {"tools": self.tools, "chat_template_kwargs": self.template_kwargs}
+        stop = None if self.ended else "length"
+        extras = {"tools": self.tools, "chat_template_kwargs": self.template_kwargs, "finish_reason": stop}
         return row | {name: value for name, value in extras.items() if value}
 
 
@@ -111,7 +113,7 @@ class Scored(NamedTuple):
 Found = Example | Scored | Dropped  # what a row is read into
 
 
-def quote(value: Any) -> str:
+def quote(value: object) -> str:
     """A value as an error message shows it."""
     text = repr(value)
     return text if len(text) <= 60 else text[:57] + "..."

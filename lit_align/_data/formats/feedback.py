@@ -27,7 +27,7 @@ Score = bool | float | str | None  # a thumb, a number, "tie" where people diffe
 Join = tuple[Sequence[str], str]  # a score's column and id, and a hash of the text that it found
 
 
-def as_id(value: Any) -> str:
+def as_id(value: object) -> str:
     """Return an id as text, so that 7 and 7.0 are the same, and so are the spellings of a UUID. "" is no id."""
     if isinstance(value, float):
         value = int(value) if value.is_integer() else None
@@ -51,10 +51,6 @@ class Feedback:
     scores: dict[tuple[str, str], Score]  # by the column of the id, and the id
     keys: tuple[str, ...]  # those columns, the most exact first
     skipped: int  # malformed rows of the table
-
-    def identity(self) -> str:
-        """Return a hash of the scores."""
-        return hash_of(list(self.scores.items()))
 
     def of_turns(self, tree: Tree, seen: Seen) -> dict[int, Score]:
         """Return the scores of a conversation's replies, by their places."""

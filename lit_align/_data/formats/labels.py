@@ -2,7 +2,6 @@
 
 import math
 import re
-from typing import Any
 
 from lit_align._core.errors import UserError
 from lit_align._data.formats.example import BadRow, Dropped, quote
@@ -24,14 +23,14 @@ def word_meaning(word: str) -> bool | Dropped | None:
     return _MEANINGS.get(_DECORATION.sub("", word.lower()))
 
 
-def as_number(value: Any) -> float | None:
+def as_number(value: object) -> float | None:
     if isinstance(value, str):
         text = value.strip().lower().replace("\N{MINUS SIGN}", "-")
         return float(text.replace(",", ".")) if _NUMBER.fullmatch(text) else None
     return value if isinstance(value, int | float) and not isinstance(value, bool) else None
 
 
-def as_score(value: Any) -> float | None:
+def as_score(value: object) -> float | None:
     """A number that is higher for a better reply, or None for an unrated one. A yes is 1, and a no 0."""
     if (number := as_number(value)) is not None:
         return None if number != number else number
@@ -43,7 +42,7 @@ def as_score(value: Any) -> float | None:
     return float(meaning)
 
 
-def read_label(value: Any, threshold: float | None = None) -> bool | Dropped:
+def read_label(value: object, threshold: float | None = None) -> bool | Dropped:
     """Return whether the reply is desirable, or why nobody can say."""
     if isinstance(value, bool):
         return value

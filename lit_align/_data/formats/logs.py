@@ -11,7 +11,7 @@ from lit_align._data.formats.example import BadRow, Dropped, Example, Turn, quot
 from lit_align._data.formats.labels import as_number
 from lit_align._data.formats.trees import Tree
 from lit_align._data.formats.turns import split_turns
-from lit_align._data.formats.unread import snake_case
+from lit_align._data.formats.unread import snake_case, was_stopped
 
 Ratings = Mapping[int, bool | Dropped]  # of the messages that have one, by their places in the log
 
@@ -74,12 +74,11 @@ class ChatLog:
 
     def rated(self, ratings: Ratings, *, covers_exchange: bool) -> Iterator[Example]:
         """Yield an example for each message that is rated up or down."""
-        tools = read_tools(self._fields)
         for at, label in ratings.items():
             if isinstance(label, bool):
                 start = self.tree.exchange_start(at, ratings) if covers_exchange else None
                 prompt, reply = self.tree.reply(at, start)
-                yield Example(with_system(self._fields, prompt), (reply,), label, tools, at)
+                yield self._example(prompt, reply, at)._replace(desirable=label, turn=at)
 
     def signalled(self, ratings: Ratings, wanted: Sequence[str]) -> Iterator[Example]:
         """Yield an example for each of the `wanted` signals, and count them all. A rating outranks a signal."""
@@ -94,12 +93,12 @@ class ChatLog:
             if kind not in wanted:
                 continue
             prompt, reply = self.tree.reply(at, messages[0] if kind == "retry" else None)
-            example = Example(with_system(self._fields, prompt), (reply,), desirable, read_tools(self._fields), at)
+            example = self._example(prompt, reply, at)._replace(desirable=desirable, turn=at)
             if labelled.isdisjoint(messages):
                 yield example
             if kind == "edit" and rating in (None, False):
                 edited = [*reply[:-1], reply[-1] | {"content": self.tree.edit(at)}]
-                yield example._replace(completions=(edited,), desirable=True, edited=True)
+                yield example._replace(completions=(edited,), desirable=True, edited=True, ended=True)
             labelled.add(at)
 
     def labelled_end(self) -> int:
@@ -126,8 +125,14 @@ class ChatLog:
                 if earlier and all(turn["role"] != "assistant" for turn in turns[start:]):
                     continue
                 earlier = list(turns)
-            prompt, replies = split_turns([turns], start)
-            yield Example(with_system(self._fields, prompt), replies, tools=read_tools(self._fields))
+            prompt, (reply,) = split_turns([turns], start)
+            yield self._example(prompt, reply, end)
+
+    def _example(self, prompt: list[Turn], reply: list[Turn], end: int) -> Example:
+        """Return the example of a reply that ends in this message. The row's own columns speak of the last one."""
+        fields, is_last = self._fields, end == len(self.tree.raw) - 1
+        stopped = was_stopped(self.tree.raw[end]) or (is_last and was_stopped(fields.row))
+        return Example(with_system(fields, prompt), (reply,), tools=read_tools(fields), ended=not stopped)
 
 
 def _turns_label(fields: Fields) -> str | None:

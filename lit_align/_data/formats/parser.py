@@ -18,6 +18,7 @@ from lit_align._data.formats.feedback import Feedback
 from lit_align._data.formats.labels import TIE, UNRATED, as_number, as_score, read_label
 from lit_align._data.formats.logs import ChatLog, signals_in
 from lit_align._data.formats.pictures import RowImages
+from lit_align._data.formats.unread import was_stopped
 from lit_align._data.formats.whole_source import Learned, rating_paths, refuse_unread_rating
 from lit_align._data.settings import DataSettings
 
@@ -196,7 +197,9 @@ class Parser:
         fields.seen["turns", "rated"] += verdict not in (None, UNRATED)
         if isinstance(verdict, Dropped):
             return f"{family} rows {how}", [verdict]
-        return f"{family} rows {how}", [_judged(self._example(fields, [fields["completion"]]), verdict)]
+        ended = not ("stopped" in fields or was_stopped(fields.row))
+        example = self._example(fields, [fields["completion"]])._replace(ended=ended)
+        return f"{family} rows {how}", [_judged(example, verdict)]
 
     def _verdict(self, fields: Fields) -> tuple[str, bool | float | Dropped | None]:
         """What a row says of its one reply: a label, a score to make pairs by, or None where it need say nothing."""

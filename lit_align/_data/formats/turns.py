@@ -18,12 +18,12 @@ _OPENS_A_MAPPING = re.compile(r"""\s*+\[?\s*+["']?\{""")
 _SPEAKER = re.compile(rf"""\b(role|from)\\?["']\s*:\s*\\?["']\s*({"|".join(ROLES)})\s*\\?["']""", re.IGNORECASE)
 
 
-def looks_like_turns(value: Any) -> bool:
+def looks_like_turns(value: object) -> bool:
     """Whether this is a string that plainly holds one turn or more."""
     return isinstance(value, str) and bool(_OPENS_A_MAPPING.match(value) and _SPEAKER.search(value))
 
 
-def is_chat(value: Any) -> bool:
+def is_chat(value: object) -> bool:
     """Return whether the value is a list of turns."""
     if not value or not isinstance(value, list):
         return False

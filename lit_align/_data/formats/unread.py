@@ -24,12 +24,23 @@ _CONTENT = re.compile(
 )
 # Three words, an address, encoded bytes, or a run of a script that has no spaces.
 _PROSE = re.compile(r"\S\s++\S++\s++\S|://|^data:|\S{100}|[\u0e00-\ud7ff]{5}")
+# How the APIs say that a limit of tokens stopped a reply, as KEY=VALUE.
+_AT_LIMIT = re.compile(r"(.*[._])?(finish|stop|done)_reasons?=(length|max_tokens)|reason=max_output_tokens")
 
 
 @lru_cache(maxsize=4096)
 def snake_case(key: str) -> str:
     """Return a key such as `parentId` or `Parent ID` as `parent_id`."""
     return re.sub(r"(?<=[a-z])(?=[A-Z])|[\s-]+", "_", str(key).strip()).lower()
+
+
+def was_stopped(value: object, key: str = "", depth: int = 8) -> bool:
+    """Return whether a row, a response or a message says that a limit of tokens stopped its last reply."""
+    if isinstance(value, Mapping) and depth:
+        return any(was_stopped(item, name, depth - 1) for name, item in value.items())
+    if isinstance(value, list) and value and depth:
+        return was_stopped(value[-1], key, depth - 1)
+    return isinstance(value, str) and bool(_AT_LIMIT.fullmatch(f"{snake_case(key)}={value[:20].lower()}"))
 
 
 def unread_key(rest: Mapping[str, Any], within: str = "a turn") -> str | None:
@@ -60,7 +71,7 @@ def _carries_content(key: str, value: Any) -> bool:
     return isinstance(value, str) and bool(_PROSE.search(value))
 
 
-def _is_filled(value: Any) -> bool:
+def _is_filled(value: object) -> bool:
     if isinstance(value, Mapping):
         return any(map(_is_filled, value.values()))
     if isinstance(value, list):

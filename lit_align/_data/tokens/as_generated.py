@@ -31,7 +31,9 @@ def _of_reply(example: Example, encoder: Encoder) -> Iterator[Example]:
     (reply,) = example.completions
 
     def part(start: int, end: int) -> Example:
-        return example._replace(prompt=example.prompt + reply[:start], completions=(reply[start : end + 1],))
+        ended = example.ended or end + 1 < len(reply)
+        prompt = example.prompt + reply[:start]
+        return example._replace(prompt=prompt, completions=(reply[start : end + 1],), ended=ended)
 
     def rendered(context: list[Turn], turn: Turn) -> tuple[str, str]:
         """Return the text of a turn behind its context: whole, and up to the turn's end."""

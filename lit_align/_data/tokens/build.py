@@ -1,6 +1,5 @@
 """From a source's records to cached rows, with each one counted."""
 
-import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
@@ -13,7 +12,7 @@ from tqdm.auto import tqdm
 from lit_align._chat.templates import REASONING
 from lit_align._core.errors import UserError, did_you_mean, visible
 from lit_align._data.files.reader import Reader, Record, RecordOrigin, side_columns
-from lit_align._data.formats.candidates import make_pairs, prompt_key
+from lit_align._data.formats.candidates import make_pairs, prompt_key, vote_of
 from lit_align._data.formats.columns import Seen, normalized
 from lit_align._data.formats.example import Dropped, Example, Found, Scored, Turn
 from lit_align._data.formats.feedback import count_joined
@@ -299,9 +298,8 @@ def _by_majority(held: list[Placed]) -> list[Placed]:
     votes: defaultdict[str, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
     for at, (_, example, _) in enumerate(held):
         if isinstance(example, Example):
-            replies = [json.dumps(reply, sort_keys=True) for reply in example.completions]
-            in_favour = example.desirable and replies == sorted(replies)
-            votes[prompt_key(example) + "".join(sorted(replies))][in_favour].append(at)
+            key, in_favour = vote_of(example)
+            votes[key][in_favour].append(at)
     reasons: dict[int, str] = {}
     for sides in votes.values():
         fewer, more = sorted(sides, key=len)

@@ -185,8 +185,9 @@ class Encoder:
             return Dropped("prompt too long")
         lengths = [room] * len(tokens.replies)
         if tokens.needed > self.limit:
-            # If only one side of a pair kept its end token, the pair would teach when to stop.
             cut = "reply cut"
+        if cut == "reply cut" or not example.ended:
+            # If only one side of a pair kept its end token, the pair would teach when to stop.
             lengths = [min(room, reply.needed - 1) for reply in tokens.replies]
         replies = [reply.first(length) for reply, length in zip(tokens.replies, lengths, strict=True)]
         if example.is_pair and replies[0] == replies[1]:

@@ -92,8 +92,7 @@ class _Chat:
             raise BadRow(
                 f"the chat template leaves out tools; {_PICK_ANOTHER}, or do without: data.columns: {{tools: null}}"
             )
-        if self._loses_calls([], self.prompt, opening=True):
-            raise BadRow(f"the chat template leaves out tool calls; {_PICK_ANOTHER}")
+        self._require_calls([], self.prompt, opening=True)
         self._require_context(self.prompt, 0, self.opening, opening=True)
         earlier = [turn for turn in self.prompt if turn["role"] == "assistant"]
         if not all(_shown(text, self.opening) for turn in earlier for text in (turn["content"], _reasoning(turn))):
@@ -101,8 +100,7 @@ class _Chat:
 
     def with_reply(self, reply: list[Turn]) -> Rendered:
         first = len(self.prompt)
-        if self._loses_calls(self.prompt, reply):
-            raise BadRow(f"the chat template leaves out tool calls; {_PICK_ANOTHER}")
+        self._require_calls(self.prompt, reply)
         turns, text = self._whole(reply)
         start, inserted = len(self.opening), ""
         if not text.startswith(self.opening):
@@ -149,8 +147,8 @@ class _Chat:
         functions = [tool["function"] if isinstance(tool.get("function"), dict) else tool for tool in tools]
         return not all(str(function.get("name", _WORD)) in self.opening for function in functions)
 
-    def _loses_calls(self, before: list[Turn], turns: list[Turn], *, opening: bool = False) -> bool:
-        """Each call gets a name of its own, and all must show."""
+    def _require_calls(self, before: list[Turn], turns: list[Turn], *, opening: bool = False) -> None:
+        """Refuse the row if the template loses a call. Each call gets a name of its own, and all must show."""
         names: list[str] = []
 
         def renamed(call: dict[str, Any]) -> dict[str, Any]:
@@ -162,7 +160,8 @@ class _Chat:
             for turn in turns
         ]
         text = self.text(before + turns, opening=opening) if names else ""
-        return not all(name in text for name in names)
+        if not all(name in text for name in names):
+            raise BadRow(f"the chat template leaves out tool calls; {_PICK_ANOTHER}")
 
     def _whole(self, reply: list[Turn]) -> tuple[list[Turn], str]:
         """The conversation and its text, with all that can be kept of what the assistant says."""

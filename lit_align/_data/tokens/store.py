@@ -23,7 +23,7 @@ from lit_align._data.formats.example import Example
 from lit_align._data.tokens.encoder import Fitted, ReplyTokens
 from lit_align._data.tokens.families import TextKeys, common_length
 
-VERSION = 14  # raise it with any change to the schema, or to what a row is read or tokenized as
+VERSION = 15  # raise it with any change to the schema, or to what a row is read or tokenized as
 
 Write = Callable[[pa.RecordBatch], None]
 Loaded = tuple["TokenTable", dict[str, Any]]  # with the counts of what was read
