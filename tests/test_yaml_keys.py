@@ -2,7 +2,7 @@
 
 import pytest
 
-from lit_align._cli.yaml_keys import refuse_repeated
+from lit_align._cli.configs import refuse_repeated
 from lit_align._core.errors import UserError
 from tests.ranks import ROOT
 

@@ -67,9 +67,7 @@ def explain(error: argparse.ArgumentError, command: str, keys: Mapping[str, Any]
             return UserError(_stray(found[1]))
         flags = re.findall(r"(?<!\S)--([^\s=]+)", text) or [found[1].lstrip("-")]
         return UserError(_unknown_keys(flags, command, keys))
-    if found := re.match(r"ambiguous option: --([^\s=]+)", text):
-        return UserError(_unknown_key(found[1], command, keys))
-    if found := re.search(r"does not accept option '(.*?)'", text):
+    if found := re.match(r"ambiguous option: --([^\s=]+)", text) or re.search(r"does not accept option '(.*?)'", text):
         return UserError(_unknown_key(found[1], command, keys))
     if found := re.match(r"argument (?:-\w/)?(--\S+): expected one argument", text):
         example = f", as in {found[1]} true" if isinstance(keys.get(found[1][2:]), bool) else ""

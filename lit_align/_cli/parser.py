@@ -1,14 +1,19 @@
 """From a command's arguments to its parsed settings."""
 
 import argparse
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 
 import lightning as L
-from jsonargparse import Namespace
+from jsonargparse import Namespace, _typehints
 from lightning.pytorch.cli import LightningArgumentParser
 
-from lit_align._cli import ckpt_path, configs, loss_names, mistakes, trainer, yaml_keys
+from lit_align import losses
+from lit_align._cli import ckpt_path, configs, mistakes, trainer
 from lit_align._cli.flags import COMMANDS, OF_MANY_RUNS, RUN_SETTINGS
+from lit_align._core.errors import folded
+from lit_align._core.patching import patched
 from lit_align.callbacks import Report
 from lit_align.datamodule import PreferenceDataModule
 from lit_align.module import AlignmentModule
@@ -42,14 +47,14 @@ def parser_of(command: str) -> LightningArgumentParser:
 
 def parse(command: str, arguments: list[str]) -> Namespace:
     """Return the settings that a command has with these arguments. Nothing is built."""
-    yaml_keys.refuse_repeated(arguments)
+    configs.refuse_repeated(arguments)
     arguments = configs.replaced(arguments, configs.located)
     parser = parser_of(command)
     try:
         implied = ckpt_path.settings_of(command, arguments)
         if command == "sample" and any(word.partition("=")[0] == "--server" for word in arguments):
             implied = [f"--model.policy={ON_THE_SERVER}"]
-        with loss_names.in_any_case():
+        with _losses_in_any_case():
             return parser.parse_args([*implied, *configs.replaced(arguments, ckpt_path.upgraded)])
     except argparse.ArgumentError as error:
         defaults = parser.get_defaults()
@@ -59,7 +64,7 @@ def parse(command: str, arguments: list[str]) -> Namespace:
 
 def parse_flags(command: str, arguments: list[str]) -> argparse.Namespace:
     """Return the flags of a command that builds no model itself. Its `settings` are for the runs that it starts."""
-    yaml_keys.refuse_repeated(arguments)
+    configs.refuse_repeated(arguments)
     parser = argparse.ArgumentParser(f"lit-align {command}", allow_abbrev=False, exit_on_error=False)
     for name, flag in COMMANDS[command].flags.items():
         parser.add_argument(f"--{name}", type=flag.kind, default=flag.default)
@@ -68,3 +73,18 @@ def parse_flags(command: str, arguments: list[str]) -> argparse.Namespace:
     parser.add_argument("--config", "-c", action="append", default=[])
     flags, overrides = parser.parse_known_args(arguments)
     return argparse.Namespace(**vars(flags), settings=[*(f"--config={path}" for path in flags.config), *overrides])
+
+
+@contextmanager
+def _losses_in_any_case() -> Iterator[None]:
+    """Take dpo, SimPO or apo_zero in a flag, a config or a loss's arguments. Only the parser's look-up sees all."""
+    by_fold, resolve = {folded(name): name for name in losses.__all__}, _typehints.resolve_class_path_by_name
+
+    def resolve_loss(base: object, name: str) -> str:
+        path = resolve(base, name)
+        if path == name and isinstance(base, type) and issubclass(base, losses.Loss):
+            return resolve(base, by_fold.get(folded(name), name))
+        return path
+
+    with patched(_typehints, "resolve_class_path_by_name", resolve_loss):
+        yield

@@ -1,7 +1,6 @@
 """Answers a few prompts with a model that is in memory, and may be in training."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ import torch
 from lit_align._core import images
 from lit_align._core.batch import BatchSpec, Prompt
 from lit_align._core.errors import UserError
-from lit_align._core.patching import patched
+from lit_align._core.patching import all_patched
 from lit_align._core.ranks import from_first_rank
 from lit_align._data.formats.columns import Columns, Seen
 from lit_align._data.formats.example import BadRow, Example
@@ -84,7 +83,5 @@ def generate_in_place(
     if placement.fsdp:  # peft's `generate` goes around the `forward` that gathers the weights
         torch.distributed.fsdp.register_fsdp_forward_method(model, "generate")
     together = placement.sharded and placement.world_size > 1
-    with ExitStack() as stack:
-        for module in model.modules():
-            stack.enter_context(patched(module, "training", False))
+    with all_patched(model.modules(), "training", False):
         return sampling.generate(model, tokenizer, prompts, max_new_tokens, randomness, together=together)

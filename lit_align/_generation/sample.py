@@ -14,6 +14,7 @@ import lightning as L
 import numpy as np
 import torch
 import xxhash
+from jsonargparse import Namespace
 
 from lit_align._core.batch import BatchSpec
 from lit_align._core.disk import replacing
@@ -26,11 +27,11 @@ from lit_align._core.secrets import without_secrets
 from lit_align._data.prepare import uses_template
 from lit_align._data.prompts import encode_prompts, read_prompts
 from lit_align._data.settings import DataSettings
-from lit_align._generation import label_judge, server
+from lit_align._generation import label_judge
 from lit_align._generation.journal import Journal
 from lit_align._generation.judge import Judge, JudgeSettings
 from lit_align._generation.sampling import prompt_room
-from lit_align._generation.scored_rows import Answered, Asked, Options, answer, scored_by
+from lit_align._generation.scored_rows import Answered, Asked, Options, answer, answer_by_server, connect, scored_by
 from lit_align._models.fingerprint import fingerprint
 from lit_align._models.inference import load_for_inference
 from lit_align._models.load import for_base
@@ -39,7 +40,11 @@ from lit_align._models.settings import ModelSettings
 
 
 def sample(
-    given: Any, settings: ModelSettings | None, spec: BatchSpec | None, data: DataSettings, devices: dict[str, Any]
+    given: Namespace,
+    settings: ModelSettings | None,
+    spec: BatchSpec | None,
+    data: DataSettings,
+    devices: dict[str, Any],
 ) -> None:
     """Write the scored rows that the command's flags, `given`, ask for. With a server, the model may be unknown."""
     options = Options(given.n, given.max_new_tokens, given.temperature, given.top_p, int(given.seed_everything or 0))
@@ -63,7 +68,7 @@ def sample(
         rater = None
         if given.server:
             journal = _journal(output, [without_secrets(given.server), given.server_model], prompts, options)
-            answering = partial(server.answer, server.connect(given.server, given.server_model, journal))
+            answering = partial(answer_by_server, connect(given.server, given.server_model, journal))
         else:
             assert settings is not None and spec is not None
             journal = _journal(output, _model_identity(settings, dtype) if is_first_rank() else [], prompts, options)

@@ -1,4 +1,4 @@
-"""Turn prompts into scored rows: several sampled replies to each, with a judge's scores."""
+"""Turns prompts into scored rows: several replies to each, from a model or a server, with a judge's scores."""
 
 import math
 from collections.abc import Sequence
@@ -9,13 +9,28 @@ import numpy as np
 
 from lit_align._core.batch import Prompt
 from lit_align._core.errors import UserError
+from lit_align._core.images import with_parts
+from lit_align._data.formats.example import UNREAD, BadRow
+from lit_align._data.formats.turns import read_turns
 from lit_align._data.prompts import SourcePrompt
 from lit_align._generation import sampling
+from lit_align._generation.endpoint import Endpoint, NoAnswer, as_messages
+from lit_align._generation.journal import Journal
 from lit_align._generation.judge import Judge
 from lit_align._generation.prompt_text import prompt_text
 
 MOST_REPLIES = 1024  # to one prompt
 CHUNK_REPLIES = 128  # a device's work between two saves
+SERVER_TIMEOUT = 600  # seconds
+# Servers take defaults for these from the generation config, or have their own. llama.cpp says `repeat_penalty`.
+_TURNED_OFF: dict[str, float] = {
+    "top_k": -1,
+    "min_p": 0,
+    "repetition_penalty": 1,
+    "repeat_penalty": 1,
+    "presence_penalty": 0,
+    "frequency_penalty": 0,
+}
 
 
 @dataclass(frozen=True)
@@ -95,3 +110,59 @@ def scored_by(judge: Judge | None, prompts: Sequence[Asked], answers: list[Answe
         identity = judge.settings.identity()
         columns = [own | {"scores": [next(scores) for _ in own["completions"]]} for own in columns]
     return [Answered(own, identity) for own in columns]
+
+
+def connect(url: str, model: str, journal: Journal) -> Endpoint:
+    """Return the endpoint of `--server`, such as vLLM, SGLang or llama.cpp. It never gets a judge's key."""
+    return Endpoint(url, model, journal, key_name="LIT_ALIGN_SERVER_KEY", optional=_TURNED_OFF, timeout=SERVER_TIMEOUT)
+
+
+def answer_by_server(endpoint: Endpoint, prompts: Sequence[Asked], options: Options) -> list[Answered]:
+    """Return the server's replies to each prompt. An answer that holds no reply is left out."""
+    requests = [_request(asked, options, seed) for asked in prompts for seed in asked.seeds(options)]
+    replies = endpoint.ask(requests, _reply)
+    if failed := [reply for reply in replies if isinstance(reply, NoAnswer) and not reply.is_refusal]:
+        raise UserError(f"The server failed on {len(failed)} requests: {failed[0].cause} The same command goes on.")
+    answers = []
+    for at in range(0, len(replies), options.n):
+        own = [reply for reply in replies[at : at + options.n] if isinstance(reply, dict)]
+        answers.append(Answered({"completions": [r["reply"] for r in own], "ended": [r["ended"] for r in own]}))
+    return answers
+
+
+def _request(asked: Asked, options: Options, seed: int) -> dict[str, Any]:
+    example = asked.source.example
+    request: dict[str, Any] = {"max_tokens": options.max_new_tokens, "seed": seed >> 1}
+    request |= {"temperature": options.temperature, "top_p": options.top_p}
+    if asked.plain:
+        return request | {"prompt": example.prompt}
+    if example.tools:
+        request["tools"] = [_as_tool(tool) for tool in example.tools]
+    if example.template_kwargs:
+        request["extra_body"] = {"chat_template_kwargs": example.template_kwargs}
+    return request | {"messages": as_messages(with_parts(example.prompt, inline=True))}
+
+
+def _as_tool(tool: dict[str, Any]) -> dict[str, Any]:
+    """Return a tool as the API takes it. A chat template also takes the bare schema, which a server would drop."""
+    if isinstance(tool.get("function"), dict):
+        return {"type": "function"} | tool
+    function = {name: value for name, value in tool.items() if name != "type"}
+    return {"type": "function", "function": function}
+
+
+def _reply(choice: dict[str, Any]) -> dict[str, Any] | None:
+    """Return a choice as text, or as a turn if the server has parsed reasoning or tool calls out of it."""
+    ended = choice.get("finish_reason") in ("stop", "tool_calls")
+    if isinstance(choice.get("text"), str):
+        return {"reply": choice["text"], "ended": ended}
+    try:
+        (turn,) = read_turns([{"role": "assistant"} | choice["message"]])
+    except (BadRow, KeyError, TypeError):
+        return None
+    if UNREAD in turn:
+        return None
+    turn = {name: value for name, value in turn.items() if value or name == "content"}
+    if len(turn) == 2:
+        return {"reply": turn["content"], "ended": ended}
+    return {"reply": [turn], "ended": True} if ended else None  # the tokens of a cut turn cannot be told any more

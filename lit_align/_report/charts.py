@@ -1,6 +1,6 @@
 """The geometry of the page's charts. The template turns it into SVG."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -47,40 +47,36 @@ class Chart(NamedTuple):
     y_ticks: list[tuple[float, str]]
 
 
+def charts_of(panels: dict[str, list[Series]]) -> list[Chart]:
+    """Return a chart for each title that has a series."""
+    return [_chart(title, series) for title, series in panels.items() if series]
+
+
 def curve_charts(curves: Curves) -> list[Chart]:
-    charts = []
+    panels = {}
     for title, colours in PANELS.items():
-        series = [
+        panels[title] = [
             Series(name, colour, "line" if stage == "train" and len(curves[name]) > 1 else "dots", _thin(curves[name]))
             for stage in ("train", "val")
             for quantity, colour in colours.items()
             if (name := f"{stage}/{quantity}") in curves
         ]
-        if series:
-            charts.append(_chart(title, series))
-    return charts
+    return charts_of(panels)
 
 
 def run_charts(runs: dict[str, Curves]) -> list[Chart]:
     """The first runs of a sweep, side by side."""
-    charts = []
+    panels = {}
     for quantity, title in RUN_PANELS.items():
-        series = [
+        panels[title] = [
             Series(name, f"run{place}", "line", _thin(curves[quantity]))
             for place, (name, curves) in zip(range(RUN_COLOURS), runs.items(), strict=False)
             if quantity in curves
         ]
-        if series:
-            charts.append(_chart(title, series))
-    return charts
+    return charts_of(panels)
 
 
-def line_chart(title: str, name: str, points: np.ndarray) -> Chart:
-    """Return the chart of one line."""
-    return _chart(title, [Series(name, "plain", "line", points)])
-
-
-def reward_chart(histogram: dict[str, Any]) -> Chart:
+def reward_chart(histogram: dict[str, list[float]]) -> Chart:
     """Each label as a share of its own rows, so that a rare label still shows."""
     series = []
     for label, colour in (("desirable", "good"), ("undesirable", "bad")):

@@ -3,7 +3,6 @@
 import html
 import json
 from collections.abc import Mapping
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +14,12 @@ from lit_align._core.errors import visible
 from lit_align._core.metrics_csv import Curves
 from lit_align._core.plain_values import plain_value
 from lit_align._core.secrets import without_secrets
+from lit_align._data.tokens.read_report import by_label, by_reason
 from lit_align._data.tokens.split import Split
-from lit_align._report import charts, proof, tables, weeks
-from lit_align._report.advice import advise
+from lit_align._report import charts, proof, weeks
 from lit_align._report.evidence import Evidence
 from lit_align._report.replies import FAULTS
-from lit_align._report.verdict import RULE, decide
+from lit_align._report.verdict import RULE, advise, decide
 
 FORMAT = 1
 IN_THE_TERMINAL = 2  # prompts, with both replies
@@ -63,7 +62,16 @@ def make_result(
         "settings": json.loads(json.dumps(without_secrets(plain_value(settings))), parse_constant=str),  # no infinity
     }
     report = json.loads(json.dumps(report, allow_nan=False))
-    return Result(report, render(report, curves))
+    page = fill(
+        "page.html",
+        report,
+        other_reasons=_other_reasons(report),
+        titles={name: fault.title for name, fault in FAULTS.items()} | {"tokens": "Length in tokens"},
+        rule=RULE,
+        export_summary=proof.summary(report["export"]),
+        curves=curves,
+    )
+    return Result(report, page)
 
 
 def write(folder: Path, result: Result) -> None:
@@ -101,35 +109,8 @@ def _other_reasons(report: dict[str, Any]) -> list[str]:
     return [reason for reason in report["reasons"] if reason.removesuffix(".") not in report["summary"]]
 
 
-def render(report: dict[str, Any], curves: Curves) -> str:
-    return fill(
-        "page.html",
-        report,
-        other_reasons=_other_reasons(report),
-        titles={name: fault.title for name, fault in FAULTS.items()} | {"tokens": "Length in tokens"},
-        rule=RULE,
-        export_summary=proof.summary(report.get("export")),
-        best_step=_earlier_step(report["settings"]),
-        curve_charts=charts.curve_charts(curves),
-        reward_chart=charts.reward_chart(report["ranking"]["histogram"]) if report["ranking"] else None,
-        data_tables=tables.data_tables(report["data"]),
-        settings_tables=tables.settings_tables(report["settings"]),
-    )
-
-
-def _earlier_step(settings: dict[str, Any]) -> int | None:
-    """The step whose weights were exported, where that is not the run's last."""
-    run = settings.get("run", {})
-    return None if run.get("exported_step") == run.get("steps") else run.get("exported_step")
-
-
-def fill(template: str, values: dict[str, Any], **more: Any) -> str:
+def fill(template: str, values: dict[str, Any], **more: object) -> str:
     """Return a page's template, filled in."""
-    return _templates().get_template(template).render(values, **more)
-
-
-@cache
-def _templates() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.ChoiceLoader([jinja2.PackageLoader("lit_align", part) for part in ("_report", "_sweep")]),
         autoescape=True,  # text from data and models stays text
@@ -137,8 +118,9 @@ def _templates() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters["show"], environment.globals["box"] = stats.show, charts
-    return environment
+    environment.filters.update(show=stats.show, in_words=_in_words, by_label=by_label, by_reason=by_reason)
+    environment.globals["plot"] = charts
+    return environment.get_template(template).render(values, **more)
 
 
 def _data_facts(split: Split) -> dict[str, Any]:
@@ -148,3 +130,17 @@ def _data_facts(split: Split) -> dict[str, Any]:
         rows |= {"desirable": int(split.desirable.sum()), "undesirable": int((~split.desirable).sum())}
     source = {key: value for key, value in split.read_report.items() if key in _FROM_SOURCE}
     return {"source": split.read_report["source"], **rows, "from_source": source, "warnings": split.warnings}
+
+
+def _in_words(value: object) -> str:
+    """Return a setting's value as the page shows it."""
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, list):
+        return ", ".join(map(_in_words, value))
+    if not isinstance(value, dict):
+        return str(value)
+    if "class_path" in value:
+        arguments = _in_words(value.get("init_args") or {})
+        return value["class_path"].rpartition(".")[2] + f" ({arguments})" * bool(arguments)
+    return ", ".join(f"{key.replace('_', ' ')}: {_in_words(item)}" for key, item in value.items() if item is not None)

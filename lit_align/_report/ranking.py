@@ -6,10 +6,11 @@ import numpy as np
 
 from lit_align._core import stats
 from lit_align._core.stats import Estimate
-from lit_align._report.length import level, weights
 
 ROUNDING = 1e-3  # a reward this small is arithmetic noise, which can follow length and so the labels
 BINS = 24
+RIDGE = 1e-6  # keeps the fit finite where length decides the label
+NEWTON_STEPS = 40
 
 
 class Rewarded(NamedTuple):
@@ -81,8 +82,50 @@ def beyond_length(replies: Rewarded) -> Estimate | None:
 
 
 def _margin(replies: Rewarded) -> float | None:
-    weight = weights(replies.length, replies.desirable)
+    _, weight = level(replies.reward, replies.length, replies.desirable)
     good, bad = weight * replies.desirable, weight * ~replies.desirable
     if not (good.sum() and bad.sum()):
         return None
     return float(good @ replies.reward / good.sum() - bad @ replies.reward / bad.sum())
+
+
+def level(reward: np.ndarray, length: np.ndarray, desirable: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the rewards less their trend in length, and weights under which both labels have the same lengths.
+
+    Any harm to a model lowers the log-probability of long replies most, and real labels lean on length, so a plain
+    AUROC can rise when nothing was learned. Either correction guards against that if its curve fits. An overlap weight
+    is the chance of the other label at a reply's length, so it is near 0 where there is nothing to compare with.
+    """
+    curves = _curves(length, desirable)
+    weight = np.abs(desirable - _chance_of_desirable(curves, desirable))
+    spread = np.sqrt(length)  # of a sum over tokens
+    scale = np.sqrt(weight) / spread
+    trend = curves @ np.linalg.lstsq(curves * scale[:, None], reward * scale, rcond=1e-9)[0]
+    return np.round((reward - trend) / spread, 7), weight  # rounding errors may follow length too
+
+
+def _curves(length: np.ndarray, desirable: np.ndarray) -> np.ndarray:
+    """[replies, curves]: a broken line in length, finer with more replies, and a step where the labels turn most."""
+    knots = np.unique(np.quantile(length, np.linspace(0, 1, np.clip(round(len(length) ** 0.5 / 2), 2, 40))))
+    lines = [np.interp(length, knots, peak) for peak in np.eye(len(knots))]
+    lengths, which = np.unique(length, return_inverse=True)
+    surplus = np.bincount(which, desirable - desirable.mean()).cumsum()
+    steps = [length <= lengths[turn] for turn in (surplus.argmin(), surplus.argmax())]
+    return np.column_stack(lines + steps)
+
+
+def _chance_of_desirable(curves: np.ndarray, desirable: np.ndarray) -> np.ndarray:
+    """Logistic regression, by Newton's method. A step that does not lower the loss is halved."""
+
+    def loss(slopes: np.ndarray) -> float:
+        return np.logaddexp(0, np.where(desirable, -1, 1) * (curves @ slopes)).sum() + RIDGE * slopes @ slopes / 2
+
+    slopes = np.zeros(curves.shape[1])
+    for _ in range(NEWTON_STEPS):
+        chance = (1 + np.tanh(curves @ slopes / 2)) / 2
+        curvature = curves.T * (chance * (1 - chance)) @ curves + RIDGE * np.eye(len(slopes))
+        step = np.linalg.solve(curvature, curves.T @ (desirable - chance) - RIDGE * slopes)
+        while loss(slopes + step) > loss(slopes):
+            step /= 2
+        slopes += step
+    return chance

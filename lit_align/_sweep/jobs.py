@@ -13,8 +13,8 @@ from typing import Any
 
 from jsonargparse import Namespace
 
-from lit_align._core import disk, remote
-from lit_align._core.errors import UserError
+from lit_align._core import disk, remote, stats
+from lit_align._core.errors import UserError, visible
 from lit_align._core.identity import hash_of
 from lit_align._core.output import Publisher
 from lit_align._core.secrets import without_secrets
@@ -26,6 +26,7 @@ from lit_align._generation.judge import JudgeSettings
 from lit_align._lightning.run_folder import LOGS
 from lit_align._models.fingerprint import fingerprint
 from lit_align._models.settings import ModelSettings
+from lit_align._report.page import fill
 
 _STOPS = (signal.SIGINT, signal.SIGTERM)
 _OURS = ("trainer.default_root_dir", "ckpt_path")
@@ -34,8 +35,8 @@ _OURS = ("trainer.default_root_dir", "ckpt_path")
 class Output:
     """The folder of `sweep` or `rounds`, which the commands that they launch write to as well."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, command: str) -> None:
+        self.path, self.record, self._page = path, path / f"{command}.json", path / f"{command}.html"
         self._fetch()
 
     def _fetch(self) -> None:
@@ -54,6 +55,17 @@ class Output:
         self._fetch()
         return error
 
+    def write(self, result: dict[str, Any], **parts: object) -> None:
+        """Write the result as JSON, and as one self-contained page. Its template also gets `parts`."""
+        disk.write_text(self.record, json.dumps(stats.without_resamples(result), indent=2) + "\n")
+        disk.write_text(self._page, fill(self._page.name, result, **parts))
+
+    def announce(self, table: list[list[str]], lines: list[str]) -> None:
+        """Print a table in aligned columns, some lines, and where the page is."""
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        print("", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in table), "", sep="\n")
+        print(*lines, f"Page: {visible(self._page)}", sep="\n", flush=True)
+
 
 @contextmanager
 def open_output(command: str, name: str, keys: list[str]) -> Iterator[Output]:
@@ -64,8 +76,8 @@ def open_output(command: str, name: str, keys: list[str]) -> Iterator[Output]:
         )
     if taken := [ours for ours in _OURS if any(key.removeprefix("--").startswith(ours) for key in keys)]:
         raise UserError(f"{command} sets {taken[0]} for each run. Leave it out.")
-    output = Output(folder := remote.located(name).absolute())
-    if not (folder / f"{command}.json").is_file() and (folder.is_file() or any(folder.glob("[!.]*"))):
+    output = Output(folder := remote.located(name).absolute(), command)
+    if not output.record.is_file() and (folder.is_file() or any(folder.glob("[!.]*"))):
         raise UserError(f"{folder} already exists, and holds no {command}. Remove it, or give another --output.")
     remote.require_writable(folder, f"the {command}")
     with disk.job_lock(folder / ".lock", f"Another job is running in {folder}. Wait for it, or give another --output."):

@@ -1,28 +1,33 @@
-"""Rank the runs of a sweep by their reports, and say how sure the lead is."""
+"""Ranks the runs of a sweep by their reports, says how sure the lead is, and shows the result."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from lit_align._core import stats
+from lit_align._core.errors import shown
+from lit_align._core.metrics_csv import read_curves
+from lit_align._report import charts
 from lit_align._report.verdict import FIGURES
+from lit_align._sweep import jobs
 
 FAILED, NOT_RUN = "failed", "not run"
 _ORDER = ("better", "no evidence", "worse", FAILED, NOT_RUN)
 
 Run = dict[str, Any]  # an entry of sweep.json
+FORMAT = 2
 
 
-def outcome(report: dict[str, Any]) -> Run:
-    """What a sweep keeps of a run's report."""
+def outcome(folder: Path, verdict: str, reason: str) -> Run:
+    """Return what a sweep keeps of a folder's report. Without one, the run has this verdict and reason."""
+    run: Run = {"folder": shown(folder), "verdict": verdict, "reasons": [reason]}
+    run |= {"figure": None, "likelihood": None, "held_out": None}
+    if not (report := jobs.report_in(folder)):
+        return run
     if report.get("status") == "no replies" and report["verdict"] != "worse":
-        return without_report(FAILED, " ".join(report["problems"]))
-    likelihood = report["ranking"] and report["ranking"]["logp_per_token_change"]["desirable"]
-    kept = {name: report[name] for name in ("verdict", "reasons", "figure")}
-    return kept | {"likelihood": likelihood, "held_out": report["held_out"]}
-
-
-def without_report(verdict: str, reason: str) -> Run:
-    return {"verdict": verdict, "reasons": [reason], "figure": None, "likelihood": None, "held_out": None}
+        return run | {"verdict": FAILED, "reasons": [" ".join(report["problems"])]}
+    run["likelihood"] = report["ranking"] and report["ranking"]["logp_per_token_change"]["desirable"]
+    return run | {name: report[name] for name in ("verdict", "reasons", "figure", "held_out")}
 
 
 def rank(runs: list[Run]) -> dict[str, Any]:
@@ -50,12 +55,6 @@ def _leads(first: Run, second: Run) -> bool:
     return first["figure"]["kind"] == second["figure"]["kind"] and stats.leads(first["figure"], second["figure"])
 
 
-def offered_verdict(sweep: dict[str, Any]) -> str | None:
-    """Return the verdict on the winner, from the test data if there is any. Without a winner, the first run's."""
-    verdict = (sweep["test"] or sweep["runs"][0])["verdict"]
-    return None if verdict in (FAILED, NOT_RUN) else verdict
-
-
 def findings(sweep: dict[str, Any]) -> Iterator[str]:
     first, test = sweep["runs"][0], sweep["test"]
     if waiting := sum(run["verdict"] == NOT_RUN for run in sweep["runs"]):
@@ -80,3 +79,40 @@ def findings(sweep: dict[str, Any]) -> Iterator[str]:
 
 def describe(settings: dict[str, Any]) -> str:
     return ", ".join(f"{key}={value}" for key, value in settings.items())
+
+
+def publish(output: jobs.Output, runs: list[Run], test: Run | None = None) -> dict[str, Any]:
+    """Write the ranking of the runs, and return it. `test` is the winner's outcome on the test data."""
+    sweep: dict[str, Any] = {"format": FORMAT, **rank(runs), "test": test}
+    sweep["findings"] = list(findings(sweep))
+    curves, links = {}, {}
+    for run in sweep["runs"]:
+        folder = jobs.newest_run(output.path / run["name"])
+        curves[run["name"]] = read_curves(folder / "metrics.csv")
+        if (folder / "report.html").is_file():
+            links[run["name"]] = (folder / "report.html").relative_to(output.path).as_posix()
+    output.write(sweep, links=links, table=table(sweep["runs"]), charts=charts.run_charts(curves))
+    return sweep
+
+
+def table(runs: list[Run]) -> list[list[str]]:
+    """The header, and a row for each run."""
+    kinds = [kind for kind in FIGURES if any(run["figure"] and run["figure"]["kind"] == kind for run in runs)]
+    kinds = [kind for kind in kinds if kind != "likelihood"]  # that has a column in any case
+    titles = [*(FIGURES[kind].title for kind in kinds), "desirable replies, nats per token"]
+    rows = [["run", "verdict", *runs[0]["settings"], *titles]]
+    for run in runs:
+        figure, likelihood = run["figure"], run["likelihood"]
+        figures = [stats.show(figure) if figure and figure["kind"] == kind else "" for kind in kinds]
+        moved = f"{likelihood['value']:+.2f}" if likelihood else ""
+        rows.append([run["name"], run["verdict"], *map(str, run["settings"].values()), *figures, moved])
+    return rows
+
+
+def announce(output: jobs.Output, sweep: dict[str, Any]) -> None:
+    """Print the table, why runs failed or did harm, and the winner."""
+    lines = [f"{run['name']}: {run['reasons'][0]}" for run in sweep["runs"] if run["verdict"] in ("worse", FAILED)]
+    lines += sweep["findings"]
+    if sweep["best"]:
+        lines.append(f"Model: {sweep['best']}/model")
+    output.announce(table(sweep["runs"]), lines)

@@ -5,6 +5,10 @@ import json
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from jsonargparse import Namespace
+
+from lit_align._core import stats
 from lit_align._core.batch import BatchSpec
 from lit_align._core.errors import UserError, shown
 from lit_align._core.identity import hash_of
@@ -14,7 +18,8 @@ from lit_align._export.model_card import add_verdict
 from lit_align._generation import label_judge
 from lit_align._generation.judge import JudgeSettings
 from lit_align._generation.scored_rows import Options
-from lit_align._sweep import jobs, rounds_page
+from lit_align._report import charts
+from lit_align._sweep import jobs
 from lit_align._sweep.rounds_data import HELD_OUT, PROMPTS, SLICE, UNRATED, divide_labels, divide_prompts
 
 # These say how the user's own files are read. The files that the rounds write need none of them.
@@ -31,10 +36,17 @@ _OF_THE_SOURCE = (
 )
 _OF_ITS_LABELS = ("feedback", "feedback_key", "feedback_name", "signals", "label_threshold", "unrated")
 _JUDGE = ("judge", "judge_label", "judge_model", "judge_rubric")
+FORMAT = 1
+_FIGURES = {
+    "win_rate": "Win rate against the first model",
+    "forecast": "Forecast change in liked replies",
+    "strange": "Share of strange replies",
+    "tokens": "Length in tokens",
+}
 
 
 def rounds(
-    options: argparse.Namespace, sampling: dict[str, Any], parsed: Any, data: DataSettings, spec: BatchSpec
+    options: argparse.Namespace, sampling: dict[str, Any], parsed: Namespace, data: DataSettings, spec: BatchSpec
 ) -> str:
     """Run the rounds, and return the verdict on the best model. `parsed` holds the settings of `fit`."""
     if not options.output:
@@ -50,14 +62,14 @@ def rounds(
     by_labels = sampling["judge"] == label_judge.NAME
     judge = None if by_labels else JudgeSettings.of(options)
     with jobs.open_output("rounds", options.output, options.settings) as output:
-        folder, record = output.path, output.path / "rounds.json"
+        folder = output.path
         # How many rounds there are is no part of it, and may change.
         key = hash_of([jobs.key_of(parsed, {}), without_secrets(sampling), judge and judge.identity()])
         # Rounds that have begun keep their split.
         if not (folder / HELD_OUT).is_file():
-            rounds_page.publish(folder, key, [])
+            _publish(output, key, [])
             (divide_labels if by_labels else divide_prompts)(folder, data, spec)
-        elif json.loads(record.read_bytes())["rests_on"] != key:
+        elif json.loads(output.record.read_bytes())["rests_on"] != key:
             raise UserError(
                 f"The rounds in {folder} began with other settings, data or weights. Give another --output."
             )
@@ -67,7 +79,7 @@ def rounds(
 class _Rounds:
     """The rounds in one folder."""
 
-    def __init__(self, output: jobs.Output, shared: list[str], parsed: Any, sampling: dict[str, Any]) -> None:
+    def __init__(self, output: jobs.Output, shared: list[str], parsed: Namespace, sampling: dict[str, Any]) -> None:
         self._output, self._folder = output, output.path
         self._parsed = parsed
         self._sampling = sampling
@@ -88,10 +100,11 @@ class _Rounds:
                 print("The judge now scores all of a prompt's replies alike, so the rounds end here.")
                 break
             done.append(self._train_and_judge(number, policy))
-            result = rounds_page.publish(self._folder, key, done)
+            result = _publish(self._output, key, done)
             if done[-1]["verdict"] == "worse":
                 break
-        rounds_page.announce(self._folder, result)
+        ending = f"Best model: {result['best']}" if result["best"] else "No round is better than the first model."
+        self._output.announce(_table(done), [ending])
         return "better" if result["best"] else done[-1]["verdict"]
 
     def _sample(self, number: int, policy: str | Path) -> Path:
@@ -124,9 +137,10 @@ class _Rounds:
         reports["first"] = self._compare(self._first, run, "against_first")
         if number > 1:
             reports["previous"] = self._compare(policy, run, "against_previous")
+        deciding = next((name for name, report in reports.items() if report["verdict"] == "worse"), "first")
         # The card and the sum of harms would otherwise be those of `fit`, which looked at no reply.
-        add_verdict(run / "model", reports[rounds_page.deciding(reports)])
-        return rounds_page.entry(number, shown(run), shown(run / "model"), reports)
+        add_verdict(run / "model", reports[deciding])
+        return {"round": number, "folder": shown(run), "model": shown(run / "model")} | _outcome(reports, deciding)
 
     def _compare(self, before: str | Path, run: Path, name: str) -> dict[str, Any]:
         """Return the report on a round's model against an earlier one. A judge under `report.` goes first."""
@@ -155,3 +169,46 @@ class _Rounds:
 def _scores_differ(replies: Path) -> bool:
     with replies.open("rb") as rows:
         return any(len(set(json.loads(row)["scores"]) - {None}) > 1 for row in rows)
+
+
+def _outcome(reports: dict[str, dict[str, Any]], deciding: str) -> dict[str, Any]:
+    """Return a round's verdict, which is that of its `deciding` report, and its figures against the first model."""
+    first, reasons = reports["first"], reports[deciding]["reasons"]
+    outcome = {
+        "verdict": reports[deciding]["verdict"],
+        "reasons": ["It is worse than the round before.", *reasons] if deciding == "previous" else reasons,
+        "verdicts": {name: report["verdict"] for name, report in reports.items()},
+        "win_rate": first["judge"] and first["judge"]["win_rate"],
+        "forecast": first["forecast"] and first["forecast"]["change"],
+    }
+    for name in ("strange", "tokens"):
+        outcome[name] = first["replies"] and {"value": first["replies"][name]["after"], "interval": None}
+    return outcome
+
+
+def _publish(output: jobs.Output, key: str, rounds: list[dict[str, Any]]) -> dict[str, Any]:
+    """Write the page and rounds.json, and return the latter's content. Of equally good rounds, the first is best."""
+    better = [each for each in rounds if each["verdict"] == "better"]
+    best = max(better, key=lambda each: (each["win_rate"] or each["forecast"] or {"value": 0})["value"], default=None)
+    result = without_secrets({"format": FORMAT, "rests_on": key, "rounds": rounds, "best": best and best["model"]})
+    points = {
+        title: np.array([(each["round"], each[name]["value"]) for each in rounds if each[name]])
+        for name, title in _FIGURES.items()
+    }
+    lines = {title: [charts.Series("by round", "plain", "line", line)] for title, line in points.items() if len(line)}
+    output.write(result, table=_table(rounds), charts=charts.charts_of(lines))
+    return result
+
+
+def _table(rounds: list[dict[str, Any]]) -> list[list[str]]:
+    names = [name for name in _FIGURES if any(each[name] for each in rounds)]
+    rows = [["Round", "Verdict", *(_FIGURES[name] for name in names)]]
+    for each in rounds:
+        rows.append([str(each["round"]), each["verdict"], *(_cell(each[name]) for name in names)])
+    return rows
+
+
+def _cell(estimate: stats.Estimate | None) -> str:
+    if estimate is None:
+        return ""
+    return stats.show(estimate) if estimate["interval"] else f"{estimate['value']:.3g}"

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
-from jsonargparse import get_loader
+from jsonargparse import Namespace, get_loader
 
-from lit_align._core.errors import UserError, shown
+from lit_align._core.errors import UserError
 from lit_align._core.secrets import without_secrets
-from lit_align._sweep import jobs, leaders, page
+from lit_align._sweep import jobs, leaders
 
 MOST_POINTS = 1000
 
@@ -29,7 +29,7 @@ class _Point(NamedTuple):
     refusal: str | None = None  # why `fit` cannot run them
 
 
-def sweep(flags: argparse.Namespace, parse_fit: Callable[[list[str]], Any]) -> tuple[str | None, str]:
+def sweep(flags: argparse.Namespace, parse_fit: Callable[[list[str]], Namespace]) -> tuple[str | None, str]:
     """Run the sweep, and return its verdict and `report.require`. `parse_fit` parses the arguments of `fit`."""
     if not (flags.grid and flags.output):
         raise UserError("sweep needs --grid, as in '{model.learning_rate: [1e-6, 5e-6]}', and --output DIR.")
@@ -62,7 +62,10 @@ def _combinations(given: str) -> list[dict[str, Any]]:
 
 
 def _point(
-    settings: dict[str, Any], shared: list[str], parse_fit: Callable[[list[str]], Any], known: dict[str, list[str]]
+    settings: dict[str, Any],
+    shared: list[str],
+    parse_fit: Callable[[list[str]], Namespace],
+    known: dict[str, list[str]],
 ) -> _Point:
     outer_first = sorted(settings, key=lambda key: key.count("."))  # a loss before its arguments
     arguments = [*shared, *jobs.as_flags({key: settings[key] for key in outer_first})]
@@ -79,29 +82,30 @@ def _point(
 def _run(output: jobs.Output, points: list[_Point]) -> str | None:
     """Return the sweep's verdict. What a run has finished is read from its own folder, so a sweep can stop anywhere."""
     folder = output.path
-    runs = _plan(folder, points)
-    sweep = page.publish(folder, runs)
+    runs = _plan(output, points)
+    sweep = leaders.publish(output, runs)
     for number, (point, run) in enumerate(zip(points, runs, strict=True), 1):
         if run["verdict"] == leaders.NOT_RUN:
             print(f"\n{run['name']} ({number} of {len(runs)}): {leaders.describe(run['settings'])}", flush=True)
             root = folder / run["name"]
             own = jobs.as_flags({"trainer.default_root_dir": root, "ckpt_path": "last"})
             error = output.launch(["fit", *point.arguments, *own])
-            run |= _result(jobs.newest_run(root), leaders.FAILED, error or "It wrote no report.")
-            sweep = page.publish(folder, runs)
+            run |= leaders.outcome(jobs.newest_run(root), leaders.FAILED, error or "It wrote no report.")
+            sweep = leaders.publish(output, runs)
     for point, run in zip(points, runs, strict=True):
         if run["folder"] == sweep["best"] and point.parsed.data.test is not None:
-            sweep = page.publish(folder, runs, _test(output, run["name"], point.parsed.data.test))
-    page.announce(folder, sweep)
+            sweep = leaders.publish(output, runs, _test(output, run["name"], point.parsed.data.test))
+    leaders.announce(output, sweep)
     reports = [jobs.newest_run(folder / run["name"]) / name for run in runs for name in ("", "test")]
     if any((path / "report.json").is_file() and not jobs.report_in(path) for path in reports):
         raise UserError("A report is not finished, as when its judge is down. The same command finishes it.")
-    return leaders.offered_verdict(sweep)
+    verdict = (sweep["test"] or sweep["runs"][0])["verdict"]  # without a winner, the first run's
+    return None if verdict in (leaders.FAILED, leaders.NOT_RUN) else verdict
 
 
-def _plan(folder: Path, points: list[_Point]) -> list[leaders.Run]:
+def _plan(output: jobs.Output, points: list[_Point]) -> list[leaders.Run]:
     """Return each point's run. A point keeps its folder when the grid grows, and one that failed is tried again."""
-    record = folder / "sweep.json"
+    folder, record = output.path, output.record
     earlier = json.loads(record.read_bytes())["runs"] if record.is_file() else []
     taken = {run["name"] for run in earlier} | set(os.listdir(folder))
     free = (name for number in itertools.count(1) if (name := f"run_{number}") not in taken)
@@ -115,15 +119,9 @@ def _plan(folder: Path, points: list[_Point]) -> list[leaders.Run]:
             )
         name = old["name"] if old and old["key"] == point.key else next(free)
         state = (leaders.FAILED, point.refusal) if point.refusal else (leaders.NOT_RUN, "It has not finished.")
-        result = _result(jobs.newest_run(folder / name), *state)
+        result = leaders.outcome(jobs.newest_run(folder / name), *state)
         runs.append({"name": name, "settings": point.settings, "key": point.key, **result})
     return runs
-
-
-def _result(folder: Path, verdict: str, reason: str) -> leaders.Run:
-    """Return what a folder's report says. Without one, the run has this verdict and reason."""
-    report = jobs.report_in(folder)
-    return {"folder": shown(folder)} | (leaders.outcome(report) if report else leaders.without_report(verdict, reason))
 
 
 def _test(sweep: jobs.Output, run: str, source: Any) -> leaders.Run | None:
@@ -137,4 +135,4 @@ def _test(sweep: jobs.Output, run: str, source: Any) -> leaders.Run | None:
         settings = {"model.reference": picked["models"]["before"], "model.policy": winner / "model"}
         settings |= {"data.test": source, "output": output}
         error = sweep.launch(["compare", f"--config={winner / 'config.yaml'}", *jobs.as_flags(settings)])
-    return _result(output, leaders.FAILED, error or "It wrote no report.")
+    return leaders.outcome(output, leaders.FAILED, error or "It wrote no report.")

@@ -7,7 +7,7 @@ from sklearn.metrics import roc_auc_score
 
 from lit_align._core import stats
 from lit_align._report import ranking
-from lit_align._report.length import level
+from lit_align._report.ranking import level
 
 pytestmark = pytest.mark.usefixtures("few_resamples")
 
@@ -24,7 +24,7 @@ def replies(seed, *, size=120, lean=-2, slope=-0.3, power=1.0, gain=0.0):
 @pytest.mark.parametrize("seed", range(5))
 def test_the_weights_give_both_labels_the_same_lengths(seed):
     made = replies(seed)
-    weight, good = level(*made[:3]).weight, made.desirable
+    weight, good = level(*made[:3])[1], made.desirable
     assert np.average(made.length[good], weights=weight[good]) == pytest.approx(
         np.average(made.length[~good], weights=weight[~good]), rel=1e-3
     )

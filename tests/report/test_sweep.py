@@ -168,11 +168,11 @@ def test_a_signal_to_the_sweep_lets_the_run_save_and_then_ends_both(child, tmp_p
 
 def entry(name, verdict, gain):
     figure = {"kind": "ranking", **ranking.beyond_length(replies(0, gain=gain))}
-    return leaders.without_report(verdict, "") | {"name": name, "folder": name, "figure": figure}
+    return leaders.outcome(Path(name), verdict, "") | {"name": name, "figure": figure}
 
 
 def test_a_harmed_or_failed_run_never_wins_and_only_a_clear_lead_breaks_a_tie():
-    failed = leaders.without_report(leaders.FAILED, "") | {"name": "failed", "folder": "failed"}
+    failed = leaders.outcome(Path("failed"), leaders.FAILED, "") | {"name": "failed"}
     losers = [failed, entry("ruined", "worse", 5), entry("backwards", "no evidence", -0.3)]
     assert leaders.rank(losers)["best"] is None
     ranked = leaders.rank([*losers, entry("weak", "better", 0.7), *(entry(name, "better", 2) for name in "ab")])

@@ -1,9 +1,8 @@
 import numpy as np
 import pytest
 
-from lit_align._report.advice import advise
 from lit_align._report.evidence import note_missing, nothing
-from lit_align._report.verdict import decide
+from lit_align._report.verdict import advise, decide
 from tests.report.evidence import EMPTY, ENDLESS, FINE, LABELS, LOOP, NOISE, SIGN, VARIED, make
 
 pytestmark = pytest.mark.usefixtures("few_resamples")
