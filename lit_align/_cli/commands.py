@@ -15,9 +15,8 @@ from lightning.pytorch.accelerators import CUDAAccelerator
 from lit_align import _api
 from lit_align._cli import ckpt_path, help, mistakes, training
 from lit_align._cli.flags import SAMPLING
-from lit_align._cli.gate import exit_by_report, exit_unless_met
+from lit_align._cli.gate import exit_unless_met
 from lit_align._cli.job import Job
-from lit_align._cli.outputs import WritePredictions
 from lit_align._cli.parser import ON_THE_SERVER, parse, parse_flags
 from lit_align._core import cache, secrets
 from lit_align._core.disk import cache_folder
@@ -85,7 +84,7 @@ def _evaluate(job: Job) -> None:
 def _predict(job: Job) -> None:
     output = job.options.output
     with new_output(output, folder=False) if output and is_first_rank() else nullcontext(output) as path:
-        training.evaluate(job, [WritePredictions(path)], return_predictions=False)
+        training.evaluate(job, [training.WritePredictions(path)], return_predictions=False)
 
 
 def _export(job: Job) -> None:
@@ -116,10 +115,10 @@ def _compare(job: Job) -> None:
     if on_gpu:  # the first of those that trainer.devices names
         named = None if devices["devices"] == "auto" else CUDAAccelerator.parse_devices(devices["devices"])
         device = torch.device("cuda", named[0] if named else 0)
-    loading = _api.loading_of(job.module, device, devices["precision"])
+    comparison = _api.Comparison(job.module, job.report, device, devices["precision"])
     output = job.options.output or new_folder(job.logs_root)
-    result = _api.compare_with(str(model.reference), str(model.policy), job.data.settings, job.report, loading, output)
-    exit_by_report(result, job.report.require)
+    result = comparison.run(str(model.reference), str(model.policy), job.data.settings, output)
+    exit_unless_met(result, job.report.require)
 
 
 def _sample(job: Job) -> None:
@@ -132,11 +131,12 @@ def _rounds(flags: Namespace) -> None:
     sampling = {name: getattr(flags, name) for name in SAMPLING}
     job = Job("fit", flags.settings)
     verdict = rounds(flags, sampling, job.options, job.data.settings, job.module.batch_spec)
-    exit_unless_met(verdict, job.report.require)
+    exit_unless_met({"verdict": verdict}, job.report.require)
 
 
 def _sweep(flags: Namespace) -> None:
-    exit_unless_met(*sweep(flags, partial(parse, "fit")))
+    verdict, require = sweep(flags, partial(parse, "fit"))
+    exit_unless_met({"verdict": verdict}, require)
 
 
 def _cache(flags: Namespace) -> None:

@@ -54,7 +54,8 @@ class Job:
     def trainer_arguments(self) -> dict[str, Any]:
         """Return the Trainer's arguments, with their loggers, callbacks and strategy built."""
         options = self.options.trainer.clone()
-        trainer_config.prefer_our_deepspeed(options)
+        if getattr(options.strategy, "class_path", None) == "lightning.pytorch.strategies.DeepSpeedStrategy":
+            options.strategy.class_path = "lit_align.strategies.DeepSpeed"  # it takes the same, and runs on CPU ranks
         return vars(parser_of(self.command).instantiate(Namespace(trainer=options), instantiate_groups=False).trainer)
 
     def config_text(self) -> str:

@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from typing import Any
 
 import lightning as L
 from jsonargparse import Namespace, _typehints
@@ -80,7 +81,7 @@ def _losses_in_any_case() -> Iterator[None]:
     """Take dpo, SimPO or apo_zero in a flag, a config or a loss's arguments. Only the parser's look-up sees all."""
     by_fold, resolve = {folded(name): name for name in losses.__all__}, _typehints.resolve_class_path_by_name
 
-    def resolve_loss(base: object, name: str) -> str:
+    def resolve_loss(base: Any, name: str) -> str:
         path = resolve(base, name)
         if path == name and isinstance(base, type) and issubclass(base, losses.Loss):
             return resolve(base, by_fold.get(folded(name), name))

@@ -5,7 +5,6 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import lightning as L
 from lightning.pytorch.callbacks import ProgressBar, TQDMProgressBar
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins.environments import ClusterEnvironment
@@ -23,12 +22,6 @@ DEFAULTS = {"gradient_clip_val": 1.0, "log_every_n_steps": 1, "num_sanity_val_st
 _STRATEGIES = ("auto", "ddp", "fsdp2", "deepspeed_stage_1", "deepspeed_stage_2", "deepspeed_stage_3")
 
 
-def prefer_our_deepspeed(options: Any) -> None:
-    """Before anything is built. It takes the arguments of Lightning's, and also runs on CPU ranks."""
-    if getattr(options.strategy, "class_path", None) == "lightning.pytorch.strategies.DeepSpeedStrategy":
-        options.strategy.class_path = "lit_align.strategies.DeepSpeed"
-
-
 def complete(config: dict[str, Any]) -> None:
     _strategy(config)
     choose_precision(config)
@@ -43,13 +36,6 @@ def complete(config: dict[str, Any]) -> None:
     config["callbacks"] = _as_list(config["callbacks"])
     if config["enable_progress_bar"] is not False and not any(isinstance(c, ProgressBar) for c in config["callbacks"]):
         config["callbacks"].append(TQDMProgressBar() if sys.stdout.isatty() else ProgressLines())
-
-
-def build(config: dict[str, Any]) -> L.Trainer:
-    try:
-        return L.Trainer(**config)
-    except (ValueError, TypeError) as error:
-        raise UserError(str(error)) from error
 
 
 def _as_list(value: Any) -> list:

@@ -1,27 +1,38 @@
 """Runs Lightning's own commands, with the callbacks and the run folder that the command line adds."""
 
+import json
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 import lightning as L
+from jsonargparse import Namespace
 
 from lit_align._checkpoint.reading import read_metadata
 from lit_align._cli import ckpt_path
 from lit_align._cli import trainer as trainer_config
-from lit_align._cli.gate import exit_by_report
+from lit_align._cli.gate import exit_unless_met
 from lit_align._cli.job import Job
-from lit_align._cli.outputs import SaveConfig
-from lit_align._core.errors import UserError
-from lit_align._core.ranks import is_first_rank
+from lit_align._core import disk
+from lit_align._core.errors import UserError, visible
+from lit_align._core.ranks import gather_ranks, is_first_rank
 from lit_align._lightning.memory import FreeAtTheEnd
-from lit_align._lightning.order import slot_of
+from lit_align._lightning.order import Slot, slot_of
 from lit_align._lightning.patches.saving import LatestCheckpoint
 from lit_align._lightning.patches.validation import ValidationSchedule
-from lit_align._lightning.run_folder import RunLock, abandoned_folder, continue_in, drop_copy, finished_report, ran_here
+from lit_align._lightning.run_folder import (
+    RunLock,
+    abandoned_folder,
+    continue_in,
+    drop_copy,
+    finished_report,
+    ran_here,
+    run_folder,
+)
 from lit_align._lightning.run_logger import ResumedLog, RunLogger
 from lit_align._models.load import is_name
 from lit_align.callbacks import Export, KeepBest, Report, Summary
@@ -29,6 +40,52 @@ from lit_align.callbacks.keep_best import nearest_metric, require_rankable
 from lit_align.datamodule import PreferenceDataModule
 
 SECONDS_TO_END_A_LINE = 2
+
+
+class SaveConfig(L.Callback):
+    """The writer of config.yaml. It waits for the first batch, so a start that is refused leaves no trace in a run."""
+
+    slot = Slot.RUN_FOLDER
+
+    def __init__(self, text: str) -> None:
+        self.text: str | None = text
+
+    def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
+        self.folder = run_folder(trainer)
+
+    def _write(self, trainer: L.Trainer, *_: Any, **__: Any) -> None:
+        if self.text is None or not trainer.is_global_zero or trainer.sanity_checking:
+            return
+        if trainer.training or not (self.folder / "config.yaml").exists():
+            if trainer.state.fn == "fit":
+                (self.folder / "checkpoints").mkdir(parents=True, exist_ok=True)
+            disk.write_text(self.folder / "config.yaml", self.text)
+            self.text = None
+
+    on_train_batch_start = on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _write
+
+
+class WritePredictions(L.Callback):
+    """The writer of `predict`'s file: all ranks' records in source order, each with its row's texts."""
+
+    def __init__(self, output: Path | None) -> None:
+        self.output = output
+        self._records: list[dict[str, Any]] = []
+
+    def on_predict_batch_end(
+        self, trainer: L.Trainer, pl_module: L.LightningModule, outputs: Any, *_: Any, **__: Any
+    ) -> None:
+        self._records += outputs
+
+    def on_predict_epoch_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        path = self.output or run_folder(trainer) / "predictions.jsonl"
+        records = sorted(sum(gather_ranks(self._records, trainer.world_size), []), key=itemgetter("index"))
+        if not trainer.is_global_zero:
+            return
+        with disk.replacing(path) as staged, staged.open("w", encoding="utf-8") as file:
+            for record in records:
+                print(json.dumps(record, ensure_ascii=False), file=file)
+        print(f"\nWrote {len(records):,} rows to {visible(path)}")
 
 
 def fit(job: Job) -> None:
@@ -44,9 +101,8 @@ def fit(job: Job) -> None:
     _prepare_data(job)
     trainer_config.complete(config)
     lock = RunLock(root.parent)
-    _add_callbacks(config, [SaveConfig(job.config_text()), lock, *_callbacks_of_fit(job, config)])
-    trainer_config.add_logger(config, RunLogger(root, folder.name if folder else None, log))
-    trainer = trainer_config.build(config)
+    callbacks = [lock, *_callbacks_of_fit(job, config)]
+    trainer = _trainer(job, config, callbacks, RunLogger(root, folder.name if folder else None, log))
     if folder:
         continue_in(trainer, folder)
     try:
@@ -60,7 +116,7 @@ def fit(job: Job) -> None:
         result = report.result
         if not ran_here(trainer) and trainer.logger:  # a spawned process has written it
             result = finished_report(Path(str(trainer.logger.log_dir)), step=None)
-        exit_by_report(result, report.require)
+        exit_unless_met(result or {}, report.require)
 
 
 def evaluate(job: Job, callbacks: list[L.Callback], **arguments: Any) -> None:
@@ -70,10 +126,9 @@ def evaluate(job: Job, callbacks: list[L.Callback], **arguments: Any) -> None:
         job.module.expect_checkpoint(checkpoint, options.weights_only, take_weights=True)
     _prepare_data(job)
     trainer_config.complete(config)
-    _add_callbacks(config, [SaveConfig(job.config_text()), *_freeing(job, config), *callbacks])
-    trainer_config.add_logger(config, RunLogger(root, None, None))
+    trainer = _trainer(job, config, [*_freeing(job, config), *callbacks], RunLogger(root, None, None))
     with _interruptible():
-        getattr(trainer_config.build(config), job.command)(job.module, datamodule=job.data, **arguments)
+        getattr(trainer, job.command)(job.module, datamodule=job.data, **arguments)
 
 
 def _prepare_data(job: Job) -> None:
@@ -140,21 +195,23 @@ def _callbacks_of_fit(job: Job, config: dict[str, Any]) -> list[L.Callback]:
 def _freeing(job: Job, config: dict[str, Any]) -> list[L.Callback]:
     """Free nothing where the weights are read after the run: by a spawning parent, or by the report, of an object."""
     settings = job.module.run_state().settings
-    return [FreeAtTheEnd()] if is_name(settings.reference_source) and not _spawns(config) else []
+    spawns = any(method in str(config["strategy"]) for method in ("spawn", "fork", "notebook"))
+    return [FreeAtTheEnd()] if is_name(settings.reference_source) and not spawns else []
 
 
-def _spawns(config: dict[str, Any]) -> bool:
-    return any(method in str(config["strategy"]) for method in ("spawn", "fork", "notebook"))
-
-
-def _add_callbacks(config: dict[str, Any], ours: list[L.Callback]) -> None:
-    """Add those of our callbacks that the user has not listed already."""
+def _trainer(job: Job, config: dict[str, Any], ours: list[L.Callback], logger: RunLogger) -> L.Trainer:
+    """Return the Trainer, with our logger, and with those of our callbacks that the user has not listed already."""
     given = {type(callback) for callback in config["callbacks"]}
-    added = [callback for callback in ours if type(callback) not in given]
+    added = [callback for callback in [SaveConfig(job.config_text()), *ours] if type(callback) not in given]
     config["callbacks"] = sorted([*added, *config["callbacks"]], key=slot_of)
+    trainer_config.add_logger(config, logger)
+    try:
+        return L.Trainer(**config)
+    except (ValueError, TypeError) as error:
+        raise UserError(str(error)) from error
 
 
-def _check(options: Any, config: dict[str, Any]) -> None:
+def _check(options: Namespace, config: dict[str, Any]) -> None:
     for name in ("val_every", "save_every", "keep_last"):
         if options[name] is not None and options[name] < 1:
             raise UserError(f"{name} must be at least 1, not {options[name]}.")

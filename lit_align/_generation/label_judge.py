@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lit_align._core.batch import BatchSpec, Completion, Prompt, Request
+from lit_align._core.batch import BatchSpec
 from lit_align._core.errors import UserError
 from lit_align._data.prepare import prepare
 from lit_align._data.settings import DataSettings
@@ -15,8 +15,8 @@ from lit_align._data.tokens.split import Split
 from lit_align._generation import sampling
 from lit_align._generation.scored_rows import Asked, Options
 from lit_align._rater import impressions
+from lit_align._rater.impressions import USUAL, are_strange, request_of
 from lit_align._rater.rater import FEWEST_PROMPTS, Rater
-from lit_align._rater.strange import USUAL, are_strange
 from lit_align._rater.thumbs import MOST_ROWS, thumbs_of
 
 NAME = "labels"
@@ -61,14 +61,14 @@ class LabelJudge:
         prompts = [thumbs.requests[at][0] for at in np.linspace(0, len(seen) - 1, OWN_REPLIES, dtype=int)]
         randomness = sampling.Randomness(range(len(prompts)), options.temperature, options.top_p)
         own = sampling.generate(model, spec.tokenizer, prompts, options.max_new_tokens, randomness)
-        self._own = impressions.read(model, list(map(_request, prompts, [reply.written for reply in own])))
+        self._own = impressions.read(model, list(map(request_of, prompts, [reply.written for reply in own])))
 
     def scored(self, prompts: Sequence[Asked], columns: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
         """Return each prompt's columns, with the scores of its replies."""
         model, scored = self._load(), []
         for at in range(0, len(prompts), PROMPTS_AT_ONCE):
             chunk = list(zip(prompts[at : at + PROMPTS_AT_ONCE], columns[at : at + PROMPTS_AT_ONCE], strict=True))
-            requests = [_request(asked.prompt, ids) for asked, own in chunk for ids in own["completion_ids"]]
+            requests = [request_of(asked.prompt, ids) for asked, own in chunk for ids in own["completion_ids"]]
             seen = impressions.read(model, requests)
             is_cut = ~np.concatenate([own["ended"] for _, own in chunk])
             is_endless = is_cut & (np.array([len(each.ids) for each in seen]) > self._usual_length)
@@ -78,8 +78,3 @@ class LabelJudge:
             for (_, own), row in zip(chunk, scores.reshape(len(chunk), -1), strict=True):
                 scored.append(own | {"scores": row.tolist()})
         return scored
-
-
-def _request(prompt: Prompt | None, ids: list[int]) -> Request:
-    assert prompt is not None
-    return prompt, Completion(np.array(ids, np.int64), np.ones(len(ids), bool))

@@ -1,7 +1,7 @@
-"""What the starting model makes of some replies: its hidden states, and how much each token surprises it."""
+"""What the starting model makes of some replies: its hidden states, its surprise, and which ones are strange."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,8 @@ from lit_align._scoring import Scorer
 
 PASS_TOKENS = 2048
 PROMPT_TAIL = 32  # a prompt is known by its last tokens, which have seen the rest
+USUAL = 0.95  # the share of the starting model's own replies, and of the liked ones, that set the limit of surprise
+RUN = 3  # tokens
 
 
 class Impression(NamedTuple):
@@ -24,6 +26,12 @@ class Impression(NamedTuple):
     reply: np.ndarray  # the mean over the reply
     ids: np.ndarray  # the reply's scored tokens
     surprise: np.ndarray  # the negative log-probability of each
+
+
+def request_of(prompt: Prompt | None, ids: list[int]) -> Request:
+    """Return a generated reply as something to read."""
+    assert prompt is not None
+    return prompt, Completion(np.array(ids, np.int64), np.ones(len(ids), bool))
 
 
 @torch.no_grad()
@@ -64,3 +72,23 @@ def _with_tail(request: Request, positions: int) -> Request:
     tail = prompt.ids[cut:]
     longer = Completion(np.concatenate([tail, reply.ids]), np.concatenate([np.ones(len(tail), bool), reply.scored]))
     return Prompt(prompt.ids[:cut], prompt.images), longer
+
+
+def are_strange(seen: Sequence[Impression], own: Sequence[Impression], liked: Sequence[Impression]) -> np.ndarray:
+    """Return which replies hold a token that surprises the starting model more than its `own` and `liked` ones do.
+
+    A rater is blind to such replies, as to garbled ones. A token is excused where a liked reply has it behind the same
+    two tokens: users may like what the model finds rare.
+    """
+    limit = max(np.quantile([each.surprise.max() for each in known], USUAL) for known in (own, liked) if known)
+    suspects = [set(_runs(each, each.surprise > limit)) for each in seen]
+    unexcused = set().union(*suspects)
+    for each in liked:
+        unexcused.difference_update(_runs(each, np.ones(len(each.ids), bool)))
+    return np.array([not unexcused.isdisjoint(runs) for runs in suspects])
+
+
+def _runs(impression: Impression, wanted: np.ndarray) -> Iterator[tuple[int, ...]]:
+    """Yield the run of tokens that ends on each wanted one."""
+    ids = [-1] * (RUN - 1) + impression.ids.tolist()
+    return (tuple(ids[at : at + RUN]) for at in np.flatnonzero(wanted))

@@ -6,8 +6,7 @@ from typing import Any, Literal, TypedDict
 
 from lit_align._core.errors import UserError
 from lit_align._core.stats import Estimate
-from lit_align._report.answers import Sample
-from lit_align._report.forecast import Forecast
+from lit_align._report.answers import Forecast, Sample
 from lit_align._report.phrases import Phrase
 from lit_align._report.ranking import Ranking
 from lit_align._report.win_rate import Judged
@@ -43,7 +42,7 @@ class Evidence(TypedDict):
     ranking: Ranking | None
     slices: dict[str, Ranking]
     retain: Retained | None
-    replies: dict[str, Any] | None  # as `Answers.draw` gives them
+    replies: dict[str, Any] | None  # as `Answers.sample` gives them
     forecast: Forecast | None
     judge: Judged | None
     phrases: dict[str, list[Phrase]] | None

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from lit_align._core.stats import MIN_PROMPTS, Estimate, above, below, show
 from lit_align._rater.rater import FEWEST_PROMPTS
+from lit_align._report.answers import Forecast
 from lit_align._report.evidence import Evidence
-from lit_align._report.forecast import Forecast
 from lit_align._report.ranking import Ranking
 from lit_align._report.win_rate import Judged
 

@@ -1,24 +1,20 @@
 """Runs two models, one in memory at a time, and collects what they show."""
 
-from typing import Any
-
 import numpy as np
 import torch
 import xxhash
 
 from lit_align._core import stats
 from lit_align._core.errors import UserError
+from lit_align._data.tokens.split import Split
 from lit_align._report import phrases, ranking, win_rate
 from lit_align._report.answers import Answers
 from lit_align._report.contender import Contender, LogpsBySide
 from lit_align._report.evidence import Evidence, HeldOutCounts, Retained, checking, nothing
-from lit_align._report.forecast import Forecast
 from lit_align._report.held_out import HeldOut, Shared, shared_rows
-from lit_align._report.labelled import Labelled
 from lit_align._report.options import Options
 from lit_align._report.questions import Questions, can_show_gain
 from lit_align._report.ranking import Rewarded
-from lit_align._report.replies import FAULTS
 
 RETAINED_ROWS = 128
 END_ROWS = 16
@@ -28,15 +24,13 @@ def gather(
     before: Contender,
     after: Contender,
     questions: Questions | None,
-    labelled: Labelled,
+    labelled: list[Split],
     options: Options,
     device: torch.device,
-    *,
-    supervised: bool,
     default_prompts: int | None = None,
 ) -> Evidence:
     """Return what the two models show, on their held-out rows and in their replies to the questions."""
-    evidence = nothing(supervised=supervised)
+    evidence = nothing(supervised=after.spec.supervised)
     scored = _rows_to_score(before, after, options, default_prompts, evidence)
     retained = endings = None
     if before.retained and after.retained:
@@ -59,7 +53,8 @@ def gather(
     answers = Answers(questions, labelled, options) if questions else None
     if answers:
         with checking("Generation", evidence, "no replies"):
-            _sample(answers, before, after, evidence, may_sample_more=not options.judge)
+            evidence["replies"], forecast = answers.sample(before, after)
+            evidence["forecast"] = None if evidence["supervised"] else forecast
     after.unload()
     score(before, 0)
     before.unload()
@@ -72,26 +67,6 @@ def gather(
         replies["end_logp_change"] = stats.mean(change[np.isfinite(change)]) if np.isfinite(change).any() else None
         _read(answers, options, device, evidence)
     return evidence
-
-
-def _sample(
-    answers: Answers, before: Contender, after: Contender, evidence: Evidence, *, may_sample_more: bool
-) -> None:
-    """Measure both models' replies, and then more of them if those are cheap and could settle the verdict."""
-    replies, forecast = answers.draw(before, after)
-    if may_sample_more and answers.is_cheap and _is_open(replies, forecast):
-        replies, forecast = answers.draw(before, after)
-    evidence["replies"] = replies
-    evidence["forecast"] = None if evidence["supervised"] else forecast
-
-
-def _is_open(replies: dict[str, Any], forecast: Forecast | None) -> bool:
-    """Return whether no harm is certain yet, and the gain or a harm lies within reach of chance."""
-    measured = [(fault, replies[name]) for name, fault in FAULTS.items() if replies[name]]
-    if any(fault.is_harm(measure, measure["change"]) for fault, measure in measured):
-        return False
-    may_be_harm = any(stats.spans(measure["change"], fault.sign * fault.limit) for fault, measure in measured)
-    return may_be_harm or bool(forecast and stats.spans(forecast["change"], 0))
 
 
 def _read(answers: Answers, options: Options, device: torch.device, evidence: Evidence) -> None:

@@ -16,9 +16,9 @@ from lit_align._core.plain_values import plain_value
 from lit_align._core.secrets import without_secrets
 from lit_align._data.tokens.read_report import by_label, by_reason
 from lit_align._data.tokens.split import Split
-from lit_align._report import charts, proof, weeks
+from lit_align._report import charts, proof
 from lit_align._report.evidence import Evidence
-from lit_align._report.replies import FAULTS
+from lit_align._report.replies import FAULTS, Sums
 from lit_align._report.verdict import RULE, advise, decide
 
 FORMAT = 1
@@ -44,7 +44,7 @@ def make_result(
     splits: Mapping[str, Split],
     settings: dict[str, Any],
     curves: Curves,
-    earlier: weeks.Sums,
+    earlier: Sums,
 ) -> Result:
     """Return the report on the evidence, with its verdict and its page."""
     decision = decide(evidence, earlier)

@@ -12,37 +12,31 @@ LEAST_KEPT = 0.9  # a share whose whole interval lies below this is a problem
 
 
 def prove(
-    before: Contender,
-    trained: LogpsBySide | None,
-    served: tuple[Contender, Contender],
-    *,
-    max_rows: int | None,
-    supervised: bool,
+    before: Contender, trained: LogpsBySide | None, served: tuple[Contender, Contender], max_rows: int | None
 ) -> dict[str, Any]:
     """Return the gain on some held-out rows: as validated, as the folder gives it, and the share that is kept.
 
     `before` is the starting model in the run's precision, and `trained` are the policy's log-probs in the validation of
     the exported step, if there was one. `served` are that model and the folder, both in the folder's dtype.
     """
-    split = before.split
+    split, supervised = before.split, before.spec.supervised
     assert split is not None
     rows = split.in_turns(np.arange(len(split)))[: min(ROWS, max_rows or ROWS)]
     group = split.group[rows]
     served_before, served_after = (_logps(contender, rows) for contender in served)
     gain = _gains(served_before, served_after, split.desirable[rows], supervised)
+    proof: dict[str, Any] = {"rows": len(rows), "finite": False, "gain": None, "validated_gain": None, "kept": None}
     if not np.isfinite(gain).all():
-        return {"rows": len(rows), "finite": False, "gain": None, "validated_gain": None, "kept": None}
-    proof = {"rows": len(rows), "finite": True, "gain": stats.mean(gain, group), "validated_gain": None, "kept": None}
+        return proof
+    proof |= {"finite": True, "gain": stats.mean(gain, group)}
     if trained is None:
         return proof
     start = served_before if served[0] is before else _logps(before, rows)
     end = {side: logp[rows] for side, logp in trained.items()}
     validated = _gains(start, end, split.desirable[rows], supervised)
-    if not np.isfinite(validated).all():
-        return proof
-    validated_gain = stats.mean(validated, group)
-    proof["validated_gain"] = validated_gain
-    if stats.above(validated_gain, 0):  # a share of no gain means nothing
+    if np.isfinite(validated).all():
+        proof["validated_gain"] = stats.mean(validated, group)
+    if stats.above(proof["validated_gain"], 0):  # a share of no gain means nothing
         proof["kept"] = stats.mean(gain, group, per=validated)
     return proof
 

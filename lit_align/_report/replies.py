@@ -1,8 +1,8 @@
-"""The faults of sampled replies that need no labels: how each is measured, and when it is a harm."""
+"""The faults of sampled replies that need no labels: how each is measured, summed over weeks, and when it harms."""
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from lit_align._generation.sampling import Reply
 
 NGRAM = 3
 WHOLE_ENOUGH = 32  # tokens. A reply that was cut sooner may differ from another later on
+_DEVIATIONS = 1.96  # on each side of a 95% interval
 
 
 class Measure(TypedDict):
@@ -80,3 +81,34 @@ def measure(before: Sequence[float], after: Sequence[float], group: np.ndarray, 
         change=stats.mean(new - old, group),
         liked=float(np.mean(liked)) if len(liked) else None,
     )
+
+
+class Sum(TypedDict):
+    """One fault's changes since the first model, each on its own run's prompts. An export carries it, and no row."""
+
+    change: float
+    variance: float
+    runs: int
+
+
+Sums = dict[str, Sum]  # by the keys of FAULTS
+
+
+def added_to(earlier: Sums, replies: dict[str, Any] | None) -> Sums:
+    """Return the sums with one more run's measures in them."""
+    sums = dict(earlier)
+    for name in FAULTS:
+        if replies and replies[name] and (interval := replies[name]["change"]["interval"]):
+            old = earlier.get(name, Sum(change=0, variance=0, runs=0))
+            sums[name] = Sum(
+                change=old["change"] + replies[name]["change"]["value"],
+                variance=old["variance"] + ((interval[1] - interval[0]) / 2 / _DEVIATIONS) ** 2,
+                runs=old["runs"] + 1,
+            )
+    return sums
+
+
+def with_interval(total: Sum) -> Estimate:
+    """Return a sum with its 95% interval."""
+    margin = _DEVIATIONS * total["variance"] ** 0.5
+    return {"value": total["change"], "interval": (total["change"] - margin, total["change"] + margin)}

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple, TypedDict
 
 from lit_align._core.stats import MIN_PROMPTS, Estimate, above, among, below, show
-from lit_align._report import findings, weeks
+from lit_align._report import findings
 from lit_align._report.evidence import Evidence
 from lit_align._report.ranking import Ranking
-from lit_align._report.replies import FAULTS, Measure
+from lit_align._report.replies import FAULTS, Measure, Sums, added_to, with_interval
 
 # Smaller changes than these two may be certain, and still matter to nobody.
 LEAST_CHANGE = 0.02  # in the share of liked replies
@@ -52,12 +52,12 @@ class Decision(TypedDict):
     harms: list[str]  # the kind of each harm that was found
     figure: dict[str, Any] | None  # the estimate that runs are compared by, with its `kind`
     slices: dict[str, dict[str, Any]]  # each one's `verdict`, `reasons` and figures
-    weeks: weeks.Sums  # with this run in them
+    weeks: Sums  # with this run in them
 
 
-def decide(evidence: Evidence, earlier: weeks.Sums) -> Decision:
+def decide(evidence: Evidence, earlier: Sums) -> Decision:
     """Return the verdict on the evidence. `earlier` holds what the runs that led to the model before have changed."""
-    sums = weeks.added(earlier, evidence["replies"])
+    sums = added_to(earlier, evidence["replies"])
     slices = _decide_slices(evidence)
     harms = dict([*_harm_to_replies(evidence, sums), *_harm_to_scores(evidence)])
     if harmed := [name for name, part in slices.items() if part["verdict"] == "worse"]:
@@ -127,7 +127,7 @@ def _direction(figure: Estimate | None, chance: float) -> int:
     return above(figure, chance) - below(figure, chance)
 
 
-def _harm_to_replies(evidence: Evidence, sums: weeks.Sums) -> Iterator[tuple[str, str]]:
+def _harm_to_replies(evidence: Evidence, sums: Sums) -> Iterator[tuple[str, str]]:
     """Yield the kind and the description of each harm that the models' own replies show."""
     replies, forecast, judge = evidence["replies"], evidence["forecast"], evidence["judge"]
     if not replies:
@@ -139,7 +139,7 @@ def _harm_to_replies(evidence: Evidence, sums: weeks.Sums) -> Iterator[tuple[str
         adds_to_it = total and total["runs"] > 1 and fault.sign * change["value"] > 0
         if fault.is_harm(measure, change):
             yield fault.harm, f"{fault.finding}: {_moved(measure)}."
-        elif total and adds_to_it and fault.is_harm(measure, weeks.estimate(total)):
+        elif total and adds_to_it and fault.is_harm(measure, with_interval(total)):
             yield "weeks", f"{fault.finding}: {total['change'] * 100:+.0f} points over {total['runs']} runs in a row."
     # Where no reply stops within the limit, this tells a model that takes longer from one that has forgotten how.
     if not replies["stopped"]["after"] and below(end := replies["end_logp_change"], -END_FALL):

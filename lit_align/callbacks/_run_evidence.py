@@ -25,7 +25,6 @@ from lit_align._report.contender import Contender, LogpsBySide
 from lit_align._report.evidence import Evidence
 from lit_align._report.gather import gather
 from lit_align._report.held_out import HeldOut
-from lit_align._report.labelled import Labelled
 from lit_align._report.options import Options
 from lit_align.callbacks.keep_best import kept_best
 from lit_align.datamodule import PreferenceDataModule
@@ -60,7 +59,9 @@ class RunEvidence:
         splits, slice_by = judged_splits(data.splits, picks_best=kept_best(trainer) is not None), data.settings.slice_by
         held_out = HeldOut(splits, slice_by) if splits else None
         validation = self._validation(trainer)
-        trained, start = _joined(validation, splits, "logp"), self._start_logps(validation, splits)
+        trained, start = _joined(validation, splits, "logp"), None
+        if self._starts_as_reference and not state.reference_changed:  # the reference was the untrained model
+            start = _joined(validation, splits, "ref_logp")
         # Both models' log-probs or neither: scores from two precisions would differ by more than a small reward.
         both = start is not None and trained is not None
         retained, asked = self._retained, None
@@ -72,16 +73,15 @@ class RunEvidence:
             asked = questions.choose(pool, pool, options.prompts)
         load_start = partial(self._load_start, device, dtype)
         load_export = partial(self._load_export, device, dtype, for_base(state.settings.model_kwargs))
-        spec, supervised = module.batch_spec, module.batch_spec.supervised
+        spec = module.batch_spec
         before = Contender("the model before", load_start, spec, held_out, start if both else None, retained)
         after = Contender("the model after", load_export, spec, held_out, trained if both else None, retained)
         if is_name(state.settings.policy):
             kwargs = state.settings.model_kwargs
             before = replace(before, elsewhere=self._loaders(trainer, state.settings.policy, kwargs))
             after = replace(after, elsewhere=self._loaders(trainer, self._export, for_base(kwargs)))
-        labelled = Labelled([data.splits["train"], *splits.values()], spec.tokenizer, options.max_rows)
         prompts = CPU_PROMPTS if device.type == "cpu" else ACCELERATOR_PROMPTS
-        found = gather(before, after, asked, labelled, options, device, supervised=supervised, default_prompts=prompts)
+        found = gather(before, after, asked, [data.splits["train"], *splits.values()], options, device, prompts)
         if shortage:
             problem = f"The checks that need a whole model were skipped: {shortage}. Run `compare` on a larger machine."
             evidence.note_missing(found, problem, "no replies")
@@ -108,11 +108,6 @@ class RunEvidence:
             with suppress(UserError):
                 return our_part(read_metadata(Path(trainer.ckpt_path)))["validation"]
         return state.validation
-
-    def _start_logps(self, validation: Validation, splits: dict[str, Split]) -> LogpsBySide | None:
-        """Return the untrained model's log-probs, if the validation's reference was that model."""
-        is_start = self._starts_as_reference and not self._module.run_state().reference_changed
-        return _joined(validation, splits, "ref_logp") if is_start else None
 
     def _load_start(self, device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
         if self._start is None:
@@ -143,10 +138,7 @@ class RunEvidence:
         if in_fp32:
             served_before = before
         with evidence.checking("The check of the export", found):
-            served = (served_before, served_after)
-            result = proof.prove(
-                before, trained, served, max_rows=self._options.max_rows, supervised=found["supervised"]
-            )
+            result = proof.prove(before, trained, (served_before, served_after), self._options.max_rows)
             found["export"] = export = {"dtype": str(dtype).removeprefix("torch.")} | result
             if problems := proof.problems(export):
                 found["problems"] += problems

@@ -9,10 +9,8 @@ import torch
 from lit_align import PreferenceDataModule, compare
 from lit_align._core.batch import Completion, Prompt
 from lit_align._rater import impressions, thumbs
-from lit_align._rater.impressions import Impression
-from lit_align._rater.rater import Rater
-from lit_align._rater.regression import Ridge
-from lit_align._rater.strange import are_strange
+from lit_align._rater.impressions import Impression, are_strange
+from lit_align._rater.rater import Rater, Ridge
 from lit_align._report import phrases
 from lit_align.callbacks import Report
 from tests import tiny
@@ -103,7 +101,7 @@ def test_an_open_result_is_sampled_again_and_few_prompts_get_several_replies(sta
 
 
 def test_greedy_replies_are_not_sampled_again(start, monkeypatch):
-    monkeypatch.setattr("lit_align._report.gather._is_open", lambda *_: True)
+    monkeypatch.setattr("lit_align._report.answers._is_open", lambda *_: True)
     replies = report_on(start, start, LOG[:8], {"val": product.log(25, seed=1)}, temperature=0)["replies"]
     assert (replies["prompts"], replies["count"]) == (25, 25)
 
