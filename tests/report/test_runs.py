@@ -24,6 +24,7 @@ from lit_align.callbacks import Export
 from lit_align.callbacks.report import Report
 from lit_align.losses import DPO, SimPO
 from tests import tiny
+from tests.report import product
 from tests.report.test_replies import classifier
 
 pytestmark = pytest.mark.usefixtures("few_resamples")
@@ -240,3 +241,13 @@ def test_a_judge_gives_the_win_rate_of_its_scores(llama, run, tmp_path):
 def test_compare_needs_held_out_data(llama, tmp_path):
     with pytest.raises(UserError, match="Give data.test"):
         compare(llama, llama, PreferenceDataModule(TRAIN, val_fraction=0))
+
+
+def test_replies_in_another_vocabulary_are_read_as_text(tmp_path):
+    before, after = (product.save(tmp_path / name) for name in ("before", "after"))
+    tokenizer = json.loads((tmp_path / "after/tokenizer.json").read_text())
+    vocab = tokenizer["model"]["vocab"]
+    vocab["a"], vocab["7"] = vocab["7"], vocab["a"]  # the same ids now spell a digit
+    (tmp_path / "after/tokenizer.json").write_text(json.dumps(tokenizer))
+    prompts = [{"prompt": word} for word in tiny.WORDS]
+    assert compare(before, after, prompts, report=Report(prompts=60, max_new_tokens=12))["harms"] == ["strange"]
