@@ -112,6 +112,8 @@ class _Means(_Summed):
         }
         if "rewards/chosen" in result and "rewards/rejected" in result:
             result["rewards/margins"] = result["rewards/chosen"] - result["rewards/rejected"]
+        if "kl_raw" in result:
+            result["kl"] = result["kl_raw"].clamp(min=0)
         for side in ("chosen", "rejected"):
             result[f"count/{side}"] = counts[self._names.index(f"rewards/{side}")]
         return result
@@ -149,12 +151,6 @@ class UnpairedMetrics(_Means):
             values |= {f"rewards/{side}": rewards, f"logps/{side}": logps}
             masks |= {f"rewards/{side}": mask, f"logps/{side}": mask}
         self._add(values, masks)
-
-    def _means(self, state: Tensor) -> dict[str, Tensor]:
-        result = super()._means(state)
-        if "kl_raw" in result:
-            result["kl"] = result["kl_raw"].clamp(min=0)
-        return result
 
 
 class PairedMetrics(_Means):

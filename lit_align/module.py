@@ -28,14 +28,11 @@ from lit_align._lightning.best import BestStep
 from lit_align._lightning.default_rate import default_rate
 from lit_align._lightning.life_cycle import LifeCycle
 from lit_align._lightning.models import Models
-from lit_align._lightning.optimizer import Optimization, Schedule, checked_rate
-from lit_align._lightning.optimizer_choice import OptimizerName
+from lit_align._lightning.optimizer import Optimization, OptimizerName, Schedule, checked_number
 from lit_align._lightning.patches import trainer_setup
-from lit_align._lightning.run_state import RunState
 from lit_align._lightning.saved_state import SavedState
 from lit_align._lightning.scoring import Scoring
 from lit_align._lightning.served import ServedWeights
-from lit_align._lightning.trainable_state import TrainableState
 from lit_align._models.lora import as_settings
 from lit_align._models.placement import Placement, back_on, keeping_buffers
 from lit_align._models.settings import ModelSettings
@@ -137,13 +134,13 @@ class AlignmentModule(L.LightningModule):
         self._chosen_rate: float | None = None  # by the first fit or by a checkpoint, where the user names none
         self._arguments = without_secrets(settings.plain()) | {
             "loss": without_secrets(describe_loss(self.loss)),
-            "learning_rate": None if learning_rate is None else checked_rate(learning_rate),
+            "learning_rate": None if learning_rate is None else checked_number("learning_rate", learning_rate),
             "anchor": anchor,
             "lr_scheduler": None if callable(lr_scheduler) else lr_scheduler,
             **self._optimization.plain(),
         }
         self.save_hyperparameters(self._arguments)
-        TrainableState(self, self._models.reference)
+        self._saved_state.hook_into(self)
 
     @property
     def learning_rate(self) -> float:
@@ -159,7 +156,7 @@ class AlignmentModule(L.LightningModule):
 
     @learning_rate.setter
     def learning_rate(self, value: float) -> None:
-        self.hparams["learning_rate"] = self._arguments["learning_rate"] = checked_rate(value)
+        self.hparams["learning_rate"] = self._arguments["learning_rate"] = checked_number("learning_rate", value)
 
     def _known_rate(self) -> float | None:
         given = self.hparams["learning_rate"]
@@ -311,9 +308,6 @@ class AlignmentModule(L.LightningModule):
             self._models.reference.forget_scores()
         if self._scoring is None:
             self._scoring = run.start(trainer, self._models, self, inside_step=inside_step, anchored=self._anchor > 0)
-            if not self._models.reference.inside_policy:
-                self.reference = self._models.reference.frozen.model  # None, if the cache has replaced it
-                self._models.collect_freed_reference()
         return self._scoring
 
     def configure_optimizers(self) -> Any:
@@ -370,9 +364,9 @@ class AlignmentModule(L.LightningModule):
 
     # For lit_align's own callbacks and commands. These are no part of the public interface.
 
-    def run_state(self) -> RunState:
+    def run_state(self) -> run.RunState:
         """Return what the module is and has done so far."""
-        return RunState(
+        return run.RunState(
             settings=self._models.settings,
             placement=self._models.placement,
             trained=self._objective.trained,
@@ -391,18 +385,13 @@ class AlignmentModule(L.LightningModule):
 
     def expect_checkpoint(self, path: Path, weights_only: bool | None, *, take_weights: bool) -> None:
         """Use the Hub commits that a checkpoint's run started from, and with `take_weights` its weights too."""
-        self._models.settings.commits.load_state_dict(
-            saved.our_part(saved.read_metadata(path, weights_only))["commits"]
-        )
-        if take_weights:
-            self._models.take_weights_from(path, weights_only)
+        self._models.expect_checkpoint(path, weights_only, take_weights=take_weights)
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
         if self.policy is None:  # as after `ddp_spawn`, which would otherwise drop the trained weights in silence
             self._load_models(Placement(), [])
-        self._models.note_loaded_weights()
-        self._objective.evaluations.forget()
-        super()._load_from_state_dict(*args, **kwargs)
+        self._saved_state.note_load(state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)

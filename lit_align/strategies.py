@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import lightning as L
 import torch
 from lightning.pytorch.accelerators import CPUAccelerator
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
@@ -35,15 +36,13 @@ class DeepSpeed(DeepSpeedStrategy):
 
     def _format_config(self) -> None:
         if self.lightning_module is not None:
-            self._match_trainer()
-            self._fill_auto()
+            self._match_trainer(self.lightning_module.trainer)
+            self._fill_auto(self.lightning_module.trainer)
         super()._format_config()
 
-    def _match_trainer(self) -> None:
+    def _match_trainer(self, trainer: L.Trainer) -> None:
         """The Trainer is the one place for these. A JSON may repeat them, and must not contradict them."""
-        assert self.lightning_module is not None
         config: Any = self.config
-        trainer = self.lightning_module.trainer
         stated = trainer_settings(config)
         if trainer.gradient_clip_val is None:
             trainer.gradient_clip_val = stated.get("gradient_clip_val")
@@ -60,10 +59,9 @@ class DeepSpeed(DeepSpeedStrategy):
             if key in config:
                 config[key]["enabled"] = precision.startswith(prefix)
 
-    def _fill_auto(self) -> None:
+    def _fill_auto(self, trainer: L.Trainer) -> None:
         """With the values that Hugging Face's Trainer would choose. Any other "auto" takes DeepSpeed's default."""
-        assert self.lightning_module is not None
-        module = next((m for m in self.lightning_module.modules() if isinstance(m, AlignmentModule)), None)
+        module = next((m for m in trainer.lightning_module.modules() if isinstance(m, AlignmentModule)), None)
         values: dict[str, Any] = {"weight_decay": 0.0, "warmup_min_lr": 0.0, "warmup_num_steps": WARMUP_STEPS}
         config: Any = self.config
         if module is not None and "auto" in str(config):
@@ -75,7 +73,6 @@ class DeepSpeed(DeepSpeedStrategy):
                 values["reduce_bucket_size"] = hidden * hidden
                 values["stage3_prefetch_bucket_size"] = int(0.9 * hidden * hidden)
                 values["stage3_param_persistence_threshold"] = 10 * hidden
-        trainer = self.lightning_module.trainer
         schedule = config.get("scheduler", {}).get("params", {}) if trainer.state.fn == "fit" else {}
         if module is not None and schedule.get("warmup_num_steps") == "auto":
             values["warmup_num_steps"] = warmup_steps(module.hparams["warmup"], trainer)

@@ -1,4 +1,4 @@
-"""Read any strategy's checkpoint in one plain process."""
+"""Reads any strategy's checkpoint in one plain process, and fits its weights to a model, whatever their old names."""
 
 import contextlib
 import io
@@ -9,13 +9,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lit_align._checkpoint import in_bucket
 from lit_align._checkpoint.format import KEY, ModuleState
 from lit_align._checkpoint.trust import known_classes_only, without_trust
 from lit_align._checkpoint.upgrade import upgrade
 from lit_align._core.errors import UserError
+from lit_align._models import sharding, towers
+from lit_align._models.settings import ModelSettings
 
 
 class DamagedCheckpoint(UserError):
@@ -28,22 +30,24 @@ def our_part(checkpoint: dict[str, Any]) -> ModuleState:
     return checkpoint[KEY]
 
 
-def check_models(saved: ModuleState, now: Mapping[str, Any]) -> None:
-    """Refuse other starting models than those of the checkpoint's run. `now` is as `Models.identity` gives it."""
-    for name, fingerprint in now["fingerprints"].items():
+def check_models(saved: ModuleState, settings: ModelSettings, fingerprints: Mapping[str, str]) -> None:
+    """Refuse other starting models than those of the checkpoint's run."""
+    for name, fingerprint in fingerprints.items():
         if saved["fingerprints"][name] != fingerprint:
             raise UserError(
                 f"The {name} is not the one that the checkpoint's run started with: its weights or config have "
                 f"changed. Give the original as model.{name}, or start a new run without ckpt_path."
             )
-    check_same(saved["model"], now["model"])
+    check_same(saved["model"], settings.plain())
 
 
-def check_same(saved: dict[str, Any], now: dict[str, Any]) -> None:
-    for name in saved.keys() & now.keys():
-        if saved[name] != now[name]:
+def check_same(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    """Refuse a change of a module's settings, which loading the checkpoint would undo."""
+    for name, value in now.items():
+        if saved.get(name, value) != value:
             raise UserError(
-                f"model.{name} cannot change when a checkpoint is loaded. It was {saved[name]}, and is now {now[name]}."
+                f"model.{name} cannot change when a checkpoint is loaded. It was {saved[name]}, and is now {value}. "
+                "To change it, export the checkpoint and start a new run from that."
             )
 
 
@@ -125,3 +129,51 @@ def _from_deepspeed(path: Path, checkpoint: dict[str, Any], weights_only: bool |
     ):
         state = consolidate(str(path), "checkpoint", exclude_frozen_parameters=True, lazy_mode=True)
     return {name: value for name, value in state.items() if name in checkpoint["module"]}
+
+
+def matched(model: nn.Module, readers: Mapping[str, Callable[[], Tensor]]) -> dict[str, Callable[[], Tensor]]:
+    """Return a checkpoint's weights by the model's names. They must cover all that trains."""
+    targets = sharding.tensors(model)
+    found = {name: readers[stored] for name, stored in current_names(model, list(readers)).items()}
+    covered = {id(targets[name]) for name in found.keys() & targets.keys()}
+    missing = [name for name, p in model.named_parameters() if p.requires_grad and id(p) not in covered]
+    if strays := missing + sorted(found.keys() - targets.keys()):
+        raise UserError(f"The checkpoint does not fit this model and its LoRA settings: see {strays[0]}.")
+    return found
+
+
+def load_weights(model: nn.Module, readers: Mapping[str, Callable[[], Tensor]]) -> None:
+    """Copy a checkpoint's `matched` weights into a plain or ZeRO-3 model, one at a time."""
+    targets = sharding.tensors(model)
+    for name, read in readers.items():
+        sharding.copy_into(targets[name], read())
+
+
+def current_names(model: nn.Module, stored: list[str]) -> dict[str, str]:
+    """Return a checkpoint's names by those that the model has for them.
+
+    Earlier releases also put LoRA on towers. No gradient reached it, so it adds nothing and is left out.
+    """
+    frozen = towers.names(model)
+    if not frozen:
+        return {name: name for name in stored}
+    known, translate = model.state_dict(keep_vars=True), towers.TextOnlyNames(model)
+    kept = [name for name in stored if name in known or not towers.inside(name, frozen)]
+    return {name if name in known else translate(name): name for name in kept}
+
+
+def accept_stored_names(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Apply `current_names`, as a hook before `load_state_dict`."""
+    stored = {name.removeprefix(prefix): state.pop(name) for name in list(state) if name.startswith(prefix)}
+    state |= {prefix + name: stored[old] for name, old in current_names(model, list(stored)).items()}
+
+
+def drop_towers_from_optimizers(checkpoint: dict[str, Any], module: nn.Module) -> None:
+    """Remove the towers that earlier releases gave to the optimizer. It never got any state for them."""
+    if checkpoint[KEY]["towers_frozen"] or not towers.names(module.policy):
+        return
+    trainable = sum(parameter.requires_grad for parameter in module.parameters())
+    for state in checkpoint.get("optimizer_states", []):
+        group, *others = state["param_groups"]
+        if not others and len(group["params"]) > trainable:
+            group["params"] = sorted(state["state"]) or group["params"][:trainable]

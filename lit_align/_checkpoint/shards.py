@@ -16,8 +16,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 
-from lit_align._checkpoint.reading import kind
-from lit_align._checkpoint.weights import current_names
+from lit_align._checkpoint.reading import current_names, kind
 from lit_align._core.patching import patched
 from lit_align._models import towers
 

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 from lit_align._core.errors import StoreError, UserError
 from lit_align._models import hub, load
+from lit_align._models.spec import over_pixel_limits
 from lit_align._models.tokenizer import end_tokens
-from lit_align._models.vision import over_pixel_limits
 
 _PROCESSOR = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
 # These say which tokens there are, beside tokenizer.json and its config. A change of tokens would leave them stale.

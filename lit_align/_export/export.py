@@ -2,22 +2,24 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from lit_align._checkpoint.reading import load_weights, matched
 from lit_align._core.errors import UserError, shown
 from lit_align._core.output import writing
 from lit_align._core.patching import patched
-from lit_align._export import config_files, output_folder, restore, weight_files
+from lit_align._export import config_files, output_folder, weight_files
 from lit_align._export.config_files import ModelSource
 from lit_align._export.merge import merged
 from lit_align._export.model_card import card
 from lit_align._export.rounding import checked_dtype
-from lit_align._export.weight_files import Readers, State
-from lit_align._models import load, lora
+from lit_align._export.weight_files import Readers, State, readers_of
+from lit_align._models import adapters, load, lora, sharding
+from lit_align._models.build import build_policy
 from lit_align._models.fingerprint import model_files
 from lit_align._models.placement import Placement
 from lit_align._models.settings import ModelSettings
@@ -60,12 +62,12 @@ def save(
     merged_names: set[str] = set()
     if merge:
         if placement.sharded:
-            model = restore.unsharded(model, origin.settings, placement)
+            model = _unsharded(model, origin.settings, placement)
         if placement.rank > 0:
             return
         placement = Placement()
         model, readers, merged_names = merged(model, computed)
-    readers = readers or weight_files.readers_of(model)
+    readers = readers or readers_of(model)
     if _is_adapter(model):
         readers = {name: readers[name] for name in lora.exported_names(model)}
     states = weight_files.layers(readers, lambda *_: torch.empty(0))
@@ -127,10 +129,14 @@ def _source(loaded: Any, settings: ModelSettings) -> ModelSource:
 
 def source_dtype(model: Any, settings: ModelSettings) -> torch.dtype:
     """Return the dtype in which a server loads the starting model. Without its files, the model's config says it."""
+    from transformers.modeling_utils import get_state_dict_dtype, load_state_dict
+
     source = _source(model, settings)
     if source.find("config.json"):
-        stated = load.load_config(source.name, **source.model_kwargs).dtype
-        return stated or weight_files.stored_dtype(model_files(source.name, source.model_kwargs))
+        if stated := load.load_config(source.name, **source.model_kwargs).dtype:
+            return stated
+        if weights := model_files(source.name, source.model_kwargs)[1:]:  # after the config
+            return get_state_dict_dtype(load_state_dict(weights[0], "meta"))
     return getattr(getattr(model, "config", None), "dtype", None) or torch.float32
 
 
@@ -140,3 +146,42 @@ def _published_weights(source: ModelSource) -> list[Path]:
     if config is None or b'"quantization_config"' in config.read_bytes():
         return []
     return [path for path in model_files(config.parent, {}) if path.suffix == ".safetensors"]
+
+
+def restore(settings: ModelSettings, trained: Readers | None, dtype: torch.dtype) -> tuple[Any, Readers]:
+    """Return the policy, rebuilt in one plain process and in little memory, and its weights.
+
+    `trained` are a checkpoint's, which are read one at a time, and `dtype` is what a quantized policy ran in. The
+    starting model is loaded in the precision of its files, which maps them and does not copy them.
+    """
+    settings = replace(settings, compile=False, gradient_checkpointing=False, lora=settings.lora if trained else None)
+    settings = replace(settings, given_kwargs={"dtype": dtype if settings.quantize else "auto"} | settings.given_kwargs)
+    model: Any = build_policy(settings, Placement(), holds_reference=False)
+    if not settings.adapted:
+        readers = readers_of(model)
+        newer = {readers[name]: read for name, read in matched(model, trained).items()} if trained else {}
+        return model, {name: newer.get(read, read) for name, read in readers.items()}
+    # What the adapter replaces may be more precise than the files of its model.
+    tensors = sharding.tensors(model)
+    stored = matched(model, {name: read for name, read in trained.items() if lora.START not in name}) if trained else {}
+    # A checkpoint holds a frozen weight only if the run has changed it.
+    lora.carried(model).update(name for name in stored if not tensors[name].requires_grad)
+    for name in lora.exported_names(model):
+        if tensors[name].is_floating_point():
+            tensors[name].data = tensors[name].data.float()
+    if settings.base:
+        _, weights = load.read_adapter(model.get_base_model(), settings.policy, settings.model_kwargs)
+        adapters.fill(model, weights, settings.policy)
+    load_weights(model, stored)
+    return model, readers_of(model)
+
+
+def _unsharded(model: Any, settings: ModelSettings, placement: Placement) -> Any:
+    """Return a sharded model's adapter on a whole starting model, on rank 0. All ranks must call this together."""
+    if not load.is_name(settings.policy):
+        raise UserError("A sharded adapter is merged into the files of its model. Give the policy by name or folder.")
+    readers = readers_of(model)
+    trained: Readers = {name: readers[name]().cpu().contiguous for name in lora.exported_names(model)}
+    if placement.rank > 0:
+        return None
+    return restore(settings, trained, placement.compute_dtype)[0]

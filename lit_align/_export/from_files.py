@@ -5,13 +5,13 @@ import os
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from lit_align._checkpoint import in_bucket, reading
 from lit_align._core.errors import UserError
-from lit_align._core.plain_values import plain_value
 from lit_align._export import export, output_folder, run_record
 from lit_align._export.config_files import ModelSource
 from lit_align._export.model_card import add_verdict
-from lit_align._export.restore import restore
 from lit_align._export.rounding import checked_dtype
 from lit_align._models.fingerprint import fingerprint
 from lit_align._models.placement import Placement
@@ -24,7 +24,7 @@ def export_checkpoint(
     output: str | os.PathLike,
     *,
     merge: bool,
-    dtype: str | None = None,
+    dtype: torch.dtype | str | None = None,
     weights_only: bool | None = None,
 ) -> str:
     """Write a checkpoint's policy, or else `model.policy`, and return whether that is an "adapter" or a "model"."""
@@ -37,7 +37,7 @@ def export_checkpoint(
     else:
         origin = _origin_of_folder(settings)
         trained = None
-    model, readers = restore(origin.settings, trained, origin.compute_dtype)
+    model, readers = export.restore(origin.settings, trained, origin.compute_dtype)
     export.save(output, model, Placement(), origin, readers=readers, dtype=asked, merge=merge)
     return "adapter" if origin.settings.adapted and not merge else "model"
 
@@ -55,14 +55,12 @@ def carry_verdict(checkpoint: Path, folder: Path, weights_only: bool | None) -> 
 
 def _origin_of_checkpoint(settings: ModelSettings, metadata: dict[str, Any]) -> export.Origin:
     ours, hparams = reading.our_part(metadata), metadata["hyper_parameters"]
-    settings.commits.load_state_dict(ours["commits"])
+    settings.commits.by_name.update(ours["commits"])
     stored = ours["export"]
     # The config and the frozen weights come from the starting model, and those of a model object cannot be compared.
     same_config = stored.get("config") == run_record.config_hash(settings)
     if hparams["policy"] and (settings.adapted or settings.has_towers or not same_config):
-        start = fingerprint(settings.policy, settings.model_kwargs)
-        model = {"lora": plain_value(settings.lora), "quantize": settings.quantize}
-        reading.check_models(ours, {"fingerprints": {"policy": start}, "model": model})
+        reading.check_models(ours, settings, {"policy": fingerprint(settings.policy, settings.model_kwargs)})
     settings = dataclasses.replace(settings, processor_kwargs=hparams.get("processor_kwargs"))
     settings = run_record.as_trained(settings, hparams, stored)
     now = run_record.record(settings, stored["precision"])

@@ -2,7 +2,7 @@
 
 import copy
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,16 +13,11 @@ from lit_align._export.weight_files import Readers, readers_of
 from lit_align._models import lora, sharding, towers
 
 
-class Merged(NamedTuple):
-    """A transformers model, and the weights with which it computes what the adapted one does."""
+def merged(model: Any, compute_dtype: torch.dtype) -> tuple[Any, Readers, set[str]]:
+    """Return a transformers model, its merged weights, and the names of those that took an update.
 
-    model: Any
-    readers: Readers
-    names: set[str]  # of the weights that took an update, which no forward pass has rounded
-
-
-def merged(model: Any, compute_dtype: torch.dtype) -> Merged:
-    """Return the merged weights, and leave `model` as it is. `compute_dtype` is that of its forward pass."""
+    `model` stays as it is. `compute_dtype` is that of its forward pass.
+    """
     from peft.tuners.tuners_utils import BaseTunerLayer
     from peft.utils import AuxiliaryTrainingWrapper
 
@@ -38,7 +33,11 @@ def merged(model: Any, compute_dtype: torch.dtype) -> Merged:
     names = set()
     for name, layer in layers.items():
         plain = layer.get_base_layer() if isinstance(layer, BaseTunerLayer) else layer.original_module
-        _check_bias(name, layer, plain)
+        if any(getattr(layer, "lora_bias", {}).values()) and getattr(plain, "bias", None) is None:
+            raise UserError(
+                f"This adapter cannot be merged: it was trained with lora_bias, and the model's {name} has no bias to "
+                "add that to. Export it without merging."
+            )
         for key in sharding.tensors(plain):
             readers[f"{name}.{key}"] = lambda layer=layer, key=key: merge(layer)[key]  # type: ignore[misc]
             names.add(f"{name}.{key}")
@@ -49,15 +48,7 @@ def merged(model: Any, compute_dtype: torch.dtype) -> Merged:
             readers[head] = readers[embedding]
         else:
             base = _untied(base)
-    return Merged(base, readers, names)
-
-
-def _check_bias(name: str, layer: Any, plain: Any) -> None:
-    if any(getattr(layer, "lora_bias", {}).values()) and getattr(plain, "bias", None) is None:
-        raise UserError(
-            f"This adapter cannot be merged: it was trained with lora_bias, and the model's {name} has no bias to add "
-            "that to. Export it without merging."
-        )
+    return base, readers, names
 
 
 def _untied(model: Any) -> Any:

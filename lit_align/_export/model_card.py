@@ -31,14 +31,14 @@ _NOT_PLAIN = (
 def card(settings: ModelSettings, trained_with: Mapping[str, Any] | None, model: Any) -> str:
     """Return the text of README.md. `trained_with` is None for a model that was only merged or converted."""
     adapter = hasattr(model, "get_base_model")
-    header: dict[str, Any] = _licence(settings) | {
-        "library_name": "peft" if adapter else "transformers",
-        "tags": ["lit_align"],
-    }
+    name, options = settings.base or (settings.policy, settings.model_kwargs)
+    source = ModelSource(str(name if load.is_name(name) else getattr(name, "name_or_path", "")), options)
+    header: dict[str, Any] = {"library_name": "peft" if adapter else "transformers", "tags": ["lit_align"]}
+    header |= _licence(source)
     start = "a local model"
-    if hub_name := _hub_name(settings):
-        header["base_model"] = hub_name
-        start = f"`{hub_name}`"
+    if load.is_name(name) and not load.is_own(name) and source.find("config.json"):
+        header["base_model"] = source.name
+        start = f"`{source.name}`"
     if trained_with is None:
         merged = ", with an adapter merged in" if settings.base and not adapter else ""
         return f"---\n{yaml.safe_dump(header)}---\n\nThe weights of {start}{merged}, exported with lit_align.\n"
@@ -47,7 +47,7 @@ def card(settings: ModelSettings, trained_with: Mapping[str, Any] | None, model:
     header["tags"].append(method.lower())
     chats = bool(settings.loaded_tokenizer.chat_template)
     own_template = bool(settings.chat_template or settings.chat_template_kwargs)
-    serving = _serving_advice(model if adapter else None, hub_name, own_template=own_template)
+    serving = _serving_advice(model if adapter else None, header.get("base_model"), own_template=own_template)
     what = "A LoRA adapter for" if adapter else "A model trained from"
     return (
         f"---\n{yaml.safe_dump(header)}---\n\n# Aligned with {method}\n\n"
@@ -111,24 +111,14 @@ def _serving_advice(adapted: Any, base: str | None, *, own_template: bool) -> st
     return f"To serve it:\n\n```bash\n{command}\n```\n"
 
 
-def _licence(settings: ModelSettings) -> dict[str, str]:
+def _licence(start: ModelSource) -> dict[str, str]:
     """Return the licence fields of the starting model's card, which a derived model inherits."""
-    name, options = settings.base or (settings.policy, settings.model_kwargs)
-    name = name if load.is_name(name) else getattr(name, "name_or_path", "")
-    path = ModelSource(str(name), options).find("README.md")
+    path = start.find(output_folder.CARD)
     found = path and re.match(r"---\s*\n(.*?)\n---", path.read_text(encoding="utf-8", errors="replace"), re.DOTALL)
     with suppress(yaml.YAMLError, AttributeError):
         fields = yaml.safe_load(found[1]) if found else {}
         return {key: value for key, value in fields.items() if key in ("license", "license_name", "license_link")}
     return {}
-
-
-def _hub_name(settings: ModelSettings) -> str | None:
-    """Return the starting model's name on the Hub, or None for a folder or an object."""
-    name, options = settings.base or (settings.policy, settings.model_kwargs)
-    if not load.is_name(name) or load.is_own(name):
-        return None
-    return str(name) if ModelSource(str(name), options).find("config.json") else None
 
 
 def _safe_settings(settings: Mapping[str, Any]) -> dict[str, Any]:

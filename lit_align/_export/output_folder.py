@@ -61,7 +61,7 @@ def filling(folder: Path, judged: dict[str, Any]) -> Iterator[Path]:
 @contextmanager
 def unless_exported(folder: Path) -> Iterator[Path]:
     """Yield where to export for `folder`. A whole export stays as it is, and another model for it is refused."""
-    if not ((folder / MANIFEST).is_file() and is_whole(folder)):
+    if not (_manifest(folder) and is_whole(folder)):
         yield folder
         return
     with TemporaryDirectory(suffix=".partial", prefix=".", dir=folder) as scratch:
@@ -78,16 +78,14 @@ def weight_hashes(folder: Path) -> dict[str, str]:
 
 def is_whole(folder: Path) -> bool:
     """Return whether the folder holds all files of an export."""
-    if not (folder / MANIFEST).is_file():
-        return folder.is_dir()
-    return set(json.loads((folder / MANIFEST).read_bytes())["files"]) <= _names(folder)
+    return folder.is_dir() and set(_manifest(folder).get("files", ())) <= _names(folder)
 
 
 def set_verdict(folder: Path, verdict: str) -> None:
     """Put a verdict on an export's card, in place of the last. A card that someone has edited gets no new section."""
     if not (folder / CARD).is_file():
         return
-    is_ours = (folder / MANIFEST).is_file() and CARD in _ours(folder)
+    is_ours = _manifest(folder) and CARD in _ours(folder)
     old = (folder / CARD).read_bytes().decode(errors="replace")
     new, found = re.subn(rf"{re.escape(_VERDICT)}\*\*[^\r\n]*", lambda _: _VERDICT + verdict, old)
     if is_ours and not found:
@@ -95,8 +93,7 @@ def set_verdict(folder: Path, verdict: str) -> None:
     if new != old:
         disk.write_text(folder / CARD, new)
     if is_ours:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
-        _write_manifest(folder, set(manifest.pop("files")), manifest | {"card": _hash(folder / CARD)})
+        _update_manifest(folder, card=_hash(folder / CARD))
 
 
 def how_judged(source: ModelSource) -> dict[str, Any]:
@@ -118,10 +115,8 @@ def weeks_of(model: Any, model_kwargs: dict[str, Any]) -> dict[str, Any]:
 
 def set_weeks(folder: Path, weeks: dict[str, Any]) -> None:
     """Have an export carry the summed changes of its own run and of those before it."""
-    if (folder / MANIFEST).is_file():
-        manifest = json.loads((folder / MANIFEST).read_bytes())
-        judged = how_judged(ModelSource(str(folder), {})) | {"weeks": weeks}
-        _write_manifest(folder, set(manifest.pop("files")), manifest | {"judged": judged})
+    if _manifest(folder):
+        _update_manifest(folder, judged=how_judged(ModelSource(str(folder), {})) | {"weeks": weeks})
 
 
 def hold_out_of(folder: Path) -> HoldOutRecord | None:
@@ -140,15 +135,15 @@ def _move(staged: Path, folder: Path, judged: dict[str, Any]) -> None:
     new = _names(staged) - theirs
     facts = {"card": _hash(staged / CARD), "judged": judged}
     if not folder.exists():
-        _write_manifest(staged, new, facts)
+        _update_manifest(staged, files=sorted(new), **facts)
         return disk.put_in_place(staged, folder)
-    _write_manifest(folder, ours | new, facts)  # first, so that what a kill leaves half moved is still known as ours
+    _update_manifest(folder, files=sorted(ours | new), **facts)  # first, so that what a kill leaves is known as ours
     for name in new:
         (folder / name).parent.mkdir(exist_ok=True)
         shutil.move(staged / name, folder / name)
     for name in ours - new:  # transformers could load stale weights in place of the new ones
         (folder / name).unlink()
-    _write_manifest(folder, new, facts)
+    _update_manifest(folder, files=sorted(new))
 
 
 def _refuse(folder: Path, names: set[str]) -> None:
@@ -168,17 +163,19 @@ def _names(folder: Path) -> set[str]:
 def _ours(folder: Path) -> set[str]:
     """The files of an earlier export. A card that someone has edited is theirs."""
     names = _names(folder)
-    if (folder / MANIFEST).is_file():
-        manifest = json.loads((folder / MANIFEST).read_bytes())
+    if manifest := _manifest(folder):
         ours = names & set(manifest["files"])
         return ours - {CARD} if CARD in ours and _hash(folder / CARD) != manifest["card"] else ours
     card = (folder / CARD).read_text(encoding="utf-8", errors="replace") if CARD in names else ""
     return names & files_by_card(card, set(filter(_MODEL_FILE.fullmatch, names)))
 
 
-def _write_manifest(folder: Path, names: set[str], facts: dict[str, Any]) -> None:
-    with disk.replacing(folder / MANIFEST) as staged:
-        staged.write_text(json.dumps({"files": sorted(names), **facts}, indent=2) + "\n", encoding="utf-8")
+def _manifest(folder: Path) -> dict[str, Any]:
+    return json.loads((folder / MANIFEST).read_bytes()) if (folder / MANIFEST).is_file() else {}
+
+
+def _update_manifest(folder: Path, **facts: object) -> None:
+    disk.write_text(folder / MANIFEST, json.dumps(_manifest(folder) | facts, indent=2) + "\n")
 
 
 def _hash(path: Path) -> str:

@@ -74,18 +74,6 @@ def on_host(
     return convert
 
 
-def stored_dtype(files: list[Path]) -> torch.dtype:
-    """Return the dtype of a model whose config names none: that of its first weight, as transformers takes it."""
-    known = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-    for path in files:
-        if path.suffix == ".safetensors":
-            with safe_open(path, "pt") as file:
-                for name in _names(path):
-                    if dtype := known.get(file.get_slice(name).get_dtype()):
-                        return dtype
-    return torch.float32
-
-
 def write_adapter(folder: Path, model: Any, states: Iterable[State]) -> None:
     from peft import get_peft_model_state_dict
 

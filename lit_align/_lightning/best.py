@@ -37,8 +37,7 @@ class BestStep:
         """Write the step as `export` would, from its checkpoint, so that every strategy is alike."""
         if not is_name(settings.policy):  # the user's own object keeps its last weights
             settings = replace(settings, policy=copy.deepcopy(self._policy))
-        name = None if dtype is None else str(dtype)
-        export_checkpoint(settings, self._checkpoint, folder, merge=merge, dtype=name, weights_only=self._weights_only)
+        export_checkpoint(settings, self._checkpoint, folder, merge=merge, dtype=dtype, weights_only=self._weights_only)
 
 
 def _writes_to(policy: nn.Module) -> list[int]:

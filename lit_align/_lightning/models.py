@@ -1,6 +1,5 @@
 """Loads the policy and its reference, and places them for a run."""
 
-import gc
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -13,10 +12,10 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 
 from lit_align._checkpoint import reading
-from lit_align._checkpoint.weights import accept_stored_names, load_weights, matched
+from lit_align._checkpoint.format import KEY
+from lit_align._checkpoint.reading import accept_stored_names, load_weights, matched
 from lit_align._core.batch import PreparedData, Rows, Side
 from lit_align._core.errors import UserError
-from lit_align._core.plain_values import plain_value
 from lit_align._core.ranks import from_first_rank
 from lit_align._export.config_files import ModelSource
 from lit_align._export.rounding import HALF, rounded, trained_weights
@@ -26,11 +25,10 @@ from lit_align._lightning.served import ServedWeights
 from lit_align._models import lora_checks, precision, sharding
 from lit_align._models.build import build_policy, build_reference
 from lit_align._models.fingerprint import fingerprint, model_files
-from lit_align._models.inference import copy_for_inference, load_for_inference
+from lit_align._models.inference import copy_for_inference, load_for_inference, whole_tower
 from lit_align._models.load import is_name, uncompiled
 from lit_align._models.placement import Placement
 from lit_align._models.settings import ModelSettings
-from lit_align._models.vision import whole_tower
 from lit_align._reference.reference import Reference
 from lit_align._scoring import Scorer
 from lit_align._scoring.features import Features
@@ -44,7 +42,7 @@ class Models:
         self.sides = sides
         self.reference = Reference(settings, sides, needed=needs_reference)
         self.placement = Placement()
-        self._fingerprints: dict[str, str] = {}
+        self.fingerprints: dict[str, str] = {}  # of the starting policy and the reference
         self._loaded_as: Placement | None = None
         self._checkpoint: tuple[Path, bool | None] | None = None  # to take the weights from, and its `weights_only`
         self._untouched = False  # the policy was loaded for this run, and no weights were put into it
@@ -63,9 +61,11 @@ class Models:
         if is_name(settings.reference):
             model_files(settings.reference, settings.reference_kwargs)
 
-    def take_weights_from(self, checkpoint: Path, weights_only: bool | None) -> None:
-        """Load the policy with a checkpoint's weights, whichever strategy wrote them."""
-        self._checkpoint = (checkpoint, weights_only)
+    def expect_checkpoint(self, path: Path, weights_only: bool | None, *, take_weights: bool) -> None:
+        """Pin a checkpoint's Hub commits, and with `take_weights` load its weights, whichever strategy wrote them."""
+        self.settings.commits.by_name.update(reading.read_metadata(path, weights_only)[KEY]["commits"])
+        if take_weights:
+            self._checkpoint = (path, weights_only)
 
     def note_loaded_weights(self) -> None:
         """Note that the policy no longer has the weights that it started with."""
@@ -101,11 +101,11 @@ class Models:
         self.placement = placement
         if not self._loaded_as:
             start = _fingerprint(settings.policy, settings.model_kwargs, placement)
-            self._fingerprints = {"policy": start, "reference": start}
+            self.fingerprints = {"policy": start, "reference": start}
             self.config_hash = config_hash(settings)
             if settings.reference is not None and self.reference.needed:
-                self._fingerprints["reference"] = _fingerprint(settings.reference, settings.reference_kwargs, placement)
-        self.reference.prepare(placement, self._fingerprints["reference"])
+                self.fingerprints["reference"] = _fingerprint(settings.reference, settings.reference_kwargs, placement)
+        self.reference.prepare(placement, self.fingerprints["reference"])
 
     def load(
         self, policy: nn.Module | None, second: nn.Module | None, splits: Sequence[Rows]
@@ -135,7 +135,7 @@ class Models:
         self._untouched = True
         if self._checkpoint:
             self.note_loaded_weights()
-            reading.check_models(reading.our_part(reading.read_metadata(*self._checkpoint)), self.identity())
+            reading.check_models(reading.read_metadata(*self._checkpoint)[KEY], self.settings, self.fingerprints)
             readers = matched(policy, reading.read_policy(*self._checkpoint))
             load_weights(policy, readers)
             for name, weight in trained_weights(policy).items():
@@ -163,13 +163,8 @@ class Models:
         elif self.placement.weight_dtype(frozen_base=False) == torch.float32:
             precision.cast(model, torch.float32)
 
-    def identity(self) -> dict[str, Any]:
-        """Return what a checkpoint must share with these models."""
-        model = {"lora": plain_value(self.settings.lora), "quantize": self.settings.quantize}
-        return {"fingerprints": self._fingerprints, "model": model}
-
     def _require_unchanged(self, role: str, source: Any, model_kwargs: dict[str, Any], placement: Placement) -> None:
-        if is_name(source) and _fingerprint(source, model_kwargs, placement) != self._fingerprints[role]:
+        if is_name(source) and _fingerprint(source, model_kwargs, placement) != self.fingerprints[role]:
             raise UserError(f"The {role} '{source}' has changed since this module started from it. Restore it.")
 
     def start(
@@ -207,11 +202,6 @@ class Models:
         if not self.placement.sharded:
             return Features(lambda: model, device)
         return Features(partial(whole_tower, source, model_kwargs, device, self.placement.compute_dtype), device)
-
-    def collect_freed_reference(self) -> None:
-        """Free a reference that the cache has replaced. FSDP2's hooks hold it in a cycle."""
-        if self.placement.fsdp and self.reference.caches:
-            gc.collect()
 
     def _check_lora(self, policy: nn.Module) -> None:
         """Refuse an adapter that is not what its settings say. A stored run goes on with the adapter that it has."""

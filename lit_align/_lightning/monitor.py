@@ -97,7 +97,8 @@ class StepMonitor(L.Callback):
             return
         rows = sum(gather_ranks(self._totals.rows(), trainer.world_size), [])
         loss_is_finite = all(ok for _, ok in rows)
-        if loss_is_finite and str(trainer.precision).startswith("16") and _has_scaler(trainer):
+        scaler = deepspeed.strategy_of(trainer) or getattr(trainer.precision_plugin, "scaler", None)
+        if loss_is_finite and str(trainer.precision).startswith("16") and scaler:
             return  # an overflow, which the loss scaler deals with
         named = list(dict.fromkeys(source for source, ok in rows if loss_is_finite or not ok))
         listing = ", ".join(named[:32]) + (f" and {len(named) - 32} more" if len(named) > 32 else "")
@@ -106,7 +107,3 @@ class StepMonitor(L.Callback):
             f"training stopped before the update. Weights and checkpoints are as they were. Rows: {listing}. "
             "Check them, lower the learning rate, or use bf16 rather than fp16."
         )
-
-
-def _has_scaler(trainer: L.Trainer) -> bool:
-    return bool(deepspeed.strategy_of(trainer) or getattr(trainer.precision_plugin, "scaler", None))

@@ -1,19 +1,25 @@
-"""The optimizer and its schedule."""
+"""The optimizer, which the user names by a short name, a class or a callable, and its schedule."""
 
+import copy
+import importlib
+import inspect
 import math
 from collections.abc import Callable, Mapping
 from functools import partial
+from importlib.util import find_spec
 from typing import Any, Literal, get_args
 
 import lightning as L
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 
 from lit_align._checkpoint.format import ModuleState
+from lit_align._checkpoint.reading import check_same
 from lit_align._core.batch import PreparedData
 from lit_align._core.errors import UserError
-from lit_align._lightning.optimizer_choice import checked_choice, keep_embeddings_precise, make_optimizer
 from lit_align._lightning.patches import accumulation, deepspeed
 
 Schedule = Literal["constant", "constant_with_warmup", "linear", "cosine"]
@@ -21,6 +27,31 @@ Schedule = Literal["constant", "constant_with_warmup", "linear", "cosine"]
 # The default. A fixed number, so that a run which is resumed with more steps is still the same run.
 WARMUP_STEPS = 10
 _BY_EPOCH = "linear in each epoch"  # the default schedule. It too knows nothing of the run's limits
+
+OptimizerName = Literal[
+    "adamw",
+    "adamw_8bit",
+    "paged_adamw_8bit",
+    "paged_adamw_32bit",
+    "adafactor",
+    "adam",
+    "rmsprop",
+    "sgd",
+    "adamw_torch",
+    "adamw_torch_fused",
+    "adamw_bnb_8bit",
+]
+
+_CLASSES = {
+    **dict.fromkeys(("adamw", "adamw_torch", "adamw_torch_fused"), "torch.optim.AdamW"),
+    **dict.fromkeys(("adamw_8bit", "adamw_bnb_8bit"), "bitsandbytes.optim.AdamW8bit"),
+    "paged_adamw_8bit": "bitsandbytes.optim.PagedAdamW8bit",
+    "paged_adamw_32bit": "bitsandbytes.optim.PagedAdamW32bit",
+    "adafactor": "transformers.optimization.Adafactor",
+    "adam": "torch.optim.Adam",
+    "rmsprop": "torch.optim.RMSprop",
+    "sgd": "torch.optim.SGD",
+}
 
 
 class Optimization:
@@ -33,13 +64,11 @@ class Optimization:
             raise UserError(
                 f"model.warmup must be a whole number of steps, or a share of the run below 1, not {warmup}."
             )
-        if not 0 <= weight_decay < math.inf:
-            raise UserError(f"model.weight_decay must be a finite number of 0 or more, not {weight_decay}.")
         if not 0 <= lr_floor <= 1:
             raise UserError(f"model.lr_floor is a share of the peak rate, from 0 to 1, and cannot be {lr_floor}.")
         self.factory, self.schedule = checked_choice(factory), schedule
         self.warmup = int(warmup) if warmup >= 1 else float(warmup)
-        self.weight_decay, self.lr_floor = float(weight_decay), float(lr_floor)
+        self.weight_decay, self.lr_floor = checked_number("weight_decay", weight_decay), float(lr_floor)
         self.description: dict[str, Any] = {}  # of the last optimizer and schedule that were made
         self.rates: list[float] = []  # the peak rate of each group, that the optimizer's state stands at
         self._made: tuple[float, list[float]] = (0.0, [])  # the learning rate that they were made with, and the rates
@@ -48,15 +77,6 @@ class Optimization:
         """The settings that a checkpoint can recall, beside the rate and the schedule."""
         named = {"optimizer": self.factory} if isinstance(self.factory, str) else {}
         return named | {"warmup": self.warmup, "weight_decay": self.weight_decay, "lr_floor": self.lr_floor}
-
-    def _check_resumable(self, before: Mapping[str, Any]) -> None:
-        """Refuse a change from a checkpoint's `description`, which restoring the optimizer's state would undo."""
-        for name, now in self.description.items():
-            if before.get(name, now) != now:
-                raise UserError(
-                    f"model.{name} cannot change when a checkpoint is loaded. It was {before[name]}, and is now {now}. "
-                    "To change it, export the checkpoint and start a new run from that."
-                )
 
     def configure(self, parameters: list[nn.Parameter], learning_rate: float, trainer: L.Trainer | None) -> Any:
         """What `configure_optimizers` returns."""
@@ -73,20 +93,19 @@ class Optimization:
             )
         if strategy and "scheduler" in strategy.config:
             return optimizer
-        scheduler = self._make_scheduler(optimizer, trainer)
+        scheduler = self.schedule(optimizer) if callable(self.schedule) else LambdaLR(optimizer, self._factor(trainer))
         self.description = self._describe(optimizer, scheduler)
         if isinstance(scheduler, ReduceLROnPlateau):
-            return {
-                "optimizer": optimizer,
-                "lr_scheduler": {"scheduler": scheduler, "monitor": "val/loss", "strict": not _validates(trainer)},
-            }
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+            stepping = {"monitor": "val/loss", "strict": not _validates(trainer)}
+        else:
+            stepping = {"interval": "step"}
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, **stepping}}
 
     def begin(self, trainer: L.Trainer, learning_rate: float | None, resumed: ModuleState | None) -> None:
         """Make a resumed run keep the schedule and the rate that it had, unless the user names a `learning_rate`."""
         if resumed:
             self._resume_schedule(trainer, resumed["optimization"].get("lr_scheduler"))
-            self._check_resumable(resumed["optimization"])
+            check_same(resumed["optimization"], self.description)
         if strategy := deepspeed.strategy_of(trainer):
             self._refuse_overruled(strategy.config, trainer)
         if learning_rate is not None:
@@ -145,11 +164,6 @@ class Optimization:
         if own and warmup_steps(self.warmup, trainer) not in (WARMUP_STEPS, scheduler.get("warmup_num_steps", 0)):
             raise UserError("model.warmup " + remedy.format(max(own), "a scheduler's warmup_num_steps"))
 
-    def _make_scheduler(self, optimizer: Optimizer, trainer: L.Trainer | None) -> Any:
-        if callable(self.schedule):
-            return self.schedule(optimizer)
-        return LambdaLR(optimizer, self._factor(trainer))
-
     def _factor(self, trainer: L.Trainer | None) -> Callable[[int], float]:
         """Return the function that gives each step its share of the peak rate."""
         if self.schedule is None:
@@ -180,11 +194,11 @@ def warmup_steps(warmup: float, trainer: L.Trainer | None) -> int:
     return math.ceil(round(warmup * _run_length(trainer, "A model.warmup below 1"), 6))
 
 
-def checked_rate(learning_rate: float) -> float:
-    """Return the learning rate as a plain number, or refuse it."""
-    if not 0 <= learning_rate < math.inf:
-        raise UserError(f"model.learning_rate must be a finite number of 0 or more, not {learning_rate}.")
-    return float(learning_rate)
+def checked_number(setting: str, value: float) -> float:
+    """Return a rate or a decay as a plain number, or refuse it."""
+    if not 0 <= value < math.inf:
+        raise UserError(f"model.{setting} must be a finite number of 0 or more, not {value}.")
+    return float(value)
 
 
 def _validates(trainer: L.Trainer | None) -> bool:
@@ -227,3 +241,70 @@ def _rescale(optimizer: Optimizer, schedulers: list[Any], factors: list[float]) 
             rates = getattr(scheduler, name)
             setattr(scheduler, name, [rate * factor for rate, factor in zip(rates, factors, strict=False)])
         schedulers.extend(getattr(scheduler, "_schedulers", []))  # those that it chains
+
+
+def checked_choice(given: Any) -> str | Callable | None:
+    """`model.optimizer`, with a name in lower case."""
+    if given is None or callable(given):
+        return given
+    name = str(given).lower()
+    if name not in _CLASSES:
+        raise UserError(f"model.optimizer must be a class, a callable or one of {', '.join(_CLASSES)}, not {given!r}.")
+    if _CLASSES[name].startswith("bitsandbytes") and find_spec("bitsandbytes") is None:
+        raise UserError(f"model.optimizer {name} needs bitsandbytes: pip install bitsandbytes")
+    return name
+
+
+def make_optimizer(
+    choice: str | Callable | None, parameters: list[nn.Parameter], learning_rate: float, weight_decay: float
+) -> Optimizer:
+    if not parameters:
+        raise UserError("Nothing is trainable: every parameter of the policy is frozen. Unfreeze some, or add LoRA.")
+    factory = choice if callable(choice) else _named(choice or "adamw", parameters, weight_decay)
+    takes_lr = "lr" in inspect.signature(factory).parameters
+    optimizer = factory(parameters, lr=learning_rate) if takes_lr else factory(parameters)
+    if len({float(group["lr"]) for group in optimizer.param_groups}) == 1:  # groups with rates of their own keep them
+        for group in optimizer.param_groups:
+            group["lr"] = learning_rate
+    if callable(choice):
+        _settle_decay(optimizer, weight_decay, stated="weight_decay" in getattr(choice, "keywords", ()))
+    # Let the loss scaler unscale as usual: Lightning refuses to clip for a fused optimizer, which does it itself.
+    optimizer._step_supports_amp_scaling = False  # noqa: SLF001  torch has no public switch
+    return optimizer
+
+
+def keep_embeddings_precise(optimizer: Optimizer, model: nn.Module) -> None:
+    """Keep the state of embeddings in 32 bits, as transformers does: their sparse gradients are unstable in 8."""
+    if shared := getattr(optimizer, "mng", None):  # bitsandbytes' exceptions, which a whole process shares
+        own = vars(optimizer)["mng"] = copy.copy(shared)
+        own.initialize()
+        own.override_config([m.weight for m in model.modules() if isinstance(m, nn.Embedding)], "optim_bits", 32)
+
+
+def _named(name: str, parameters: list[nn.Parameter], weight_decay: float) -> Callable:
+    home, _, kind = _CLASSES[name].rpartition(".")
+    if home != "torch.optim" and any(isinstance(p, DTensor) for p in parameters):
+        raise UserError(f"model.optimizer {name} cannot update weights that FSDP2 has sharded. Use adamw, or DDP.")
+    options = {
+        "AdamW": {"fused": all(p.device.type in ("cpu", "cuda") for p in parameters)},
+        "Adafactor": {"scale_parameter": False, "relative_step": False},  # or it would choose its own rate
+    }
+    return partial(getattr(importlib.import_module(home), kind), weight_decay=weight_decay, **options.get(kind, {}))
+
+
+def _settle_decay(optimizer: Optimizer, wanted: float, *, stated: bool) -> None:
+    """A class has a weight decay of its own: AdamW's is 0.01, where the default optimizer has none."""
+    kind, groups = type(optimizer), optimizer.param_groups
+    decays = {group.get("weight_decay") for group in groups}
+    argument = inspect.signature(kind).parameters.get("weight_decay")
+    left_alone = argument is not None and decays == {argument.default} and not stated
+    if wanted and left_alone:
+        for settings in (optimizer.defaults, *groups):
+            settings["weight_decay"] = wanted
+    elif wanted and wanted not in decays:
+        raise UserError(f"model.weight_decay is {wanted}, but model.optimizer has its own. Set it in one place.")
+    elif not wanted and left_alone and (decay := decays.pop()):
+        rank_zero_warn(
+            f"model.optimizer is {kind.__name__} with that class's weight decay of {decay}, where the default "
+            f"optimizer has none. Set model.weight_decay: {decay} to keep it, or give the optimizer weight_decay: 0."
+        )

@@ -11,9 +11,9 @@ class Slot(IntEnum):
     """A callback's place in the order. Each of ours names its own as `slot`, and callbacks of one slot keep theirs."""
 
     POSITION = auto()  # a checkpoint that any later callback saves must know how far the loop has got
-    LIFE_CYCLE = auto()  # starts the models, which later callbacks describe and use
+    LIFE_CYCLE = auto()  # starts the models and logs their evaluations, which later callbacks describe and use
     UPLOADS = auto()  # at the end, the last checkpoint is whole before the export and the report say that the run is
-    LOG = auto()  # logs the values that early stopping and checkpoints monitor
+    LOG = auto()  # logs the steps' values, which early stopping and checkpoints monitor
     RUN_FOLDER = auto()  # claims the folder before anything is written to it
     AVERAGING = auto()  # at the end, puts the averaged weights into the module that is exported
     SET_UP = auto()  # at the end, frees the device for the export of the best step and for the report

@@ -1,18 +1,25 @@
-"""What a module asks of the Trainer that runs it. Without a Trainer, it is one process with no prepared data."""
+"""What a module asks of its Trainer, and tells our callbacks. With no Trainer, it is one process without data."""
 
+import gc
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from typing import Any, cast
+from dataclasses import dataclass
+from typing import Any
 
 import lightning as L
 import torch
 from lightning.pytorch.utilities import rank_zero_warn
+from torch import nn
 
+from lit_align._checkpoint.format import Validation
 from lit_align._core.batch import Batch, PreparedData, Row, Rows
 from lit_align._core.errors import UserError
 from lit_align._lightning.models import Models
 from lit_align._lightning.patches import deepspeed
 from lit_align._lightning.scoring import Scoring
 from lit_align._lightning.signals import stoppable
+from lit_align._models.placement import Placement
+from lit_align._models.settings import ModelSettings
 
 PREDICTED_TURNS = 31  # of a prompt, in a prediction. Each rated turn of a long chat would otherwise repeat all of it
 
@@ -58,17 +65,14 @@ def check_batch(trainer: L.Trainer | None, batch: object) -> None:
         )
 
 
-def start(
-    trainer: L.Trainer | None, models: Models, module: L.LightningModule, *, inside_step: bool, anchored: bool
-) -> Scoring:
+def start(trainer: L.Trainer | None, models: Models, module: Any, *, inside_step: bool, anchored: bool) -> Scoring:
     """Do the work before a run's first batch, and return what scores its batches. All ranks call this together."""
     if strategy := deepspeed.strategy_of(trainer):
         deepspeed.after_engine(strategy)
     data, reference = prepared_data(trainer), models.reference
     held = trainer is None or trainer.lightning_module is not module
-    policy, second = cast(Any, module).policy, cast(Any, module).reference
     with trainer.precision_plugin.forward_context() if trainer else nullcontext(), torch.no_grad():
-        scoring = models.start(policy, second, module.device, data, held=held)
+        scoring = models.start(module.policy, module.reference, module.device, data, held=held)
         if reference.caches and trainer and data:
             with stoppable(trainer, "while scoring the reference. The scores so far are kept.") as check:
                 quiet = not trainer.progress_bar_callback
@@ -77,6 +81,10 @@ def start(
         elif reference.caches and trainer:
             rank_zero_warn("model.cache_reference does nothing here: it needs a PreferenceDataModule's rows.")
     torch.clear_autocast_cache()  # weights that were cast without gradient must not be reused with it
+    if not reference.inside_policy:
+        module.reference = reference.frozen.model  # None, if the cache has replaced it
+        if models.placement.fsdp and reference.caches:  # FSDP2's hooks hold it in a cycle
+            gc.collect()
     return scoring
 
 
@@ -90,3 +98,19 @@ def with_sources(trainer: L.Trainer | None, batch: Batch, records: list[dict[str
         return records
     texts = (split.example(record["index"], PREDICTED_TURNS).to_trl() for record in records)
     return [record | split.origin(record["index"]) | own for record, own in zip(records, texts, strict=True)]
+
+
+@dataclass(frozen=True)
+class RunState:
+    """A module's state at one moment, to be read and never changed."""
+
+    settings: ModelSettings
+    placement: Placement
+    trained: bool  # since the module was made, or its checkpoint was loaded
+    trained_with: dict[str, Any]  # the settings that made today's weights
+    anchor: float  # its weight in this run
+    hold_out: Mapping[str, Any] | None  # how the run behind the weights divided its data, if there was a run
+    validation: Validation  # of today's weights
+    reference_changed: bool  # by the user's code
+    scoring_path: str | None  # once the run has started
+    load_start: Callable[[torch.device, torch.dtype], nn.Module]  # a whole copy of the untrained policy

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import time
 import uuid
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, suppress
@@ -19,14 +20,15 @@ from lit_align._checkpoint.reading import DamagedCheckpoint, read_metadata
 from lit_align._core import disk, remote
 from lit_align._core.errors import StoreError, UserError
 from lit_align._core.output import Publisher
-from lit_align._core.ranks import gather_ranks
+from lit_align._core.ranks import gather_ranks, on_all_ranks
 from lit_align._export import output_folder
-from lit_align._lightning import cluster
 from lit_align._lightning.order import Slot, callbacks_of, set_callbacks
 
 LOGS = "lightning_logs"
 _folders: WeakKeyDictionary[L.Trainer, Path] = WeakKeyDictionary()
 _continued: WeakKeyDictionary[L.Trainer, Path] = WeakKeyDictionary()
+
+SHARED_WITHIN = 10  # seconds, for a network disk to show a new file
 
 
 def run_folder(trainer: L.Trainer) -> Path:
@@ -54,17 +56,14 @@ def on_first_rank(trainer: L.Trainer, work: Callable[[], Any]) -> Any:
     return result
 
 
-def _choose(trainer: L.Trainer) -> Path:
-    if trainer in _continued:
-        return _continued[trainer]
-    if isinstance(trainer.logger, CSVLogger | TensorBoardLogger):
-        return remote.located(trainer.logger.log_dir)
-    return remote.located(new_folder(logs_under(trainer.default_root_dir)))
-
-
 def _open(trainer: L.Trainer) -> str:
     """Choose the run's folder, and return its name."""
-    folder = _choose(trainer)
+    if trainer in _continued:
+        folder = _continued[trainer]
+    elif isinstance(trainer.logger, CSVLogger | TensorBoardLogger):
+        folder = remote.located(trainer.logger.log_dir)
+    else:
+        folder = remote.located(new_folder(logs_under(trainer.default_root_dir)))
     if remote.is_copy(folder):
         set_callbacks(trainer, [*callbacks_of(trainer), _RunInBucket(folder)])
     return remote.name_of(folder)
@@ -276,7 +275,7 @@ class RunLock(L.Callback):
 
     def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
         if not remote.is_copy(self._root):
-            cluster.require_shared(trainer, self._root)
+            require_shared(trainer, self._root)
         folder = run_folder(trainer)
         on_first_rank(trainer, lambda: self._held.enter_context(_lock(folder)))
 
@@ -289,3 +288,26 @@ def drop_copy(trainer: L.Trainer) -> None:
     """Free this machine's disk of a finished run that lies in a bucket."""
     for run in _in_bucket(trainer):
         disk.remove(run.folder)
+
+
+def require_shared(trainer: L.Trainer, folder: Path) -> None:
+    """Refuse a folder that is not the same on all machines. Each rank gives the path that it knows."""
+    if trainer.num_nodes == 1:
+        return
+    name = trainer.strategy.broadcast(f".{uuid.uuid4().hex}.partial")
+    if trainer.is_global_zero:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / name).touch()
+    trainer.strategy.barrier()
+    pattern = f"{name}*"  # listing a folder makes a network disk look again
+    deadline = time.monotonic() + SHARED_WITHIN
+    while not any(folder.glob(pattern)) and time.monotonic() < deadline:
+        time.sleep(0.2)
+    shared = on_all_ranks(any(folder.glob(pattern)), trainer.strategy.root_device, trainer.world_size)
+    if trainer.is_global_zero:
+        (folder / name).unlink()
+    if not shared:
+        raise UserError(
+            f"The machines do not share {folder}, so their checkpoints could not be resumed. Set "
+            "trainer.default_root_dir to a shared disk, or to a bucket such as s3://bucket/job."
+        )

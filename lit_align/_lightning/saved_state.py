@@ -1,7 +1,10 @@
 """What a checkpoint says about a module, and whether a run may continue from it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
+
+from torch import nn
 
 from lit_align._checkpoint import reading as saved
 from lit_align._checkpoint.format import FORMAT_VERSION, NO_HOLD_OUT, ModuleState
@@ -14,7 +17,8 @@ from lit_align._core.secrets import without_secrets
 from lit_align._export.run_record import record
 from lit_align._lightning.models import Models
 from lit_align._lightning.optimizer import Optimization
-from lit_align._models.load import load_config, reading_options
+from lit_align._models import frozen
+from lit_align._models.load import HUB_KEYS, load_config, reading_options, uncompiled
 from lit_align._models.settings import ModelSettings
 from lit_align._objective.anchor import default_weight
 from lit_align._objective.objective import Objective
@@ -24,11 +28,8 @@ from lit_align.losses._description import describe_loss
 _HOW_IT_TRAINED = ("loss", "learning_rate", "optimizer", "lr_scheduler", "warmup", "weight_decay", "lr_floor", "anchor")
 # These `model_kwargs` say where the files are, how to compute, or what the loss adds. The model stays the same.
 _SAME_MODEL = [
-    "cache_dir",
+    *HUB_KEYS,
     "force_download",
-    "local_files_only",
-    "revision",
-    "subfolder",
     "trust_remote_code",
     "use_safetensors",
     "weights_only",
@@ -57,6 +58,7 @@ class SavedState:
         self.loaded: ModuleState | None = None  # our part of the last checkpoint that was loaded
         self._trained_with: dict[str, Any] = {}  # and its settings
         self._extent: dict[str, Any] = {}  # the steps and rows behind today's weights
+        self._prefix = ""  # of the load under way, which torch does not tell the last hook
 
     def settings(self, hparams: Mapping[str, Any]) -> dict[str, Any]:
         """Return the settings that made today's weights: a checkpoint's, until a step is taken with the module's."""
@@ -91,18 +93,50 @@ class SavedState:
         """What the run behind today's weights held out. None before any run."""
         return (self._extent.get("hold_out") or NO_HOLD_OUT) if self._extent else None
 
+    def hook_into(self, module: nn.Module) -> None:
+        """Keep out of the module's state what is loaded from its source again: the reference, and an unchanged base.
+
+        With hooks, this also holds inside a host module, and loading stays strict about what trains.
+        """
+        module.register_state_dict_post_hook(partial(self._drop_restorable))  # torch sets an attribute on this hook
+        module.register_load_state_dict_post_hook(self._forgive_restorable)
+
+    def _drop_restorable(self, module: Any, state: dict[str, Any], prefix: str, _: object) -> None:
+        restorable: set[str] = set()
+        if module.policy is not None:
+            policy = uncompiled(module.policy)
+            restorable = _in_policy(frozen.recorded(policy) - frozen.changed(policy))
+        for key in [key for key in state if _is_among(key, prefix, restorable)]:
+            if not (self._models.reference.changed and key.startswith(f"{prefix}reference.")):
+                del state[key]
+
+    def note_load(self, keys: Iterable[str], prefix: str) -> None:
+        """Note that weights with these keys are being loaded into the module."""
+        self._prefix = prefix
+        self._models.note_loaded_weights()
+        self._objective.evaluations.forget()
+        if any(key.startswith(f"{prefix}reference.") for key in keys):
+            self._models.reference.note_own_weights()
+
+    def _forgive_restorable(self, module: Any, keys: Any) -> None:
+        optional = _in_policy(frozen.recorded(uncompiled(module.policy)))
+        # Earlier releases left out every weight that was frozen.
+        weights = module.named_parameters(remove_duplicate=False)
+        optional |= {_plain(name) for name, weight in weights if not weight.requires_grad}
+        keys.missing_keys[:] = [key for key in keys.missing_keys if not _is_among(key, self._prefix, optional)]
+
     def before_saving(self) -> None:
         """Look for a change to the reference since the last batch, which the checkpoint must hold."""
         self._models.reference.notice_changes()
 
     def state_dict(self, loss: Loss, learning_rate: float, step: int) -> ModuleState:
-        settings, identity = self._models.settings, self._models.identity()
+        settings = self._models.settings
         return ModuleState(
             format_version=FORMAT_VERSION,
-            fingerprints=identity["fingerprints"],
-            model=identity["model"],
+            fingerprints=self._models.fingerprints,
+            model={"lora": plain_value(settings.lora), "quantize": settings.quantize},
             model_kwargs=_changing_the_model(settings.model_kwargs),
-            commits=settings.commits.state_dict(),
+            commits=dict(settings.commits.by_name),
             validation=self._objective.evaluations.latest,
             reference_name=without_secrets(name_of(settings.reference_source) or name_of(settings.policy)),
             reference_changed=self._models.reference.changed,
@@ -121,7 +155,7 @@ class SavedState:
     def load_state_dict(self, stored: Mapping[str, Any], loss: Loss, hparams: Mapping[str, Any]) -> None:
         """Give each part its state. `hparams` are the checkpoint's, where it has any."""
         state = upgrade_module_state(dict(stored), dict(hparams))
-        saved.check_models(state, self._models.identity())
+        saved.check_models(state, self._models.settings, self._models.fingerprints)
         self._models.note_loaded_weights()
         self._models.reference.load_state_dict(state["scores"])
         same_loss = state["loss"] == describe_loss(loss)["class_path"]  # one loss's baseline means nothing to another
@@ -132,7 +166,7 @@ class SavedState:
         self.loaded = state
 
     def check_before_loading(self, state: ModuleState, path: Any, *, fitting: bool) -> None:
-        saved.check_models(state, self._models.identity())
+        saved.check_models(state, self._models.settings, self._models.fingerprints)
         if state["reference_changed"]:  # FSDP2 reads only the weights that the module's own state has
             self._models.reference.note_own_weights()
         if fitting:
@@ -179,3 +213,17 @@ def _check_layout(state: ModuleState, after: dict[str, Any], path: Any) -> None:
         f"then repeat this command without --ckpt_path, adding:\n"
         f"  --model.policy exported --model.reference {state['reference_name'] or 'THE_STARTING_MODEL'}"
     )
+
+
+def _in_policy(names: set[str]) -> set[str]:
+    return {f"policy.{_plain(name)}" for name in names}
+
+
+def _plain(name: str) -> str:
+    return name.replace("_orig_mod.", "")  # which `torch.compile` adds
+
+
+def _is_among(key: str, prefix: str, names: set[str]) -> bool:
+    """Return whether a key of the state is one of the module's `names`, or belongs to its reference."""
+    name = key.removeprefix(prefix)
+    return key.startswith(prefix) and (name.startswith("reference.") or _plain(name) in names)

@@ -84,34 +84,31 @@ class _Signalled(BaseException):
     """The signal that the ranks agreed on, on its way out through the work's own clean-up."""
 
 
-class StopOnSignal(L.Callback):
+class StopOnSignal(_Listener, L.Callback):
     """Saves a checkpoint and exits, at the end of the step or validation batch in which a signal came."""
 
     slot = Slot.STOP
 
-    def __init__(self) -> None:
-        self._listener = _Listener()
-
     def _listen(self, trainer: L.Trainer, _: L.LightningModule) -> None:
         if trainer.state.fn == "fit":
-            self._listener.listen()
+            self.listen()
         elif _may_handle():  # nothing to save
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
     on_sanity_check_start = on_train_start = on_validation_start = on_test_start = on_predict_start = _listen  # type: ignore[assignment]
 
     def on_fit_end(self, *_: Any, **__: Any) -> None:
-        self._listener.release((signal.SIGINT,))  # Lightning puts back the handler that it found for SIGTERM
+        self.release((signal.SIGINT,))  # Lightning puts back the handler that it found for SIGTERM
 
     on_exception = on_fit_end
 
     def on_train_batch_end(self, trainer: L.Trainer, *_: Any, **__: Any) -> None:
-        if closes_step(trainer) and (number := self._listener.agreed(trainer)):
+        if closes_step(trainer) and (number := self.agreed(trainer)):
             trainer._logger_connector.update_train_step_metrics()  # noqa: SLF001  the loop will not get to it
             self._stop(trainer, number)
 
     def on_validation_batch_end(self, trainer: L.Trainer, *_: Any, **__: Any) -> None:
-        if trainer.state.fn == "fit" and (number := self._listener.agreed(trainer)):
+        if trainer.state.fn == "fit" and (number := self.agreed(trainer)):
             self._stop(trainer, number)
 
     def _stop(self, trainer: L.Trainer, number: int) -> None:

@@ -13,7 +13,6 @@ from lit_align._core.errors import UserError
 from lit_align._models import (
     adapters,
     checkpointing,
-    compiled,
     frozen,
     load,
     lora,
@@ -26,6 +25,9 @@ from lit_align._models import (
 )
 from lit_align._models.placement import Placement
 from lit_align._models.settings import ModelSettings
+
+# Each kind of part needs a graph for training, the reference and validation, for each width and rank of its input.
+GRAPHS_PER_KIND = 32
 
 
 def build_policy(
@@ -63,7 +65,8 @@ def build_policy(
         frozen.record(load.uncompiled(model), buffers=settings.adapted)
     if settings.gradient_checkpointing:
         checkpointing.enable(model, settings.gradient_checkpointing, sharded=placement.sharded)
-    _compile(model, settings, placement)
+    if settings.compile:
+        _compile(model, placement)
     # Lightning never calls train(), and in eval mode gradient checkpointing is silently off.
     return _without_dropout(model).train()
 
@@ -103,13 +106,24 @@ def _resized_object(settings: ModelSettings) -> bool:
     return False
 
 
-def _compile(model: nn.Module, settings: ModelSettings, placement: Placement) -> None:
-    if settings.compile and placement.zero3:
-        rank_zero_warn(
-            "model.compile is not used: ZeRO-3 gathers each weight in a hook, which would split every graph."
-        )
-    elif settings.compile:
-        compiled.compile_parts(model)
+def _compile(model: nn.Module, placement: Placement) -> None:
+    """Compile the norms and MLPs that each layer repeats, in place, so that the weights keep their names.
+
+    They treat each token alone, so one graph with dynamic shapes serves all layers and batches. Attention and experts
+    depend on what a batch holds, and compiling them would make a graph for each batch.
+    """
+    if placement.zero3:
+        rank_zero_warn("model.compile is not used: ZeRO-3 gathers each weight in a hook, which splits every graph.")
+        return
+    limits = torch._dynamo.config  # noqa: SLF001  torch's documented place for this setting
+    limits.recompile_limit = max(limits.recompile_limit, GRAPHS_PER_KIND)
+    skipped = towers.names(model)
+    for name, module in model.named_modules():
+        routed = any(part.rpartition(".")[2] == "experts" for part, _ in module.named_modules(prefix=name))
+        repeated = type(module).__name__.endswith(("MLP", "RMSNorm", "RMSNormGated"))
+        if repeated and not (routed or ".experts." in name or towers.inside(name, skipped)):
+            module.compile(dynamic=True)
+            skipped.append(name)
 
 
 def build_reference(settings: ModelSettings, placement: Placement) -> nn.Module:
@@ -121,7 +135,8 @@ def build_reference(settings: ModelSettings, placement: Placement) -> nn.Module:
         options = _in_training_dtype(options, settings, placement)
     # FSDP2 computes with every weight in the compute dtype, so a frozen one needs no more.
     model, _ = _open(source, options, settings, placement, only_scores=placement.fsdp)
-    _compile(model, settings, placement)
+    if settings.compile:
+        _compile(model, placement)
     return _without_dropout(model).requires_grad_(False).train()
 
 
@@ -171,9 +186,7 @@ def _open(
             return model, _grow(model, settings)
         with sharding.zero3_paused(placement.zero3):
             config, weights = load.read_adapter(model, source, model_kwargs)
-        lora_checks.check_adapter(config, source)
-        if placement.sharded:
-            lora_checks.check_shardable(config, source)
+        lora_checks.check_adapter(config, source, into_shards=placement.sharded)
         adapters.fit_vocabulary(model, weights)
         grown = _grow(model, settings)
     with sharding.zero3_paused(placement.zero3), load.explained("adapter", source):

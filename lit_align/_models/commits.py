@@ -1,7 +1,6 @@
 """Pins each Hub model to the commit that it had when a run first looked, since its `main` may move."""
 
 import re
-from collections.abc import Mapping
 from typing import Any
 
 from lit_align._models.load import find_file, is_name, is_own, refresh
@@ -11,7 +10,7 @@ class Commits:
     """The commits of a module's Hub models. Checkpoints hold them."""
 
     def __init__(self) -> None:
-        self._by_name: dict[str, str] = {}  # by "name@revision", as the user gave those
+        self.by_name: dict[str, str] = {}  # by "name@revision", as the user gave those
         self._folders: set[Any] = set()  # these have no commit. One in a bucket is downloaded once
 
     def pinned(self, source: Any, model_kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -23,18 +22,11 @@ class Commits:
             self._folders.add(source)
             return model_kwargs
         name = f"{source}@{model_kwargs.get('revision') or 'main'}"
-        if name not in self._by_name:
-            config = find_file(source, "config.json", model_kwargs) or find_file(
-                source, "adapter_config.json", model_kwargs
-            )
+        if name not in self.by_name:
+            config = find_file(source, "config.json", model_kwargs)
+            config = config or find_file(source, "adapter_config.json", model_kwargs)
             found = config and re.search(r"/snapshots/([0-9a-f]{40})/", config.as_posix())
             if not found:
                 return model_kwargs
-            self._by_name[name] = found[1]
-        return model_kwargs | {"revision": self._by_name[name]}
-
-    def state_dict(self) -> dict[str, str]:
-        return dict(self._by_name)
-
-    def load_state_dict(self, state: Mapping[str, str]) -> None:
-        self._by_name.update(state)
+            self.by_name[name] = found[1]
+        return model_kwargs | {"revision": self.by_name[name]}

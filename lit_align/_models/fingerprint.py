@@ -9,7 +9,7 @@ import xxhash
 from torch import nn
 
 from lit_align._core.identity import hash_of_files
-from lit_align._models.load import adapter_base, find_file, is_name, whole_model
+from lit_align._models.load import adapter_base, find_file, is_name
 from lit_align._models.lora import START
 from lit_align._models.sharding import tensors, whole
 
@@ -24,7 +24,7 @@ def model_files(source: Any, model_kwargs: dict[str, Any]) -> list[Path]:
     base = adapter_base(source, model_kwargs)
     config = find_file(source, "adapter_config.json" if base else "config.json", model_kwargs)
     assert config is not None
-    files = [*(model_files(*whole_model(source, model_kwargs)) if base else ()), config]
+    files = [*(model_files(*base) if base else ()), config]
     whole_names = (
         ("adapter_model.safetensors", "adapter_model.bin") if base else ("model.safetensors", "pytorch_model.bin")
     )

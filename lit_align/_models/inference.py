@@ -1,4 +1,4 @@
-"""The one loader of a model that only scores or generates: for the report, `compare` and `sample`."""
+"""The one loader of a model that never trains: for the report, `compare`, `sample` and a sharded model's images."""
 
 import copy
 import gc
@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from lit_align._models import memory, vocabulary
-from lit_align._models.load import empty_model, load_model, whole_model
+from lit_align._core.errors import UserError
+from lit_align._models import memory, towers, vocabulary
+from lit_align._models.load import empty_model, is_name, load_model, whole_model
 from lit_align._models.placement import keeping_buffers
 
 
@@ -45,3 +46,16 @@ def copy_for_inference(model: nn.Module, device: torch.device, dtype: torch.dtyp
         return model
     with keeping_buffers(model):
         return model.to(device, dtype)
+
+
+def whole_tower(source: Any, model_kwargs: dict[str, Any], device: torch.device, dtype: torch.dtype) -> nn.Module:
+    """Return a copy of a model with nothing but its towers. The rest is mapped from its files, and never read."""
+    if not is_name(source):
+        raise UserError("Under ZeRO-3 and FSDP2, images need the model by its name or folder.")
+    name, options = whole_model(source, model_kwargs)
+    options = options | {"dtype": "auto"}
+    model = load_model(name, **options)
+    kept = towers.names(model)
+    for path, weight in model.named_parameters(remove_duplicate=False):
+        weight.data = weight.data.to(device, dtype) if towers.inside(path, kept) else weight.new_empty(0, dtype=dtype)
+    return model.requires_grad_(False).to(device).eval()

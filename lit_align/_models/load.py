@@ -18,7 +18,8 @@ from lit_align._core import remote
 from lit_align._core.errors import UserError
 from lit_align._models import adapters, hub, quantized
 
-_HUB_KEYS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
+HUB_KEYS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
+_HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 # Tensors that a language model's files may hold, and that take no part in its log-probs.
 _SPARE = re.compile(
     r"(^|\.)(v_head|value_head|score|classifier|reward_head|medusa_head|mtp\w*)\."  # other heads
@@ -46,7 +47,7 @@ def uncompiled(model: Any) -> Any:
 
 
 def hub_options(model_kwargs: dict[str, Any]) -> dict[str, Any]:
-    return {key: model_kwargs[key] for key in _HUB_KEYS if key in model_kwargs}
+    return {key: model_kwargs[key] for key in HUB_KEYS if key in model_kwargs}
 
 
 def reading_options(model_kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -77,13 +78,11 @@ def locate(source: Any, model_kwargs: dict[str, Any]) -> tuple[str, dict[str, An
         name = str(remote.located(name))
     if Path(name).is_dir():
         return name, model_kwargs
-    if Path(name).exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
-        raise UserError(f"Cannot load the model '{name}': there is no such folder.")
-    try:
-        cache_only = hub.is_cache_only(name, hub_options(model_kwargs))
-    except HFValidationError as error:
-        raise UserError(f"Cannot load the model '{name}': there is no such folder.") from error
-    return name, model_kwargs | ({"local_files_only": True} if cache_only else {})
+    if _HUB_NAME.fullmatch(name) and not Path(name).exists():
+        with suppress(HFValidationError):
+            cache_only = hub.is_cache_only(name, hub_options(model_kwargs))
+            return name, model_kwargs | ({"local_files_only": True} if cache_only else {})
+    raise UserError(f"Cannot load the model '{name}': there is no such folder.")
 
 
 def refresh(source: Any) -> None:
@@ -103,8 +102,8 @@ def find_file(source: Any, name: str, model_kwargs: dict[str, Any]) -> Path | No
     return path if path.is_file() else None
 
 
-def adapter_base(source: Any, model_kwargs: dict[str, Any]) -> str | None:
-    """The model under an adapter, or None where `source` is a whole model."""
+def adapter_base(source: Any, model_kwargs: dict[str, Any]) -> tuple[str, dict[str, Any]] | None:
+    """Return the model under an adapter, and the options that pin its revision. A whole model gives None."""
     if find_file(source, "config.json", model_kwargs):
         return None
     settings = find_file(source, "adapter_config.json", model_kwargs)
@@ -113,11 +112,11 @@ def adapter_base(source: Any, model_kwargs: dict[str, Any]) -> str | None:
         cause = "it has no config.json or adapter_config.json"
         if options.get("local_files_only") and not Path(name).is_dir():
             cause = "it is no folder, the Hugging Face Hub is turned off, and the cache holds no copy"
-        elif Path(name).is_dir():
-            cause = "the folder has no config.json or adapter_config.json"
         raise UserError(f"Cannot load the model '{source}': {cause}.")
-    if base := json.loads(settings.read_text()).get("base_model_name_or_path"):
-        return _found_from(settings, base)
+    stored = json.loads(settings.read_bytes())
+    if base := stored.get("base_model_name_or_path"):
+        pinned = {"revision": stored["revision"]} if stored.get("revision") else {}
+        return _found_from(settings, base), for_base(model_kwargs) | pinned
     raise UserError(f"The adapter '{source}' does not name its model: set base_model_name_or_path in {settings}.")
 
 
@@ -128,7 +127,7 @@ def _found_from(settings: Path, base: str) -> str:
     for folder in settings.absolute().parents:
         if (folder / base / "config.json").is_file():
             return str((folder / base).resolve())
-    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", base):
+    if not _HUB_NAME.fullmatch(base):
         raise UserError(f"The adapter's model '{base}' is no folder. Correct base_model_name_or_path in {settings}.")
     return base
 
@@ -140,12 +139,7 @@ def for_base(model_kwargs: dict[str, Any]) -> dict[str, Any]:
 
 def whole_model(source: Any, model_kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """The model under an adapter, at the revision that the adapter names. A whole model is its own."""
-    base = adapter_base(source, model_kwargs)
-    if base is None:
-        return source, model_kwargs
-    settings = find_file(source, "adapter_config.json", model_kwargs)
-    revision = settings and json.loads(settings.read_bytes()).get("revision")
-    return base, for_base(model_kwargs) | ({"revision": revision} if revision else {})
+    return adapter_base(source, model_kwargs) or (source, model_kwargs)
 
 
 def load_config(source: Any, **model_kwargs: Any) -> Any:
@@ -153,9 +147,8 @@ def load_config(source: Any, **model_kwargs: Any) -> Any:
 
     if not is_name(source):
         return getattr(source, "config", None)
-    if adapter_base(source, model_kwargs):
-        base, options = whole_model(source, model_kwargs)
-        return load_config(base, **options)
+    if under := adapter_base(source, model_kwargs):
+        return load_config(under[0], **under[1])
     name, options = locate(source, reading_options(model_kwargs))
     with explained("model", source):
         return AutoConfig.from_pretrained(name, **options)
@@ -170,9 +163,8 @@ def load_model(
     **model_kwargs: Any,
 ) -> nn.Module:
     """A whole model, or an adapter on its base. `device` matters to quantized weights, which cannot move later."""
-    if adapter_base(source, model_kwargs):
-        base, options = whole_model(source, model_kwargs)
-        model = load_model(base, dtype=dtype, quantize=quantize, device=device, **options)
+    if under := adapter_base(source, model_kwargs):
+        model = load_model(under[0], dtype=dtype, quantize=quantize, device=device, **under[1])
         config, weights = read_adapter(model, source, model_kwargs)
         adapters.fit_vocabulary(model, weights)
         with explained("adapter", source):

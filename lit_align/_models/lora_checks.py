@@ -42,19 +42,15 @@ def unsupported(config: Any) -> str | None:
     return None
 
 
-def check_adapter(config: Any, source: Any) -> None:
-    """Refuse an existing adapter that cannot be scored."""
+def check_adapter(config: Any, source: Any, *, into_shards: bool = False) -> None:
+    """Refuse an existing adapter that cannot be scored, or that has to rewrite a base of which no rank has all."""
     if setting := unsupported(config):
         raise UserError(
             f"The adapter '{source}' has {setting}, which lit_align does not support. If peft can merge it, with "
             "merge_and_unload(), give the merged model. Otherwise start from its base, with model.lora."
         )
-
-
-def check_shardable(config: Any, source: Any) -> None:
-    """Refuse an adapter that has to rewrite its base's weights, of which no rank holds a whole copy."""
     start = str(getattr(config, "init_lora_weights", "")).lower()
-    if start.startswith(_REWRITE_BASE):
+    if into_shards and start.startswith(_REWRITE_BASE):
         raise UserError(
             f"The adapter '{source}' has init_lora_weights {start}, which ZeRO-3 and FSDP2 cannot load. Use DDP or "
             f"ZeRO-2, or merge it first:\n  lit-align export --model.policy {source} --merge --output merged"

@@ -65,12 +65,7 @@ def _dtype(layer: nn.Module) -> torch.dtype | None:
 
 
 def _cast_inputs(layer: nn.Module, inputs: tuple) -> tuple:
-    def cast_input(value: Any) -> Any:
-        if isinstance(value, Tensor) and value.is_floating_point() and not torch.is_autocast_enabled(value.device.type):
-            return value.to(_dtype(layer))
-        return value
-
-    return tuple(map(cast_input, inputs))
+    return tuple(_cast_unless_autocast(value, _dtype(layer)) for value in inputs)
 
 
 def _cast_output(dtype: torch.dtype, _layer: nn.Module, _inputs: tuple, output: Any) -> Any:
@@ -89,5 +84,7 @@ def skip_input_casts(model: nn.Module) -> None:
             layer._cast_input_dtype = _cast_unless_autocast  # noqa: SLF001  peft's own switch ignores autocast
 
 
-def _cast_unless_autocast(value: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-    return value if value is None or torch.is_autocast_enabled(value.device.type) else value.to(dtype)
+def _cast_unless_autocast(value: object, dtype: torch.dtype | None) -> object:
+    if isinstance(value, Tensor) and value.is_floating_point() and not torch.is_autocast_enabled(value.device.type):
+        return value.to(dtype)
+    return value

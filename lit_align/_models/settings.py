@@ -78,8 +78,7 @@ class ModelSettings:
     @cached_property
     def base(self) -> tuple[str, dict[str, Any]] | None:
         """The model under the policy and how to load it, if the policy names an adapter."""
-        named = load.is_name(self.policy) and load.adapter_base(self.policy, self.model_kwargs)
-        return load.whole_model(self.policy, self.model_kwargs) if named else None
+        return load.adapter_base(self.policy, self.model_kwargs) if load.is_name(self.policy) else None
 
     @property
     def starts_from_adapter(self) -> bool:

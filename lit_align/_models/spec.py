@@ -1,16 +1,20 @@
 """What batches a module needs, from its settings alone: no weights are loaded."""
 
+import json
 from contextlib import suppress
 from typing import Any
 
 from lit_align._core.batch import BatchSpec
 from lit_align._core.errors import UserError
-from lit_align._models import load, vocabulary
+from lit_align._core.identity import hash_of_files
+from lit_align._core.images import PIXEL_LIMITS, Vision
+from lit_align._models import load, towers, vocabulary
 from lit_align._models.settings import ModelSettings
 from lit_align._models.tokenizer import load_tokenizer
-from lit_align._models.vision import vision_of
 from lit_align.losses import Loss, PairedLoss
 from lit_align.losses._base import is_supervised
+
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 
 def make_spec(settings: ModelSettings, loss: Loss) -> BatchSpec:
@@ -64,3 +68,28 @@ def _number_alike(ours: dict[str, int], theirs: dict[str, int]) -> bool:
     """Return whether most tokens are shared, each with the same id. Relatives differ in their special tokens."""
     shared = ours.keys() & theirs.keys()
     return 2 * len(shared) > min(len(ours), len(theirs)) and all(ours[token] == theirs[token] for token in shared)
+
+
+def vision_of(source: Any, model_kwargs: dict[str, Any], processor_kwargs: dict[str, Any] | None) -> Vision | None:
+    """Return the processor of a model that takes images, or None for any other. Nothing is loaded."""
+    config = load.load_config(source, **model_kwargs)
+    token = getattr(config, "image_token_id", None) if towers.in_config(config) else None
+    name = source if load.is_name(source) else getattr(source, "name_or_path", None)
+    if token is None or not name:
+        if processor_kwargs:
+            raise UserError("model.processor_kwargs is for a model that takes images, given by its name or folder.")
+        return None
+    name, options = load.locate(*load.whole_model(name, load.reading_options(model_kwargs)))
+    files = list(filter(None, (load.find_file(name, file, options) for file in _PROCESSOR_FILES)))
+    settings = processor_kwargs or {}
+    for file in files:
+        stored = json.loads(file.read_bytes())
+        settings = over_pixel_limits(settings, stored.get("image_processor", stored))
+    loading = json.dumps(options, default=str)
+    return Vision(name, loading, json.dumps(settings, sort_keys=True), token, hash_of_files(files))
+
+
+def over_pixel_limits(settings: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
+    """Return `model.processor_kwargs` with its `size` under the older names too, where a `stored` file has those."""
+    size = settings["size"] if isinstance(settings.get("size"), dict) else {}
+    return {old: size[new] for old, new in PIXEL_LIMITS.items() if old in stored and new in size} | settings

@@ -84,7 +84,7 @@ def _load(source: Any, model_kwargs: dict[str, Any]) -> Any:
     from transformers import AutoTokenizer
 
     if not find_file(source, "tokenizer_config.json", model_kwargs) and (base := adapter_base(source, model_kwargs)):
-        source, model_kwargs = base, for_base(model_kwargs)
+        source, model_kwargs = base
     name, options = locate(source, reading_options(model_kwargs))
     with explained("tokenizer of", source):
         tokenizer = AutoTokenizer.from_pretrained(name, **options)

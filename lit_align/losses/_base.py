@@ -95,10 +95,8 @@ class Loss(nn.Module, ABC):
         return self.beta * scores.log_ratio
 
     def extra_repr(self) -> str:
-        settings = {name: value for name, value in vars(self).items() if isinstance(value, int | float | str)}
-        return ", ".join(
-            f"{name}={value!r}" for name, value in settings.items() if name[0] != "_" and name != "training"
-        )
+        settings = {name: vars(self).get(name) for name in arguments_of(self)}
+        return ", ".join(f"{name}={value!r}" for name, value in settings.items() if isinstance(value, Real | str))
 
     def _number(self, name: str, value: float, *, allow_zero: bool = True, below: float = math.inf) -> float:
         """`value` as a plain float, if it lies between 0 and `below`."""

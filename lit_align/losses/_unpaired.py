@@ -97,9 +97,6 @@ class SFT(UnpairedLoss):
     def __init__(self) -> None:
         super().__init__(beta=1.0)
 
-    def extra_repr(self) -> str:
-        return ""  # it has no settings
-
     def reward(self, scores: Scores) -> Tensor:
         return scores.logp / scores.length
 

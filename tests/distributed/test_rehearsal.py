@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from lit_align import AlignmentModule
-from lit_align._lightning import rehearsal
+from lit_align._lightning import memory
 from lit_align.losses import DPO
 from tests import tiny
 from tests.ranks import assert_same, run, write_rows
@@ -16,8 +16,8 @@ from tests.single import fit
 
 def rehearsed(root, options):
     with (
-        patch.object(rehearsal, "DEVICES", ("cpu",)),
-        patch.object(rehearsal, "rehearse", wraps=rehearsal.rehearse) as spy,
+        patch.object(memory, "DEVICES", ("cpu",)),
+        patch.object(memory, "rehearse", wraps=memory.rehearse) as spy,
     ):
         result = run(root, options)
     assert spy.call_count == 1
@@ -45,7 +45,7 @@ def test_a_long_row_ends_the_job_before_step_1(monkeypatch, data):
         if torch.is_grad_enabled() and inputs[0].numel() > 300:
             raise torch.OutOfMemoryError("CUDA out of memory.")
 
-    monkeypatch.setattr(rehearsal, "DEVICES", ("cpu",))
+    monkeypatch.setattr(memory, "DEVICES", ("cpu",))
     policy = tiny.model()
     policy.get_input_embeddings().register_forward_pre_hook(run_out_of_memory)
     rows = [*tiny.pairs(60), {"prompt": "a" * 350, "chosen": "b", "rejected": "c"}]

@@ -161,7 +161,7 @@ def test_two_machines_with_their_own_folders_stop_and_resume(store, job, unbroke
 def with_a_folder_for_each_machine(root, options):
     machine = {"TORCHELASTIC_RUN_ID": "1", "LOCAL_WORLD_SIZE": "1", "LOCAL_RANK": "0"}
     machine |= dict.fromkeys(["RANK", "GROUP_RANK"], os.environ["LOCAL_RANK"])
-    with patch.dict(os.environ, machine), patch("lit_align._lightning.cluster.SHARED_WITHIN", 0):
+    with patch.dict(os.environ, machine), patch("lit_align._lightning.run_folder.SHARED_WITHIN", 0):
         return run(root / machine["RANK"], options | {"trainer.devices": 1, "trainer.num_nodes": 2})
 
 

@@ -13,18 +13,16 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.io import AsyncCheckpointIO
 from lightning.pytorch.utilities import rank_zero_warn
 
-from lit_align._checkpoint.reading import kind, our_part, read_metadata
+from lit_align._checkpoint.reading import drop_towers_from_optimizers, kind, our_part, read_metadata
 from lit_align._checkpoint.shards import rearranged
 from lit_align._checkpoint.trust import known_classes_only
 from lit_align._checkpoint.upgrade import upgrade
-from lit_align._checkpoint.weights import drop_towers_from_optimizers
 from lit_align._core import disk, remote
 from lit_align._core.errors import UserError, shown
 from lit_align._core.patching import patched
-from lit_align._lightning import cluster
 from lit_align._lightning.order import Slot
 from lit_align._lightning.patches.fit_loop import closes_step
-from lit_align._lightning.run_folder import run_folder
+from lit_align._lightning.run_folder import require_shared, run_folder
 from lit_align._lightning.saved_state import SavedState
 from lit_align._lightning.uploads import own_value, uploads_of
 from lit_align._models.placement import Placement
@@ -73,7 +71,7 @@ def _save_anywhere(
             uploads_of(trainer).save(trainer, write, target, sharded=sharded)
         else:
             if sharded:
-                cluster.require_shared(trainer, target.parent)
+                require_shared(trainer, target.parent)
             _save_whole(trainer, write, target)
     except BaseException as error:  # torch's distributed checkpoints raise no plain Exception
         if isinstance(error, OSError) or disk.is_disk_full(error):

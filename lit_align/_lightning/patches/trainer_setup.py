@@ -1,9 +1,10 @@
-"""Adapts Lightning's own callbacks and its ModelParallelStrategy to the module, or refuses them."""
+"""Adapts Lightning's own callbacks, its ModelParallelStrategy and its SLURM ranks to the module, or refuses them."""
 
 from typing import Any
 
 import lightning as L
 from lightning.pytorch.callbacks import BaseFinetuning, ModelPruning, StochasticWeightAveraging
+from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.distributed.device_mesh import init_device_mesh
 
@@ -54,3 +55,14 @@ def give_each_rank_its_own_rows(trainer: L.Trainer) -> None:
         names = ("data_parallel", "tensor_parallel")
         mesh = init_device_mesh(strategy.root_device.type, (trainer.world_size, 1), mesh_dim_names=names)
         strategy._device_mesh = mesh  # noqa: SLF001  Lightning has no setter
+
+
+def require_all_devices(trainer: L.Trainer) -> None:
+    """Refuse a SLURM job whose tasks leave some of the Trainer's devices unused."""
+    wanted = trainer.num_devices * trainer.num_nodes
+    environment = getattr(trainer.strategy, "cluster_environment", None)
+    if isinstance(environment, SLURMEnvironment) and trainer.world_size != wanted:
+        raise UserError(
+            f"The Trainer has {wanted} devices, and SLURM has started {trainer.world_size} tasks. Start one task for "
+            "each device, or with one task give the Trainer plugins=[LightningEnvironment()]."
+        )
