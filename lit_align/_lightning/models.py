@@ -43,6 +43,7 @@ class Models:
         self.reference = Reference(settings, sides, needed=needs_reference)
         self.placement = Placement()
         self.fingerprints: dict[str, str] = {}  # of the starting policy and the reference
+        self.loaded_for: list[str] = []  # the fingerprints of the splits that decided if a second model is needed
         self._loaded_as: Placement | None = None
         self._checkpoint: tuple[Path, bool | None] | None = None  # to take the weights from, and its `weights_only`
         self._untouched = False  # the policy was loaded for this run, and no weights were put into it
@@ -111,6 +112,7 @@ class Models:
         self, policy: nn.Module | None, second: nn.Module | None, splits: Sequence[Rows]
     ) -> tuple[nn.Module, nn.Module | None]:
         """Return the policy and the second model, if the run needs one. Those that are given are only placed."""
+        self.loaded_for = [split.fingerprint for split in splits]
         if self.reference.needs_model(splits) and second is None:
             second = self._load_reference()
         if second is not None:

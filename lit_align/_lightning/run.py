@@ -71,6 +71,11 @@ def start(trainer: L.Trainer | None, models: Models, module: Any, *, inside_step
         deepspeed.after_engine(strategy)
     data, reference = prepared_data(trainer), models.reference
     held = trainer is None or trainer.lightning_module is not module
+    # An older checkpoint brings its own hold-out, and no scores by token. The cache may not cover those rows.
+    may_lack = anchored and reference.caches and module.reference is None and not models.placement.sharded
+    if may_lack and [split.fingerprint for split in splits(trainer)] != models.loaded_for:
+        _, module.reference = models.load(module.policy, None, splits(trainer))
+        module.to(module.device)
     with trainer.precision_plugin.forward_context() if trainer else nullcontext(), torch.no_grad():
         scoring = models.start(module.policy, module.reference, module.device, data, held=held)
         if reference.caches and trainer and data:

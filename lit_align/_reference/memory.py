@@ -52,7 +52,8 @@ class ScoreMemory:
                 self._values = torch.cat([self._values[: self._used], self._values.new_empty(len(values) + end // 4)])
         self._values[self._used : end] = values
         for key, length in lengths.items():
-            self._spans[key] = range(self._used, self._used + length)
+            if not self.knows(key, length + 1):  # an older checkpoint's sum never replaces its parts
+                self._spans[key] = range(self._used, self._used + length)
             self._used += length
 
     def move_to(self, device: torch.device) -> None:

@@ -56,11 +56,11 @@ class CountReferencePasses(L.Callback):
         self.hook.remove()
 
 
-def resume(folder, name, steps=8):
+def resume(folder, name, steps=8, changes=()):
     flags = ["--ckpt_path", "last", "--trainer.default_root_dir", name, "--trainer.max_steps", steps]
     flags += ["--trainer.callbacks+", f"{__name__}.CountReferencePasses"]
     with contextlib.chdir(folder), patch("datasets.config.HF_DATASETS_CACHE", folder / "empty_cache"):
-        return run_arguments(folder / name, ["fit", *flags])
+        return run_arguments(folder / name, ["fit", *flags, *changes])
 
 
 @pytest.fixture
@@ -104,3 +104,22 @@ def test_without_its_scores_the_reference_is_seen_to_run(resumed, name):
 def test_without_its_running_mean_or_kl_estimate_a_run_ends_elsewhere(resumed, name):
     distance, _ = resumed(name, baseline=[0.0, 0.0])
     assert distance > 1e-4
+
+
+def test_a_cached_run_takes_an_anchor_whatever_the_cache_holds(tmp_path, monkeypatch):
+    """Its checkpoints hold a sum for each reply, and their own hold-out. The anchor needs each token's score."""
+    folder = shutil.copytree(FORMAT_1, tmp_path / "copy")
+    monkeypatch.setattr("lit_align._data.tokens.hold_out.FEWEST_PROMPTS", 1)  # so that today's share is another
+    today = ["--data.val_fraction", "null", "--report.prompts", 0]
+    anchored = [*today, "--model.anchor", 0.5]
+    assert resume(folder, "cached", 5, today).error is None
+    with contextlib.chdir(folder), patch("datasets.config.HF_DATASETS_CACHE", folder / "empty_cache"):
+        flags = ["--config", "cached/lightning_logs/version_0/config.yaml", "--trainer.default_root_dir", "new"]
+        assert run_arguments("new", ["fit", *flags, "--trainer.max_steps", 1, *anchored]).error is None
+    ends = []
+    for name in ("cache of another hold-out", "cache of this one"):
+        shutil.copytree(folder / "cached", folder / name)
+        run = resume(folder, name, 7, anchored)
+        assert run.error is None and run.series("train/anchor")[-1] > 0
+        ends.append(run.weights)
+    torch.testing.assert_close(*ends, rtol=0, atol=1e-6)
