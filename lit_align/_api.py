@@ -35,10 +35,9 @@ from lit_align._models.spec import make_spec
 from lit_align._report import questions
 from lit_align._report.contender import Contender
 from lit_align._report.gather import gather
-from lit_align._report.held_out import HeldOut, slices_by
+from lit_align._report.held_out import HeldOut, retained_rows, slices_by
 from lit_align._report.options import Options
 from lit_align._report.page import Result, announce, make_result, write
-from lit_align._report.preflight import retained_rows
 from lit_align._report.questions import Questions
 from lit_align.callbacks import Report
 from lit_align.datamodule import PreferenceDataModule

@@ -2,15 +2,19 @@
 
 import json
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from lit_align._core.batch import Row
+from lit_align._core.batch import BatchSpec, Row
 from lit_align._core.errors import UserError
 from lit_align._data.formats.example import Example
+from lit_align._data.prepare import prepare
+from lit_align._data.settings import DataSettings
 from lit_align._data.tokens.families import Keys, copies
 from lit_align._data.tokens.split import Split
+from lit_align._report.options import Options
 
 NO_VALUE = "(none)"
 _MOST_SLICES_IN_FULL = 8  # with more slices than this, they share the default number of rows
@@ -105,3 +109,23 @@ def shared_rows(before: HeldOut, after: HeldOut) -> Shared:
     if not shared:
         raise UserError("No held-out row fits both models. Set data.max_length to cut the rows.")
     return Shared(*np.array(shared).T)
+
+
+def retained_rows(options: Options, data: DataSettings, spec: BatchSpec) -> HeldOut | None:
+    """Return the replies of `report.retain`. That source has its own columns, so `data.columns` does not apply."""
+    if options.retain is None:
+        return None
+    settings = DataSettings(
+        test=options.retain,
+        max_length=data.max_length,
+        chat_format=data.chat_format,
+        day=data.day,
+        encoding=data.encoding,
+        image_root=data.image_root,
+        skip_bad_rows=data.skip_bad_rows,
+        unrated="desirable",
+    )
+    try:
+        return HeldOut(prepare(settings, replace(spec, paired=False, needs_kl=False, supervised=True)))
+    except UserError as error:
+        raise UserError(f"report.retain: {str(error).removeprefix('data.test: ')}") from error

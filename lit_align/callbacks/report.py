@@ -9,15 +9,18 @@ import numpy as np
 import torch
 
 from lit_align._core.errors import StoreError, UserError, shown
+from lit_align._core.identity import hash_of
 from lit_align._core.metrics_csv import Curves, read_curves
 from lit_align._export.model_card import add_verdict
 from lit_align._export.output_folder import weeks_of, weight_hashes
+from lit_align._generation.judge import Judge, JudgeSettings
+from lit_align._generation.prompt_text import prompt_text
 from lit_align._lightning.order import Slot
 from lit_align._lightning.patches.fit_loop import closes_step
 from lit_align._lightning.run_folder import finished_report, on_first_rank, publish_run, run_folder
 from lit_align._lightning.run_logger import RunLogger
-from lit_align._report import evidence, preflight
-from lit_align._report.held_out import HeldOut
+from lit_align._report import evidence
+from lit_align._report.held_out import HeldOut, retained_rows
 from lit_align._report.options import Options
 from lit_align._report.page import Result, announce, make_result, write
 from lit_align.callbacks._common import alignment_module, our_data, splits_of
@@ -65,13 +68,17 @@ class Report(Options, L.Callback):
     def _prepare(self, trainer: L.Trainer) -> None:
         """Try the judge and read all data now, and not after the training."""
         module, data = alignment_module(trainer.lightning_module), our_data(trainer)
-        retained = preflight.retained_rows(self, data.settings, module.batch_spec) if data else None
-        splits = splits_of(trainer)
+        retained = retained_rows(self, data.settings, module.batch_spec) if data else None
+        splits, judge = splits_of(trainer), JudgeSettings.of(self)
         if data and self.prompts:
             data.unrated()  # the log may be rotated before the run ends
-        if self.judge and splits:
-            preflight.try_judge(self, HeldOut({"train": splits["train"].sample(1)}))
-        self._inputs = preflight.hash_of_inputs(self, splits, retained)
+        if judge and splits:
+            trial = HeldOut({"train": splits["train"].sample(1)})
+            prompt, reply = trial.example(0).prompt, prompt_text(trial.example(0).completions[0])
+            Judge(judge, torch.device("cpu")).scores([prompt], [reply], lambda: trial.source_rows([0]))
+        # This is all that the report rests on, but the model. After a change, a finished run is judged again.
+        options, rows = self.plain() | {"require": None}, [split.fingerprint for split in splits.values()]
+        self._inputs = hash_of([options, judge and judge.identity(), rows, retained and retained.fingerprints])
         settings = module.run_state().settings
         self._weeks = weeks_of(settings.policy, settings.model_kwargs)
         self._evidence = RunEvidence(module, self._folder, self, retained)

@@ -19,7 +19,7 @@ from lit_align._core.errors import UserError
 from lit_align._data.prepare import prepare
 from lit_align._data.prompts import read_prompts
 from lit_align._data.settings import DataSettings
-from lit_align._report.preflight import retained_rows
+from lit_align._report.held_out import retained_rows
 from lit_align.callbacks import Report
 from lit_align.losses import KTO
 from tests import vision
