@@ -279,12 +279,9 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
 
     def state_dict(self) -> dict[str, Any]:
         state = self._position.saved(self.trainer, self.settings.day)
-        anchors = (
-            {"anchors": self._anchors.fingerprint if self._anchors else ""}
-            if self._spec and self._spec.anchored
-            else {}
-        )
-        return state and anchors | state | {"hold_out_rule": self.settings.hold_out_rule}
+        if state and self._spec and self._spec.anchored:
+            state.setdefault("anchors", self._anchors and self._anchors.fingerprint)
+        return state and state | {"hold_out_rule": self.settings.hold_out_rule}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if not self.trainer:
@@ -299,7 +296,8 @@ class PreferenceDataModule(L.LightningDataModule, PreparedData):
         if writes_the_date(self._find_spec().tokenizer):  # it goes on with the date that it began with
             self._go_on_with(day=state["day"])
         self.prepare_splits("fit")
-        now = anchors.fingerprint if (anchors := self.anchors()) else ""
+        anchors = self.anchors()
+        now = anchors and anchors.fingerprint
         is_compared = self._find_spec().anchored and self.splits["train"].same_rows(state["fingerprint"])
         if is_compared and state.get("anchors", now) != now:
             raise UserError(

@@ -49,8 +49,9 @@ def _plan(group: Any) -> tuple[int, list[str]]:
         inflates = chunk.total_uncompressed_size > _MOST_COMPRESSION * chunk.total_compressed_size
         if size > _LARGE_CHUNK and (inflates or size > MAX_CHARACTERS * group.num_rows):
             raise BadFile(None, f"{TOO_LARGE}: the column {path!r} unpacks to {size:,} bytes")
-        if chunk.physical_type == "BYTE_ARRAY" and chunk.has_dictionary_page:
-            repeating += [] if any(name.startswith("DELTA") for name in chunk.encodings) else [path]
+        is_delta = any(name.startswith("DELTA") for name in chunk.encodings)
+        if chunk.physical_type == "BYTE_ARRAY" and chunk.has_dictionary_page and not is_delta:
+            repeating.append(path)
     return min(max(MAX_LINE * group.num_rows // max(total, 1), 1), 256), repeating
 
 

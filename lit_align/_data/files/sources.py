@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import sys
 import tempfile
 import uuid
 from abc import ABC, abstractmethod
@@ -113,12 +114,11 @@ class Source(ABC):
             for number, (file, line, row) in islice(enumerate(rows), start, stop):
                 yield file, line, number, row
 
-    def _bounds(self, knows: Knows) -> tuple[int | None, int | None]:
+    def _bounds(self, knows: Knows) -> tuple[int, int]:
         """`slice` in records, rounded as `datasets` does."""
-        if all(bound.isdigit() or not bound for bound in self.slice):
-            start, stop = (int(bound) if bound else None for bound in self.slice)
-            return start, stop
-        count = sum(1 for _ in self.read(knows))
+        count = sys.maxsize
+        if not all(bound.isdigit() or not bound for bound in self.slice):  # only then must the rows be counted
+            count = sum(1 for _ in self.read(knows))
         ends = (round(float(end[:-1]) * count / 100) if "%" in end else int(end) if end else None for end in self.slice)
         return slice(*ends).indices(count)[:2]
 

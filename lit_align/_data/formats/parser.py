@@ -149,10 +149,12 @@ class Parser:
             fields.put("chosen", fields["completion"], like="completion")
         elif "chosen" not in fields and _is_log(fields):  # ms-swift: the conversation ends in the chosen reply
             turns, rejected = read_messages(fields), chat.turns_or_text(fields["rejected"], in_table=fields.in_table)
-            whole = isinstance(rejected, list) and rejected and rejected[0]["role"] != "assistant"
-            fields.put("chosen", turns if whole else turns[-1:], like="messages")
-            fields.put("prompt", None if whole else turns[:-1], like="messages")
-            fields.hide(*(["prompt", "messages"] if whole else []))
+            if isinstance(rejected, list) and rejected and rejected[0]["role"] != "assistant":  # a whole conversation
+                fields.put("chosen", turns, like="messages")
+                fields.hide("prompt", "messages")
+            else:
+                fields.put("chosen", turns[-1:], like="messages")
+                fields.put("prompt", turns[:-1], like="messages")
             return "ms-swift pairs", [self._example(fields, _need(fields, "chosen", "rejected"))]
         example = self._example(fields, _need(fields, "chosen", "rejected"))
         return f"{_family(fields, 'chosen')} pairs", [example]

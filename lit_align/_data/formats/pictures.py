@@ -126,9 +126,11 @@ class RowImages:
 
     def _with_listed(self, example: Example) -> Example:
         """Return the example with images that its text has no place for at the start of its first question."""
-        marks = "" if self._placed else "".join(self._listed)
-        if not marks or not example.is_chat:
-            return example._replace(prompt=marks + example.prompt) if marks else example
+        marks = "".join(self._listed)
+        if self._placed or not marks:
+            return example
+        if not example.is_chat:
+            return example._replace(prompt=marks + example.prompt)
         first = next((at for at, turn in enumerate(example.prompt) if turn["role"] == "user"), None)
         if first is None:
             raise BadRow("the row has images, and no turn of the user to show them in")

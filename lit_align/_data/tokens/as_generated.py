@@ -67,9 +67,9 @@ def sampled_tokens(example: Example, encoder: Encoder) -> Tokens | None:
     flags = opening.flags - {"opening differs", "boundary moved"}
     sides, starts = [], []
     for reply, ids in zip(example.completions, own, strict=True):
-        tokens = encoder.encode(example._replace(completions=(reply,))) if not ids else None
-        prompt = tokens.prompt if tokens else opening.prompt
-        said = tokens.replies[0] if tokens else ReplyTokens(ids, [True] * len(ids))
+        prompt, said = opening.prompt, ReplyTokens(ids, [True] * len(ids))
+        if not ids:
+            prompt, (said,), _, _ = encoder.encode(example._replace(completions=(reply,)))
         sides.append(ReplyTokens(prompt + said.ids, [False] * len(prompt) + said.scored))
         starts.append(len(prompt))
     return Tokens(*behind_one_prompt(sides, starts), flags, opening.images)
@@ -86,9 +86,12 @@ def _own_ids(example: Example, reply: Text, encoder: Encoder) -> list[int]:
         return list(how.ids or ())
     if how.ended:
         return []
-    open_tag = encoder.template.open_tag(example.template_kwargs) if example.is_chat else ""
-    own_tags = encoder.template.reasoning_tags if example.is_chat else ()
-    return encoder.controls.tokenize("".join(encoder.controls.split_reasoning(text, open_tag, own_tags)))[0]
+    if example.is_chat:
+        open_tag = encoder.template.open_tag(example.template_kwargs)
+        parts = encoder.controls.split_reasoning(text, open_tag, encoder.template.reasoning_tags)
+    else:
+        parts = encoder.controls.split_reasoning(text)
+    return encoder.controls.tokenize("".join(parts))[0]
 
 
 def _spells(how: Generated, text: str, encoder: Encoder) -> bool:
