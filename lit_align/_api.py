@@ -28,9 +28,9 @@ from lit_align._data.tokens.split import Split
 from lit_align._data.unrated import unrated_turns
 from lit_align._export.output_folder import hold_out_of, weeks_of
 from lit_align._models import load
-from lit_align._models.commits import Commits
 from lit_align._models.inference import load_for_inference
 from lit_align._models.placement import Placement, default_precision
+from lit_align._models.settings import Commits
 from lit_align._models.spec import make_spec
 from lit_align._report import questions
 from lit_align._report.contender import Contender

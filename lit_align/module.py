@@ -22,9 +22,9 @@ from lit_align._core.patching import patched
 from lit_align._core.secrets import without_secrets
 from lit_align._data.batches import collate
 from lit_align._export import export
+from lit_align._export.export import BestStep
 from lit_align._generation import chat
 from lit_align._lightning import run
-from lit_align._lightning.best import BestStep
 from lit_align._lightning.default_rate import default_rate
 from lit_align._lightning.life_cycle import LifeCycle
 from lit_align._lightning.models import Models

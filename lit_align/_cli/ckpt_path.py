@@ -12,8 +12,7 @@ from lit_align._checkpoint.trust import without_trust
 from lit_align._checkpoint.upgrade import config_beside, read_config, upgrade_config
 from lit_align._core.errors import UserError
 from lit_align._core.secrets import without_secrets
-from lit_align._lightning.best import best_checkpoint
-from lit_align._lightning.run_folder import find_checkpoint, last_checkpoint, logs_under
+from lit_align._lightning.run_folder import best_checkpoint, find_checkpoint, last_checkpoint, logs_under
 from lit_align.module import AlignmentModule
 
 _OURS = inspect.signature(AlignmentModule).parameters  # a subclass's checkpoint has settings of its own too

@@ -26,7 +26,7 @@ from lit_align._core.ranks import is_first_rank
 from lit_align._data.inspection import dump
 from lit_align._data.thumbs import trusted_signals
 from lit_align._export import output_folder
-from lit_align._export.from_files import carry_verdict, export_checkpoint
+from lit_align._export.export import carry_verdict, export_checkpoint
 from lit_align._generation.sample import sample
 from lit_align._lightning.run_folder import new_folder
 from lit_align._sweep.rounds import rounds

@@ -1,5 +1,6 @@
 """Writes a trained model as a Hugging Face folder. It leaves as it came: the same class, dtype, names and files."""
 
+import copy
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -7,20 +8,22 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
+from lit_align._checkpoint import in_bucket, reading
 from lit_align._checkpoint.reading import load_weights, matched
 from lit_align._core.errors import UserError, shown
 from lit_align._core.output import writing
 from lit_align._core.patching import patched
-from lit_align._export import config_files, output_folder, weight_files
+from lit_align._export import config_files, output_folder, run_record, weight_files
 from lit_align._export.config_files import ModelSource
 from lit_align._export.merge import merged
-from lit_align._export.model_card import card
+from lit_align._export.model_card import add_verdict, card
 from lit_align._export.rounding import checked_dtype
 from lit_align._export.weight_files import Readers, State, readers_of
 from lit_align._models import adapters, load, lora, sharding
 from lit_align._models.build import build_policy
-from lit_align._models.fingerprint import model_files
+from lit_align._models.fingerprint import fingerprint, model_files
 from lit_align._models.placement import Placement
 from lit_align._models.settings import ModelSettings
 
@@ -31,7 +34,7 @@ class Origin:
 
     settings: ModelSettings
     trained_with: dict[str, Any] | None  # for the model card; None if lit_align only merges or converts them
-    record: dict[str, Any]  # as `export_record.record` gives it
+    record: dict[str, Any]  # as `run_record.record` gives it
 
     @property
     def compute_dtype(self) -> torch.dtype:
@@ -148,7 +151,7 @@ def _published_weights(source: ModelSource) -> list[Path]:
     return [path for path in model_files(config.parent, {}) if path.suffix == ".safetensors"]
 
 
-def restore(settings: ModelSettings, trained: Readers | None, dtype: torch.dtype) -> tuple[Any, Readers]:
+def _restore(settings: ModelSettings, trained: Readers | None, dtype: torch.dtype) -> tuple[Any, Readers]:
     """Return the policy, rebuilt in one plain process and in little memory, and its weights.
 
     `trained` are a checkpoint's, which are read one at a time, and `dtype` is what a quantized policy ran in. The
@@ -184,4 +187,94 @@ def _unsharded(model: Any, settings: ModelSettings, placement: Placement) -> Any
     trained: Readers = {name: readers[name]().cpu().contiguous for name in lora.exported_names(model)}
     if placement.rank > 0:
         return None
-    return restore(settings, trained, placement.compute_dtype)[0]
+    return _restore(settings, trained, placement.compute_dtype)[0]
+
+
+def export_checkpoint(
+    settings: ModelSettings,
+    checkpoint: Path | None,
+    output: str | os.PathLike,
+    *,
+    merge: bool,
+    dtype: torch.dtype | str | None = None,
+    weights_only: bool | None = None,
+) -> str:
+    """Write a checkpoint's policy, or else `model.policy`, in one plain process. Return "adapter" or "model"."""
+    asked = checked_dtype(dtype)
+    if merge and not (settings.adapted if checkpoint else settings.starts_from_adapter):
+        raise UserError(f"--merge is for LoRA adapters, and {checkpoint or settings.policy} holds a whole model.")
+    if checkpoint:
+        origin = _origin_of_checkpoint(settings, reading.read_metadata(checkpoint, weights_only))
+        trained = reading.read_policy(checkpoint, weights_only)
+    else:
+        origin = _origin_of_folder(settings)
+        trained = None
+    model, readers = _restore(origin.settings, trained, origin.compute_dtype)
+    save(output, model, Placement(), origin, readers=readers, dtype=asked, merge=merge)
+    return "adapter" if origin.settings.adapted and not merge else "model"
+
+
+def carry_verdict(checkpoint: Path, folder: Path, weights_only: bool | None) -> None:
+    """Give an export of the step that its run judged the summed changes, and the verdict if the files are the same."""
+    report = in_bucket.report_beside(checkpoint) if checkpoint.parent.name == "checkpoints" else {}
+    if "weeks" not in report or "run" not in report["settings"]:
+        return
+    if report["models"].get("sha256") == output_folder.weight_hashes(folder):
+        add_verdict(folder, report)
+    elif report["settings"]["run"]["exported_step"] == reading.read_metadata(checkpoint, weights_only)["global_step"]:
+        output_folder.set_weeks(folder, report["weeks"])
+
+
+def _origin_of_checkpoint(settings: ModelSettings, metadata: dict[str, Any]) -> Origin:
+    ours, hparams = reading.our_part(metadata), metadata["hyper_parameters"]
+    settings.commits.by_name.update(ours["commits"])
+    stored = ours["export"]
+    # The config and the frozen weights come from the starting model, and those of a model object cannot be compared.
+    same_config = stored.get("config") == run_record.config_hash(settings)
+    if hparams["policy"] and (settings.adapted or settings.has_towers or not same_config):
+        reading.check_models(ours, settings, {"policy": fingerprint(settings.policy, settings.model_kwargs)})
+    settings = replace(settings, processor_kwargs=hparams.get("processor_kwargs"))
+    settings = run_record.as_trained(settings, hparams, stored)
+    now = run_record.record(settings, stored["precision"])
+    if stored.get("vocabulary") not in (None, now["vocabulary"]):
+        raise UserError("The checkpoint was trained with another vocabulary. Give the original as model.tokenizer.")
+    if stored["chat_template"] is None:  # an earlier release kept only the template's name
+        stored = now
+    return Origin(settings, hparams | ours["optimization"] | ours["extent"], stored)
+
+
+def _origin_of_folder(settings: ModelSettings) -> Origin:
+    """Return how `model.policy` ran when it was judged. A QLoRA adapter fits only the quantized base."""
+    judged = output_folder.how_judged(ModelSource(str(settings.policy), settings.model_kwargs))
+    settings = replace(settings, lora=None, quantize=settings.quantize or judged["quantize"])
+    return Origin(settings, None, run_record.record(settings, judged["precision"]))
+
+
+class BestStep:
+    """The checkpoint of an earlier step, which is a finished run's result in place of the policy's last weights."""
+
+    def __init__(self, checkpoint: Path, weights_only: bool | None, policy: nn.Module) -> None:
+        self._checkpoint, self._weights_only, self._policy = checkpoint, weights_only, policy
+        self._writes = _writes_to(policy)
+
+    def stands_for(self, policy: nn.Module) -> bool:
+        """Return whether the policy is still as the run left it."""
+        return policy is self._policy and _writes_to(policy) == self._writes
+
+    def export(
+        self,
+        settings: ModelSettings,
+        folder: str | os.PathLike,
+        dtype: torch.dtype | str | None = None,
+        *,
+        merge: bool = False,
+    ) -> None:
+        """Write the step as `export` would, from its checkpoint, so that every strategy is alike."""
+        if not load.is_name(settings.policy):  # the user's own object keeps its last weights
+            settings = replace(settings, policy=copy.deepcopy(self._policy))
+        export_checkpoint(settings, self._checkpoint, folder, merge=merge, dtype=dtype, weights_only=self._weights_only)
+
+
+def _writes_to(policy: nn.Module) -> list[int]:
+    """Return how often torch has seen each weight change."""
+    return [weight._version for weight in policy.parameters()]  # noqa: SLF001

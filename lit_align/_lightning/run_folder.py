@@ -311,3 +311,28 @@ def require_shared(trainer: L.Trainer, folder: Path) -> None:
             f"The machines do not share {folder}, so their checkpoints could not be resumed. Set "
             "trainer.default_root_dir to a shared disk, or to a bucket such as s3://bucket/job."
         )
+
+
+def best_checkpoint(root: Path, weights_only: bool | None = None) -> Path:
+    """The one that the newest run's monitoring `ModelCheckpoint` ranks first. Of several, the first one's.
+
+    Each checkpoint holds the ranking as it stood then, and several can be of one step, so all are asked.
+    """
+    checkpoints = newest_checkpoints(root, weights_only)
+    rankings = [
+        (key, state, path)
+        for path in sorted(checkpoints, key=lambda path: -checkpoints[path]["global_step"])
+        for key, state in checkpoints[path].get("callbacks", {}).items()
+        if state.get("monitor") and state.get("best_model_score") is not None
+    ]
+    if not rankings:
+        raise UserError(
+            f"The newest run under {root} ranked no checkpoints, so there is no best one. Train with --keep_best "
+            "val/loss, or give --ckpt_path last."
+        )
+    first = rankings[0][0]
+    pick = max if "'mode': 'max'" in first else min  # the key of a ModelCheckpoint's state lists its settings
+    _, state, naming = pick((r for r in rankings if r[0] == first), key=lambda r: float(r[1]["best_model_score"]))
+    if found := find_checkpoint(state["best_model_path"], beside=naming):
+        return found
+    raise UserError(f"The best checkpoint, {state['best_model_path']}, is gone. Give --ckpt_path last, or a path.")

@@ -1,5 +1,6 @@
 """The settings that say which models to load, and how."""
 
+import re
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any
@@ -9,9 +10,34 @@ from torch import nn
 from lit_align._core.errors import UserError
 from lit_align._core.plain_values import name_of, plain_value
 from lit_align._models import checkpointing, load, lora, precision, quantized, towers
-from lit_align._models.commits import Commits
 from lit_align._models.placement import Placement
 from lit_align._models.tokenizer import load_tokenizer
+
+
+class Commits:
+    """The commit that each Hub model had when a run first looked, since its `main` may move. Checkpoints hold them."""
+
+    def __init__(self) -> None:
+        self.by_name: dict[str, str] = {}  # by "name@revision", as the user gave those
+        self._folders: set[Any] = set()  # these have no commit. One in a bucket is downloaded once
+
+    def pinned(self, source: Any, model_kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Return `model_kwargs` with the commit as their revision, if `source` is on the Hub."""
+        if not load.is_name(source) or source in self._folders:
+            return model_kwargs
+        if load.is_own(source):
+            load.refresh(source)
+            self._folders.add(source)
+            return model_kwargs
+        name = f"{source}@{model_kwargs.get('revision') or 'main'}"
+        if name not in self.by_name:
+            config = load.find_file(source, "config.json", model_kwargs)
+            config = config or load.find_file(source, "adapter_config.json", model_kwargs)
+            found = config and re.search(r"/snapshots/([0-9a-f]{40})/", config.as_posix())
+            if not found:
+                return model_kwargs
+            self.by_name[name] = found[1]
+        return model_kwargs | {"revision": self.by_name[name]}
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from lit_align._data.prepare import judged_splits
 from lit_align._data.tokens.split import Split
 from lit_align._export.export import source_dtype
 from lit_align._generation.workers import Loader
-from lit_align._models import adapters, memory
+from lit_align._models import adapters, inference
 from lit_align._models.inference import copy_for_inference, load_for_inference
 from lit_align._models.load import for_base, is_name, read_adapter, reading_options
 from lit_align._report import evidence, proof, questions
@@ -50,7 +50,7 @@ class RunEvidence:
 
     def note_size(self) -> None:
         """Note how much memory a whole model takes. By the time of the report, the weights may have been freed."""
-        self._bytes = {dtype: memory.whole_size(self._module.policy, dtype) for dtype in memory.DTYPES}
+        self._bytes = {dtype: inference.whole_size(self._module.policy, dtype) for dtype in inference.DTYPES}
 
     def gather(self, trainer: L.Trainer, data: PreferenceDataModule) -> Evidence:
         """Return what the export shows, on the held-out rows and in its replies."""
@@ -66,7 +66,7 @@ class RunEvidence:
         both = start is not None and trained is not None
         retained, asked = self._retained, None
         needs_models = options.prompts or retained or not both
-        if shortage := memory.shortage(self._bytes[dtype], device) if needs_models else None:
+        if shortage := inference.shortage(self._bytes[dtype], device) if needs_models else None:
             retained, held_out = None, held_out if both else None
         elif options.prompts:
             pool = questions.pool_of(splits, data.splits["train"], data.unrated(), options.prompts, slice_by)
@@ -93,7 +93,7 @@ class RunEvidence:
         """Return a loader of a model for each of the run's other GPUs on this machine, if one holds it whole."""
         state, own = self._module.run_state(), trainer.strategy.root_device
         dtype, quantize = state.placement.compute_dtype, state.settings.quantize
-        if own.type != "cuda" or memory.spread(self._bytes[dtype], own):
+        if own.type != "cuda" or inference.spread(self._bytes[dtype], own):
             return []
         others = [torch.device("cuda", index) for index in trainer.device_ids if index != own.index]
         load = partial(load_for_inference, source, self._module.tokenizer, may_spread=False)
@@ -126,7 +126,7 @@ class RunEvidence:
         """Add what `model/` keeps of the gain when it is loaded in its own dtype, with none of the run's options."""
         module, state = self._module, self._module.run_state()
         dtype = source_dtype(module.policy, state.settings)
-        if shortage := memory.shortage(self._bytes[dtype], device):
+        if shortage := inference.shortage(self._bytes[dtype], device):
             found["problems"].append(f"The check of the export was skipped: {shortage}.")
             return
         load_export = partial(self._load_export, device, dtype, reading_options(for_base(state.settings.model_kwargs)))

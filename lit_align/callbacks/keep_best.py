@@ -12,7 +12,7 @@ from lit_align._core.errors import UserError, did_you_mean
 from lit_align._core.identity import hash_of
 from lit_align._data.prepare import validation_splits
 from lit_align._data.tokens.split import Split
-from lit_align._lightning.best import BestStep
+from lit_align._export.export import BestStep
 from lit_align._lightning.patches.saving import remove_checkpoints
 from lit_align._lightning.run_folder import find_checkpoint, run_folder
 from lit_align._models.load import is_name

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from lit_align import AlignmentModule, collate
-from lit_align._export import from_files
+from lit_align._export.export import export_checkpoint as export_from_files
 from lit_align.losses import DPO
 from tests import tiny
 from tests.ranks import run_arguments
@@ -58,4 +58,4 @@ def export(output, *flags):
 
 
 def export_checkpoint(module, checkpoint, output, **options):
-    from_files.export_checkpoint(module.run_state().settings, checkpoint, output, **options)
+    export_from_files(module.run_state().settings, checkpoint, output, **options)

@@ -6,7 +6,7 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 
 from lit_align import AlignmentModule
 from lit_align._core.errors import UserError
-from lit_align._models import checkpointing, memory, precision
+from lit_align._models import checkpointing, inference, precision
 from lit_align._scoring import Scorer, norms, varlen
 from lit_align.losses import DPO
 from tests import families, flash, single, tiny
@@ -90,6 +90,6 @@ def test_a_model_too_large_for_one_gpu_takes_the_others(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (12_000_000_000, None))
     gpu = torch.device("cuda", 0)
-    assert memory.spread(9e9, gpu) is None
-    assert memory.spread(15e9, gpu) == {0: 1e10, 1: 1e10} and memory.shortage(15e9, gpu) is None
-    assert memory.shortage(25e9, gpu) == "the whole model needs about 30.0 GB, and the GPUs have 24.0 GB free"
+    assert inference.spread(9e9, gpu) is None
+    assert inference.spread(15e9, gpu) == {0: 1e10, 1: 1e10} and inference.shortage(15e9, gpu) is None
+    assert inference.shortage(25e9, gpu) == "the whole model needs about 30.0 GB, and the GPUs have 24.0 GB free"

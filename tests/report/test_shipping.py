@@ -12,7 +12,7 @@ from lit_align._core.errors import UserError
 from lit_align._data.prepare import prepare
 from lit_align._data.settings import DataSettings
 from lit_align._generation.sampling import Reply
-from lit_align._models import memory
+from lit_align._models import inference
 from lit_align._report.contender import Contender
 from lit_align.callbacks import Export, Report
 from tests import tiny
@@ -119,7 +119,7 @@ def test_a_model_that_no_longer_calls_its_tools_is_worse(tmp_path, monkeypatch, 
 
 
 def test_a_report_that_could_look_at_no_reply_exits_with_3(llama, tmp_path, monkeypatch):
-    monkeypatch.setattr(memory, "shortage", lambda *_: "there is no room")
+    monkeypatch.setattr(inference, "shortage", lambda *_: "there is no room")
     job = {"model.policy": llama, "data.train": write_rows(tmp_path / "a.jsonl", TRAIN), "trainer.max_steps": 1}
     done = run(tmp_path, job | {"report.prompts": 2, "report.require": None})
     assert (done.code, read(done.folder)["verdict"]) == (3, "no evidence")

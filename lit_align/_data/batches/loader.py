@@ -10,8 +10,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch.utils.data import DataLoader, Dataset
 
 from lit_align._checkpoint.format import DataOrigin
-from lit_align._checkpoint.origin import users_change
-from lit_align._checkpoint.upgrade import upgrade_data_state
+from lit_align._checkpoint.upgrade import upgrade_data_state, users_change
 from lit_align._core.batch import Batch, MicroStep, Rows
 from lit_align._core.errors import UserError
 from lit_align._data.batches.sampler import StepSampler
