@@ -27,14 +27,15 @@ LOG = CHATS + [
 ]
 
 
-def log_odds(model, prompt, reply):
+def chances(model, prompt, reply):
     logits = model(torch.tensor([[*prompt, *reply]])).logits[0, len(prompt) - 1 : -1]
-    chance = logits.double().softmax(1)[range(len(reply)), list(reply)]
-    return (chance / (1.0001 - chance)).log()
+    return logits.double().softmax(1)[range(len(reply)), list(reply)]
 
 
 def drift(policy, reference, prompt, reply):
-    return (log_odds(policy, prompt, reply) - log_odds(reference, prompt, reply).detach()).square().sum() / 2
+    now, before = chances(policy, prompt, reply), chances(reference, prompt, reply).detach()
+    fall, doubt = (before / now).log(), ((1.0001 - now) / (1.0001 - before)).log()
+    return (fall**2 / 2 + 3 * doubt**2)[now < before].sum()
 
 
 def module_of(loss, **settings):
