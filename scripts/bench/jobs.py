@@ -15,6 +15,7 @@ import datasets
 import lightning as L
 
 from lit_align import AlignmentModule, PreferenceDataModule, compare
+from lit_align._cli import commands
 from lit_align._cli.terminal import quiet_libraries
 from lit_align.callbacks import Report
 from lit_align.losses import DPO, KTO
@@ -24,16 +25,23 @@ MODELS = Path(os.environ.get("BENCH_MODELS", "runs/bench"))  # the products' sta
 
 
 @contextlib.contextmanager
-def scratch() -> Iterator[Path]:
+def scratch(*, short_rows: bool = True) -> Iterator[Path]:
     """Yield a folder for many small runs, which also keeps their tokens out of the real cache."""
     quiet_libraries()
     warnings.simplefilter("ignore")
     gc.freeze()  # a run collects garbage several times
     # Both paths give the same scores, and on rows of 40 tokens the padded one takes less time.
     padded = patch("lit_align._scoring.layers.unpackable", return_value="the bench's rows are short")
-    with TemporaryDirectory() as folder, padded:
+    with TemporaryDirectory() as folder, padded if short_rows else contextlib.nullcontext():
         datasets.config.HF_DATASETS_CACHE = Path(folder) / "cache"
         yield Path(folder)
+
+
+@contextlib.contextmanager
+def silence() -> Iterator[None]:
+    """Drop all that is printed."""
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+        yield
 
 
 def fit(
@@ -57,11 +65,17 @@ def fit(
         "enable_model_summary": False,
     }
     options |= {"max_epochs": 1, "gradient_clip_val": 1.0, "num_sanity_val_steps": 0} | (trainer or {})
-    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+    with silence():
         L.Trainer(accelerator="cpu", callbacks=list(callbacks), **options).fit(
             module, datamodule=PreferenceDataModule(rows, **data or {})
         )
     return module
+
+
+def run_here(arguments: list[str]) -> None:
+    """Run a command, and the jobs that it launches, in this process. That spares them the imports."""
+    with silence(), patch("lit_align._sweep.jobs.launch", run_here):
+        commands.run([*arguments, "--report.require=none"])
 
 
 def judge(
@@ -70,7 +84,7 @@ def judge(
     """Return the verdict on a model against the one that it started from, with the forecast."""
     for part in (model, tokenizer):
         part.save_pretrained(folder / "candidate")
-    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+    with silence():
         report = compare(str(start), str(folder / "candidate"), data, report=Report(**options))
     change = report["forecast"]["change"] or {"value": None, "interval": None}
     found = {name: report[name] for name in ("verdict", "harms", "problems")}

@@ -1,24 +1,24 @@
 """What a job with no settings teaches the simulated products, beside TRL's KTO at the best of five rates.
 
 Each figure is the mean of the seeds. Runs are appended to the results file as they end, and are not repeated. From the
-checkout: python -m scripts.bench.learning [rates] [weeks] [products] [skewed] [--thumbs 2000] [--seeds 3]
+checkout: python -m scripts.bench.learning [rates] [weeks] [products] [skewed] [rounds] [partners]
 """
 
 import argparse
-import contextlib
-import io
 import json
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
 from statistics import mean
+from tempfile import mkdtemp
 from typing import Any
 
 from datasets import Dataset
 from transformers import AutoModelForCausalLM
 
+from lit_align.losses import KTO
 from scripts.bench import jobs
-from scripts.bench.deployment import Deployment, Truth
+from scripts.bench.deployment import LONGEST_REPLY, Deployment, Truth
 from scripts.bench.logs import Logging, Row, write_log
 from scripts.bench.products import PRODUCTS
 
@@ -67,6 +67,15 @@ class Bench:
 
         return self._truth(product, f"rate {rate}, up {up_share}, seed {seed}", train)
 
+    def all_partners(self, product: str, seed: int) -> Truth:
+        """Return what they get where KTO's KL estimate scores every partner."""
+
+        def train() -> Any:
+            settings = {"loss": KTO(kl_estimate="full")}
+            return jobs.fit(deployed(product).model, self._log(product, seed), seed, model=settings).policy
+
+        return self._truth(product, f"all partners, seed {seed}", train)
+
     def week(self, product: str, seed: int, week: int) -> Truth:
         """Return what they get after so many weeks, each trained on the log that the last week's model wrote."""
 
@@ -86,6 +95,18 @@ class Bench:
             return fit_with_trl(deployed(product), self._log(product, seed), rate, seed, self._scratch)
 
         return self._truth(product, f"TRL, rate {rate}, seed {seed}", train)
+
+    def rounds(self, product: str, seed: int) -> Truth:
+        """Return what they get from three rounds: the model that `rounds` offers, or else the starting one."""
+
+        def train() -> Path:
+            folder, start = Path(mkdtemp(dir=self._scratch)), deployed(product).model
+            (folder / "log.jsonl").write_text("".join(json.dumps(row) + "\n" for row in self._log(product, seed)))
+            flags = [f"--model.policy={start}", f"--data.train={folder / 'log.jsonl'}", f"--seed_everything={seed}"]
+            jobs.run_here(["rounds", *flags, f"--output={folder / 'rounds'}", f"--max_new_tokens={LONGEST_REPLY}"])
+            return Path(json.loads((folder / "rounds/rounds.json").read_text())["best"] or start)
+
+        return self._truth(product, f"three rounds, seed {seed}", train)
 
     def gain(self, product: str, run: Callable[[int], Truth]) -> float:
         """Return the mean gain of a run over the seeds, in points."""
@@ -111,7 +132,7 @@ def fit_with_trl(deployment: Deployment, rows: list[Row], rate: float, seed: int
     plain = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "save_strategy": "no", "report_to": []}
     config = trl.KTOConfig(str(folder), learning_rate=rate, num_train_epochs=1, seed=seed, **plain)
     policy, reference = (AutoModelForCausalLM.from_pretrained(deployment.model) for _ in range(2))
-    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+    with jobs.silence():
         data = Dataset.from_list(examples)
         trl.KTOTrainer(policy, reference, config, train_dataset=data, processing_class=deployment.tokenizer).train()
     policy.config.use_cache = True  # its Trainer turns this off
@@ -145,20 +166,30 @@ def products(bench: Bench, names: list[str]) -> None:
         print(f"| `{name}` | {bench.start(name).liked:.1%} | {ours:+.1f} | {theirs:+.1f} at {rate:g} |", flush=True)
 
 
-def skewed(bench: Bench, names: list[str]) -> None:
-    print(f"| {SKEWED:.0%} thumbs up | liked at the start | no settings |\n|---|---|---|")
+def show_gains(title: str, bench: Bench, names: list[str], run: Callable[[str, int], Truth]) -> None:
+    print(f"| product | {title} |\n|---|---|")
     for name in names:
-        start = bench.start(name).liked
-        gain = 100 * (mean(bench.ours(name, seed, up_share=SKEWED).liked for seed in bench.seeds) - start)
-        print(f"| `{name}` | {start:.1%} | {gain:+.1f} |", flush=True)
+        print(f"| `{name}` | {bench.gain(name, partial(run, name)):+.1f} |", flush=True)
+
+
+def skewed(bench: Bench, names: list[str]) -> None:
+    show_gains(f"{SKEWED:.0%} thumbs up", bench, names, partial(bench.ours, up_share=SKEWED))
+
+
+def rounds(bench: Bench, names: list[str]) -> None:
+    show_gains("three rounds", bench, names, bench.rounds)
+
+
+def partners(bench: Bench, names: list[str]) -> None:
+    show_gains("all KL partners", bench, names, bench.all_partners)
 
 
 def main() -> None:
-    tables = {table.__name__: table for table in (rates, weeks, products, skewed)}
+    tables = {table.__name__: table for table in (rates, weeks, products, skewed, rounds, partners)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", default=list(tables), help=", ".join(tables))
     parser.add_argument("--products", nargs="+", default=list(PRODUCTS))
-    parser.add_argument("--thumbs", type=int, default=2000)
+    parser.add_argument("--thumbs", type=int, default=1000)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--replies", type=int, default=10_080, help="that each true rate rests on")
     parser.add_argument("--results", type=Path, default=jobs.MODELS / "learning.jsonl")
