@@ -23,8 +23,7 @@ from lit_align._core.disk import cache_folder
 from lit_align._core.errors import UserError, visible
 from lit_align._core.output import new_output
 from lit_align._core.ranks import is_first_rank
-from lit_align._data.inspection import dump
-from lit_align._data.thumbs import trusted_signals
+from lit_align._data.inspection import dump, trusted_signals
 from lit_align._export import output_folder
 from lit_align._export.export import carry_verdict, export_checkpoint
 from lit_align._generation.sample import sample

@@ -1,9 +1,9 @@
-"""The `inspect` command: what would be trained, before any weights load."""
+"""The `inspect` command: what would be trained, and what a log's thumbs follow, before any weights load."""
 
 import html
 import json
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
@@ -17,15 +17,19 @@ from lit_align._core.errors import UserError, shown, visible
 from lit_align._core.identity import hash_of_files
 from lit_align._core.output import writing
 from lit_align._core.stats import plain_auroc
-from lit_align._data import thumbs
 from lit_align._data.formats.candidates import vote_of
 from lit_align._data.prepare import judged_splits, unseen_prompts
+from lit_align._data.tokens.families import Keys
 from lit_align._data.tokens.read_report import ReadReport, by_label
 from lit_align._data.tokens.split import Split
 
 VERSION = 1  # of the JSON
 _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 _EXAMPLES, _SHOWN_CHARACTERS = 3, 600
+_MOST_ROWS = 10_000
+_LAST_TOKENS = 256  # of a prompt. A long one ends with its question
+_FOLDS = 5
+_DOUBT = 10  # a token that so many prompts hold gets half of its weight
 
 
 class Inspection(dict[str, Any]):
@@ -102,8 +106,8 @@ def _describe(split: Split, spec: BatchSpec) -> dict[str, Any]:
         **_repeats(split),
         "lengths": {name: _percentiles(values) for name, values in lengths.items()},
         "length_auroc": plain_auroc(replies, labels),
-        "prompt_auroc": thumbs.prompt_auroc(split),
-        "slices": {} if spec.paired else thumbs.by_slice(split),
+        "prompt_auroc": _prompt_auroc(split),
+        "slices": {} if spec.paired else _by_slice(split),
         "longer_wins": float(np.mean(np.sign(first - second) + 1) / 2) if spec.paired else None,
         "examples": _examples(split, spec.tokenizer),
         "notes": split.notes,
@@ -183,7 +187,7 @@ def _read_table(read: ReadReport) -> list[tuple[str, str]]:
         ("format", read["format"]),
         ("read", f"{by_label(read['read'])} from {read['records']:,} records"),
     ]
-    table += thumbs.log_lines(read["turns"])
+    table += _log_lines(read["turns"])
     table.append(("kept", by_label(read["kept"])))
     for fate, reasons in (("cut", read["cut"]), ("dropped", read["dropped"])):
         total = by_label(sum(map(Counter, reasons.values()), Counter()))
@@ -197,3 +201,68 @@ def _clip(text: str) -> str:
     if len(text) <= _SHOWN_CHARACTERS:
         return text
     return f"{text[: _SHOWN_CHARACTERS // 2]} ... {text[-_SHOWN_CHARACTERS // 2 :]}"
+
+
+def _by_slice(split: Split) -> dict[str, dict[str, Any]]:
+    """Return the number of rows and the share of thumbs up for each value of `data.slice_by`, the largest first."""
+    labels = defaultdict(list)
+    for name, desirable in zip(Keys([split.keys]).side_values("slice_by"), split.desirable, strict=True):
+        if name is not None:
+            labels[name].append(desirable)
+    names = sorted(labels, key=lambda name: -len(labels[name]))
+    return {name: {"rows": len(labels[name]), "desirable": float(np.mean(labels[name]))} for name in names}
+
+
+def _prompt_auroc(split: Split) -> float | None:
+    """Return how well the prompt's tokens alone predict the thumbs of other conversations, or None for too few rows.
+
+    A token's weight is how much more often than usual the prompts that hold it got a thumb up.
+    """
+    rows = np.random.default_rng(0).permutation(len(split))[:_MOST_ROWS]
+    desirable, fold = split.desirable[rows], split.conversation[rows] % _FOLDS
+    if min(desirable.sum(), (~desirable).sum()) < 4 * _FOLDS:
+        return None
+    bags = [np.unique(split[row].prompt.tokens[-_LAST_TOKENS:]) for row in rows]
+    sizes = np.array([len(bag) for bag in bags])
+    tokens, owner = np.concatenate(bags), np.repeat(np.arange(len(rows)), sizes)
+    results = []
+    for held_out in (fold == number for number in range(_FOLDS)):
+        known = ~held_out[owner]
+        if not (held_out.any() and known.any()):
+            continue
+        surprise = desirable - desirable[~held_out].mean()
+        weights = np.bincount(tokens, known * surprise[owner]) / (np.bincount(tokens, known) + _DOUBT)
+        scores = np.bincount(owner, weights[tokens], len(rows)) / np.sqrt(np.maximum(sizes, 1))
+        if (result := plain_auroc(scores[held_out], desirable[held_out])) is not None:
+            results.append(result)
+    return float(np.mean(results)) if results else None
+
+
+def _log_lines(turns: dict[str, int]) -> list[tuple[str, str]]:
+    """Return the lines on a log's replies, from the counts in its read report."""
+    if not turns.get("replies"):
+        return []
+    rated, replies = turns.get("rated", 0), turns["replies"]
+    lines = [("rated", f"{rated:,} of {replies:,} replies ({rated / replies:.1%})")]
+    for kind, title in (("retry", "retries"), ("edit", "edits")):
+        if count := turns.get(kind):
+            agree, both = _agreement(turns, kind)
+            check = f"they agree with {agree:,} of the {both:,} thumbs on the same replies ({agree / max(both, 1):.0%})"
+            lines.append((title, f"{count:,}; {check if both else 'no thumb is on the same reply'}"))
+    return lines
+
+
+def trusted_signals(turns: dict[str, int]) -> list[str]:
+    """Return the signals that agree with the thumbs clearly more often than chance."""
+    trusted = []
+    for kind in ("retry", "edit"):
+        agree, both = _agreement(turns, kind)
+        if both >= 20 and agree >= 0.75 * both:
+            trusted.append(kind)
+    return trusted
+
+
+def _agreement(turns: dict[str, int], kind: str) -> tuple[int, int]:
+    """Return how many thumbs agree with a signal, and how many are on a reply that has it."""
+    agree = turns.get(f"{kind} agrees", 0)
+    return agree, agree + turns.get(f"{kind} disagrees", 0)
