@@ -70,7 +70,7 @@ class AlignmentModule(L.LightningModule):
         weight_decay: Of the default optimizer, or of one that is given by its short name.
         lr_floor: The share of the peak rate on which the linear and cosine schedules end.
         anchor: The weight of the term that holds the policy to its reference on the log's tokens. 0 gives the paper's
-            loss. By default 0.005, less where `beta` is below 0.1, and 0 for a loss with no reference or a subclass's
+            loss. By default 0.006, less where `beta` is below 0.1, and 0 for a loss with no reference or a subclass's
             `compute_loss`.
     """
 

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from lit_align._core.errors import UserError
 from lit_align._core.patching import patched
 from lit_align._core.ranks import to_device
-from lit_align._scoring import experts, layers, longrope, norms, recurrent
+from lit_align._scoring import experts, gated, layers, longrope, norms, recurrent
 from lit_align._scoring.attention import by_segment
 from lit_align._scoring.features import Features
 from lit_align._scoring.logits import Logits, pick
@@ -37,6 +37,8 @@ class Parts:
         modules = list(model.modules())
         self.tempered = WeakSet(module for module in modules if layers.is_tempered(module))
         self.checkpointable = WeakSet(module for module in modules if hasattr(module, "gradient_checkpointing"))
+        checkpointed = any(module.gradient_checkpointing for module in self.checkpointable)
+        self.gated = WeakSet(() if checkpointed else filter(gated.suits, modules))
         self.recurrent = recurrent.sources(model)
         self.spread = len(set(getattr(model, "hf_device_map", {}).values())) > 1
         self.norms = norms.kinds(modules) if fused_norms else set()
@@ -69,6 +71,8 @@ class Pass:
             stack.enter_context(longrope.by_row(model, stream.long_tokens))
             if head:
                 stack.enter_context(head.as_logps(model, lambda hidden: hidden[0], stream.targets))
+            for block in self.parts.gated if torch.is_grad_enabled() else ():
+                stack.enter_context(patched(block, "forward", partial(gated.forward, block)))
             for module in self.parts.checkpointable:
                 if checkpoint := vars(module).get("_gradient_checkpointing_func"):
                     stack.enter_context(patched(module, "_gradient_checkpointing_func", self._replayed(checkpoint)))

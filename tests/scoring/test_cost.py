@@ -9,9 +9,10 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import FlopCounterMode
 
 from lit_align._core.batch import Completion, Prompt
-from lit_align._scoring import Scorer, attention, head
+from lit_align._scoring import Scorer, attention, gated, head
 from lit_align._scoring.attention import by_segment
 from lit_align._scoring.varlen import in_one_call
 from tests import tiny
@@ -111,3 +112,32 @@ def test_ten_times_the_rows_cost_at_most_eleven_times_as_much():
 
     for small, large in zip(cost(4), cost(40), strict=True):
         assert large <= 11 * small
+
+
+def test_a_gated_block_keeps_half_of_its_wide_activations_at_no_extra_product(monkeypatch):
+    model = tiny.model()
+    batch = [(Prompt(np.arange(3, 33)), Completion(np.arange(40, 61), np.ones(21, bool)))]
+
+    def cost():
+        model.zero_grad()
+        with FlopCounterMode(display=False) as flops, Peak() as peak:
+            loss = Scorer(torch.device("cpu"), packed=True).logps(model, batch).sum()
+            kept = sum(peak.live.values())
+            loss.backward()
+        return kept, flops.get_total_flops(), [weight.grad for weight in model.parameters()]
+
+    kept, flops, gradients = cost()
+    assert not any("forward" in vars(module) for module in model.modules())
+    monkeypatch.setattr(gated, "suits", lambda _: False)
+    plain = cost()
+    assert plain[0] - kept == 2 * 50 * model.config.intermediate_size * 4 * model.config.num_hidden_layers
+    assert flops == plain[1]
+    torch.testing.assert_close(gradients, plain[2], rtol=0, atol=0)
+
+
+def test_a_block_that_scales_its_gate_runs_as_it_is():
+    block = tiny.model().model.layers[0].mlp
+    assert gated.suits(block)
+    plain = type(block)
+    block.__class__ = type("Scaled", (plain,), {"forward": lambda self, hidden: plain.forward(self, 2 * hidden)})
+    assert not gated.suits(block)
