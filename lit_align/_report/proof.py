@@ -42,10 +42,9 @@ def prove(
 
 
 def _logps(contender: Contender, rows: np.ndarray) -> LogpsBySide:
-    try:
-        return contender.held_out_logps(rows)
-    finally:
-        contender.unload()
+    logps = contender.held_out_logps(rows)
+    contender.unload()
+    return logps
 
 
 def _gains(before: LogpsBySide, after: LogpsBySide, desirable: np.ndarray, supervised: bool) -> np.ndarray:
