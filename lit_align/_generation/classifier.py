@@ -35,11 +35,10 @@ class Classifier:
         labels = [name for _, name in sorted(self.model.config.id2label.items())]
         self.label = _good_label(source, labels, label) if len(labels) > 1 or label else None
         self.column = labels.index(self.label) if self.label else 0
-        self.is_raw = len(labels) == 1
         self.max_length = min(self.tokenizer.model_max_length, _positions(self.model))
 
     def _score(self, logits: torch.Tensor) -> torch.Tensor:
-        if self.is_raw:
+        if logits.size(1) == 1:
             return logits[:, 0]
         if self.model.config.problem_type == "multi_label_classification":  # its labels do not exclude each other
             return torch.nn.functional.logsigmoid(logits[:, self.column])

@@ -7,7 +7,7 @@ import json
 import os
 import re
 import traceback
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -142,9 +142,9 @@ class Judge:
             )
         try:
             given = self._function(copy.deepcopy(list(prompts)), list(replies), **more)
-            if inspect.isawaitable(given):
+            if inspect.iscoroutine(given):
                 with ThreadPoolExecutor(1) as thread:  # a notebook's own thread already runs an event loop
-                    given = thread.submit(asyncio.run, _awaited(given)).result()
+                    given = thread.submit(asyncio.run, given).result()
             return list(given) if isinstance(given, Iterator) else given
         except (MemoryError, torch.OutOfMemoryError, UserError):
             raise
@@ -157,10 +157,6 @@ class Judge:
         with suppress(ValueError):  # a built-in function may have no signature
             return "rows" in inspect.signature(self._function).parameters
         return False
-
-
-async def _awaited(answer: Awaitable[Any]) -> Any:
-    return await answer
 
 
 class RubricJudge:

@@ -38,6 +38,8 @@ from lit_align._models.load import for_base
 from lit_align._models.placement import Placement
 from lit_align._models.settings import ModelSettings
 
+CHUNK_REPLIES = 128  # a device's work between two saves
+
 
 def sample(
     given: Namespace,
@@ -105,7 +107,7 @@ def _answers(
     options: Options,
 ) -> list[dict[str, Any]]:
     """Return each prompt's replies and scores, on the first rank. The journal gets each chunk as it is finished."""
-    size = options.chunk_size
+    size = max(1, CHUNK_REPLIES // options.n)  # the same on any number of devices, and so is a batch's rounding
     chunks = {str(at): prompts[at : at + size] for at in range(0, len(prompts), size)}
     done = {key: [Answered(*each) for each in journal.known[key]] for key in chunks if key in journal.known}
     for key, answers in list(done.items()):  # what failed in an earlier job is asked for again

@@ -20,7 +20,6 @@ from lit_align._generation.judge import Judge
 from lit_align._generation.prompt_text import prompt_text
 
 MOST_REPLIES = 1024  # to one prompt
-CHUNK_REPLIES = 128  # a device's work between two saves
 SERVER_TIMEOUT = 600  # seconds
 # Servers take defaults for these from the generation config, or have their own. llama.cpp says `repeat_penalty`.
 _TURNED_OFF: dict[str, float] = {
@@ -53,11 +52,6 @@ class Options:
             raise UserError(f"--temperature must be above 0, not {self.temperature}.")
         if not 0 < self.top_p <= 1:
             raise UserError(f"--top_p must be above 0 and at most 1, not {self.top_p}.")
-
-    @property
-    def chunk_size(self) -> int:
-        """In prompts. The chunks are the same on any number of devices, and so is the rounding in their batches."""
-        return max(1, CHUNK_REPLIES // self.n)
 
 
 class Asked(NamedTuple):

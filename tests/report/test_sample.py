@@ -14,7 +14,7 @@ from lit_align._core.batch import BatchSpec, Prompt
 from lit_align._data.formats.example import Example
 from lit_align._data.prompts import encode_prompts
 from lit_align._data.settings import DataSettings
-from lit_align._generation import decoding, kv_cache, sampling, scored_rows
+from lit_align._generation import decoding, kv_cache, sampling
 from lit_align._generation.journal import Journal
 from lit_align._models.tokenizer import end_tokens
 from tests import families, tiny, vision
@@ -119,7 +119,7 @@ def test_the_seed_decides_the_replies_and_the_batches_do_not(options, tmp_path):
 
 
 def test_a_stopped_job_goes_on_where_it_was_unless_its_settings_changed(options, tmp_path, monkeypatch):
-    monkeypatch.setattr(scored_rows, "CHUNK_REPLIES", 9)
+    monkeypatch.setattr("lit_align._generation.sample.CHUNK_REPLIES", 9)
     unbroken, add = sample(options, output=tmp_path / "unbroken.jsonl"), Journal.add
 
     def cut_short(journal, key, chunk):

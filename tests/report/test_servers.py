@@ -9,7 +9,7 @@ from werkzeug import Request, Response
 
 from lit_align import compare
 from lit_align._core.disk import cache_folder
-from lit_align._generation import endpoint, scored_rows
+from lit_align._generation import endpoint
 from lit_align._generation.judge import RubricJudge
 from lit_align.callbacks import Report
 from tests import servers, tiny
@@ -194,7 +194,7 @@ def test_a_request_has_the_rows_tools_and_turns_off_the_servers_defaults(server,
 def test_a_prompt_that_is_too_long_is_left_out_even_if_it_is_asked_first_and_alone(
     server, options, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(scored_rows, "CHUNK_REPLIES", 2)
+    monkeypatch.setattr("lit_align._generation.sample.CHUNK_REPLIES", 2)
     write_rows(tmp_path / "prompts.jsonl", [{"prompt": "long " * 500}, {"prompt": "short"}])
     server.refuses = lambda body: "The maximum context length is 99." if len(json.dumps(body)) > 2000 else None
     assert "1 of the prompts got no reply" in run(tmp_path, options, "sample").printed
