@@ -11,6 +11,7 @@ import torch
 import torchmetrics
 
 from lit_align import AlignmentModule, PreferenceDataModule, losses
+from lit_align._cli import help
 from tests import tiny
 from tests.ranks import Process, run, run_arguments, write_rows
 
@@ -186,7 +187,7 @@ def test_logged_names(llama, tmp_path, loss, own):
 @pytest.mark.parametrize("command", FLAGS | PLAIN_FLAGS)
 def test_commands_and_their_flags(tmp_path, command):
     assert command in re.findall(r"\w+", run_arguments(tmp_path, []).error)
-    offered = re.findall(r"^  (?:-\w.*?, )?--([\w.]+)", run_arguments(tmp_path, [command, "--help"]).printed, re.M)
+    offered = re.findall(r"^  (?:-\w.*?, )?--([\w.]+)", help.asked_for([command, "--help"]), re.M)
     assert set((PLAIN_FLAGS.get(command) or f"{FLAGS[command]} {EVERY_COMMAND}").split()) <= set(offered)
 
 

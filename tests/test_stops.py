@@ -13,12 +13,13 @@ from filelock import FileLock
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
 from lit_align import AlignmentModule, PreferenceDataModule
+from lit_align._cli import process
 from lit_align._core.errors import UserError
 from lit_align._reference.frozen_model import FrozenModel
 from lit_align.callbacks import Export, Report
 from lit_align.losses import DPO
 from tests import tiny
-from tests.ranks import assert_same, callbacks, run, write_rows
+from tests.ranks import Run, arguments, assert_same, callbacks, run, write_rows
 from tests.single import trainer
 
 LAST = {"ckpt_path": "last"}
@@ -230,10 +231,14 @@ def test_a_place_that_cannot_be_written_is_refused_before_the_work(tmp_path, opt
     assert "Cannot write the" in run(tmp_path, options, command).error
 
 
-def test_ctrl_c_in_the_report_exits_with_130_and_keeps_the_model(tmp_path, options):
+def test_ctrl_c_in_the_report_exits_with_130_and_keeps_the_model(tmp_path, options, monkeypatch):
+    for name in ("_end_with_parent", "quiet_libraries", "gc.freeze"):  # they would outlast this test
+        monkeypatch.setattr(f"lit_align._cli.process.{name}", lambda: None)
+    monkeypatch.setattr(process, "_distributed", lambda: False)
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
-    with patch("lit_align.callbacks._run_evidence.gather", lambda *_, **__: signal.raise_signal(signal.SIGINT)):
-        stopped = run(tmp_path, options)
+    interrupted = patch("lit_align.callbacks._run_evidence.gather", lambda *_, **__: signal.raise_signal(signal.SIGINT))
+    with interrupted, patch.dict(os.environ), pytest.raises(SystemExit, match="130"):
+        process.run([str(argument) for argument in arguments(tmp_path, options)])
     signal.signal(signal.SIGINT, handler)
-    assert stopped.code == 130 and stopped.weights
+    assert Run(tmp_path, "").weights
     assert "Verdict" in run(tmp_path, options).printed

@@ -13,7 +13,7 @@ import torch
 from lightning.pytorch.accelerators import CUDAAccelerator
 
 from lit_align import _api
-from lit_align._cli import ckpt_path, help, mistakes, training
+from lit_align._cli import ckpt_path, mistakes, training
 from lit_align._cli.flags import SAMPLING
 from lit_align._cli.gate import exit_unless_met
 from lit_align._cli.job import Job
@@ -36,9 +36,6 @@ _DAY = 86_400
 
 def run(arguments: list[str]) -> None:
     """Run the command that the arguments name."""
-    if text := help.asked_for(arguments):
-        print(text)
-        return
     mistakes.require_command(arguments)
     command, *rest = arguments
     if command in _ON_FLAGS:

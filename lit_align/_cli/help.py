@@ -71,14 +71,10 @@ def _of(command: str) -> str:
         ending = "Any argument of Lightning's Trainer is taken too. `--model.loss.help DPO` lists a loss's arguments."
     lines = [f"usage: lit-align {command} {usage}", "", summary]
     for title, keys in sections.items():
-        lines += ["", f"{title.capitalize()}:", *(line for key in keys for line in _entry(key, keys[key]))]
+        lines += ["", f"{title.capitalize()}:"]
+        for key, text in keys.items():
+            lines += textwrap.wrap(f"  --{key} ".ljust(_COLUMN) + text, _WIDTH, subsequent_indent=" " * _COLUMN)
     return "\n".join([*lines, "", ending]).rstrip()
-
-
-def _entry(key: str, text: str) -> list[str]:
-    return textwrap.wrap(
-        text or " ", _WIDTH, initial_indent=f"  --{key} ".ljust(_COLUMN), subsequent_indent=" " * _COLUMN
-    ) or [f"  --{key}"]
 
 
 def _settings(section: str) -> dict[str, str]:

@@ -55,8 +55,7 @@ def require_command(arguments: list[str]) -> None:
     if first.startswith("-"):
         raise UserError(f"Name a command first: {listed}")
     if first not in COMMANDS:
-        hint = f" Did you mean {ours}?" if (ours := trl_names.COMMANDS.get(first)) else did_you_mean(first, COMMANDS)
-        raise UserError(f"There is no command {first}.{hint}\nThe commands are {listed}")
+        raise UserError(f"There is no command {first}.{did_you_mean(first, COMMANDS)}\nThe commands are {listed}")
 
 
 def explain(error: argparse.ArgumentError, command: str, keys: Mapping[str, Any]) -> UserError:
@@ -64,7 +63,9 @@ def explain(error: argparse.ArgumentError, command: str, keys: Mapping[str, Any]
     text = str(error)
     if found := re.match(r"unrecognized arguments: (\S+)", text):
         if not found[1].startswith("-"):
-            return UserError(_stray(found[1]))
+            return UserError(
+                f"{found[1]} belongs to no key. Write --KEY VALUE or --config FILE, and quote a value that has spaces."
+            )
         flags = re.findall(r"(?<!\S)--([^\s=]+)", text) or [found[1].lstrip("-")]
         return UserError(_unknown_keys(flags, command, keys))
     if found := re.match(r"ambiguous option: --([^\s=]+)", text) or re.search(r"does not accept option '(.*?)'", text):
@@ -80,14 +81,6 @@ def explain(error: argparse.ArgumentError, command: str, keys: Mapping[str, Any]
     if found := re.match(r'Parser key "(.*?)":', text):
         return UserError(_wrong_value(found[1], text[found.end() :]))
     return UserError(_one_line(text))
-
-
-def _stray(word: str) -> str:
-    if word.endswith((".yaml", ".yml")):
-        return f"{word} belongs to no key. Did you mean --config {word}?"
-    if re.match(r"[\w.]+=", word):
-        return f"{word} belongs to no key. Did you mean --{word}?"
-    return f"{word} belongs to no key. Write --KEY VALUE, with quotes round a value that has spaces."
 
 
 def _unknown_keys(unknown: list[str], command: str, keys: Collection[str]) -> str:

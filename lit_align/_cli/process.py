@@ -30,6 +30,8 @@ def run(arguments: list[str]) -> None:
     try:
         commands.run(arguments)
     except SystemExit as stop:
+        if isinstance(stop.__context__, KeyboardInterrupt):  # which Lightning turns into exit code 1
+            _leave(130, "\nInterrupted.\n")
         if not stop.code or not _distributed():
             raise
         _leave(stop.code if isinstance(stop.code, int) else 1, "")

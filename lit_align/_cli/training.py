@@ -1,10 +1,7 @@
 """Runs Lightning's own commands, with the callbacks and the run folder that the command line adds."""
 
 import json
-import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -18,7 +15,7 @@ from lit_align._cli import trainer as trainer_config
 from lit_align._cli.gate import exit_unless_met
 from lit_align._cli.job import Job
 from lit_align._core import disk
-from lit_align._core.errors import UserError, visible
+from lit_align._core.errors import UserError, did_you_mean, visible
 from lit_align._core.ranks import gather_ranks, is_first_rank
 from lit_align._lightning.memory import FreeAtTheEnd
 from lit_align._lightning.order import Slot, slot_of
@@ -36,7 +33,7 @@ from lit_align._lightning.run_folder import (
 from lit_align._lightning.run_logger import ResumedLog, RunLogger
 from lit_align._models.load import is_name
 from lit_align.callbacks import Export, KeepBest, Report, Summary
-from lit_align.callbacks.keep_best import nearest_metric, require_rankable
+from lit_align.callbacks.keep_best import require_rankable
 from lit_align.datamodule import PreferenceDataModule
 
 SECONDS_TO_END_A_LINE = 2
@@ -106,8 +103,7 @@ def fit(job: Job) -> None:
     if folder:
         continue_in(trainer, folder)
     try:
-        with _interruptible():
-            trainer.fit(job.module, datamodule=job.data, ckpt_path=checkpoint, weights_only=options.weights_only)
+        trainer.fit(job.module, datamodule=job.data, ckpt_path=checkpoint, weights_only=options.weights_only)
     finally:
         lock.release()
     drop_copy(trainer)
@@ -127,8 +123,7 @@ def evaluate(job: Job, callbacks: list[L.Callback], **arguments: Any) -> None:
     _prepare_data(job)
     trainer_config.complete(config)
     trainer = _trainer(job, config, [*_freeing(job, config), *callbacks], RunLogger(root, None, None))
-    with _interruptible():
-        getattr(trainer, job.command)(job.module, datamodule=job.data, **arguments)
+    getattr(trainer, job.command)(job.module, datamodule=job.data, **arguments)
 
 
 def _prepare_data(job: Job) -> None:
@@ -156,17 +151,6 @@ def _mistake_in_data(job: Job) -> UserError | None:
     except UserError as error:
         return error
     return None
-
-
-@contextmanager
-def _interruptible() -> Iterator[None]:
-    try:
-        yield
-    except SystemExit as stop:
-        if isinstance(stop.__context__, KeyboardInterrupt):  # which Lightning turns into exit code 1
-            print("\nInterrupted.", file=sys.stderr)
-            raise SystemExit(130) from None
-        raise
 
 
 def _resumed_log(checkpoint: Path, weights_only: bool | None) -> ResumedLog:
@@ -229,7 +213,7 @@ def _check_monitors(callbacks: list[L.Callback]) -> None:
     for callback in callbacks:
         monitor = getattr(callback, "monitor", None) if getattr(callback, "strict", True) else None
         if monitor and "/" not in monitor and not monitor.startswith(("step", "epoch", "lr-")):
-            hint = nearest_metric(monitor, ["val/loss", "val/rewards/auroc", "val/rewards/margins", "train/loss"])
+            hint = did_you_mean(monitor, ["val/loss", "val/rewards/auroc", "val/rewards/margins", "train/loss"])
             raise UserError(
                 f"{type(callback).__name__} monitors {monitor}, which is never logged.{hint}\n"
                 'See "Logged values" in docs/training.md.'

@@ -1,4 +1,4 @@
-"""Our names for the arguments and losses of TRL and its command line, for the message that refuses them."""
+"""Our names for the arguments and losses of TRL, for the message that refuses them."""
 
 _OURS_FOR_THEIRS = {
     "model.policy": "model_name_or_path model_name",
@@ -66,12 +66,4 @@ LOSSES = {
     "sppo_hard": "SPPO",
     "exo_pair": "EXO",
     "mpo": "WeightedSum",
-}
-COMMANDS = {
-    "train": "fit",
-    "eval": "validate",
-    "evaluate": "validate",
-    "merge": "export --merge",
-    "generate": "sample",
-    **{name.lower(): f"fit --model.loss {name}" for name in ("DPO", "KTO", "SFT", "ORPO", "CPO")},
 }

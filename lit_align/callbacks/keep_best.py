@@ -119,7 +119,7 @@ def require_rankable(monitor: str, splits: dict[str, Split], spec: BatchSpec) ->
     sets = {"val": list(validation.values())} | {name: [split] for name, split in validation.items()}
     names = [f"{prefix}/{name}" for prefix, members in sets.items() for name in _rankable(members, spec)]
     if monitor not in names:
-        raise UserError(f"keep_best cannot be {monitor}.{nearest_metric(monitor, names)}\nIt takes {', '.join(names)}.")
+        raise UserError(f"keep_best cannot be {monitor}.{did_you_mean(monitor, names)}\nIt takes {', '.join(names)}.")
 
 
 def _rankable(sets: list[Split], spec: BatchSpec) -> list[str]:
@@ -134,8 +134,3 @@ def _rankable(sets: list[Split], spec: BatchSpec) -> list[str]:
         "logps/chosen": desirable,
     }
     return [name for name in logged if logged[name]]
-
-
-def nearest_metric(given: str, names: list[str]) -> str:
-    """Return a question that suggests one of the logged names."""
-    return did_you_mean("val/loss" if given == "true" else given.replace("eval_", "val/"), names)

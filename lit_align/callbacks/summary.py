@@ -98,7 +98,7 @@ def _data(trainer: L.Trainer, loss: Loss) -> Iterator[tuple[str, str]]:
     elif not unit:
         good = int(sampler.split.desirable.sum())
         yield "balance", _balance(sampler.shuffler.balance, good, len(sampler.split) - good, loss)
-    yield from (("" if at else "batch", text) for at, text in enumerate(_batch(sampler, loss)))
+    yield from (("" if at else "batch", text) for at, text in enumerate(_batch(sampler)))
 
 
 def _plan(trainer: L.Trainer) -> Iterator[tuple[str, str]]:
@@ -124,7 +124,7 @@ def _mixture(sampler: StepSampler, *, labelled: bool) -> Iterator[str]:
         yield f"{name}: {len(drawn):,} of an epoch's {len(order):,} rows ({len(drawn) / len(order):.0%}); {seen}"
 
 
-def _batch(sampler: StepSampler, loss: Loss) -> Iterator[str]:
+def _batch(sampler: StepSampler) -> Iterator[str]:
     layout = sampler.layout
     spread = f"{layout.world_size} devices x {layout.accumulation} accumulation"
     epoch = f"{sampler.steps:,} steps an epoch"
@@ -138,8 +138,6 @@ def _batch(sampler: StepSampler, loss: Loss) -> Iterator[str]:
         yield f"at most {layout.max_tokens:,} tokens a pass{longer}"
     else:
         yield f"at most {-(-layout.step_rows // (layout.world_size * layout.accumulation))} rows a pass"
-    if loss.needs_kl or loss.needs_mean:
-        yield "the loss's baseline comes from the steps before, so that it does not depend on the passes"
 
 
 def _balance(mode: str, good: int, bad: int, loss: Loss) -> str:
