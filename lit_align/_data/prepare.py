@@ -144,7 +144,7 @@ def load_split(
     def build(write: Write, learned: Learned) -> dict[str, Any]:
         parser = Parser(settings, use, chat=chat, learned=learned, takes_images=bool(spec.vision), feedback=feedback)
         with source.frozen():
-            return builder(Reader(source, settings), parser, encoder_for(spec, settings, limit)).build(write)
+            return builder(Reader(source, settings, lean=True), parser, encoder_for(spec, settings, limit)).build(write)
 
     def load(learned: Learned) -> Loaded:
         holds = partial(_has_its_images, source, settings)

@@ -11,7 +11,7 @@ import pytest
 
 from lit_align._chat.control_tokens import ControlTokens
 from lit_align._core.errors import UserError
-from lit_align._data.files import xlsx
+from lit_align._data.files import parquet, xlsx
 from tests.data.helpers import bot, row, train, user
 from tests.data.test_sources import workbook
 
@@ -72,3 +72,25 @@ def test_a_long_rated_chat_is_tokenized_in_linear_work(monkeypatch):
     lengths, tokenize = [], ControlTokens.tokenize
     monkeypatch.setattr(ControlTokens, "tokenize", lambda self, text: lengths.append(len(text)) or tokenize(self, text))
     assert 0 < characters(200) <= 4.5 * characters(50)
+
+
+BLOBS = [bytes([200 + at]) * 60_000 for at in range(2)]
+
+
+@pytest.mark.parametrize("bulk", [[[0.5] * 100] * 2, BLOBS, [{"bytes": blob, "path": "a.wav"} for blob in BLOBS]])
+def test_unused_bulk_in_parquet_is_read_only_for_those_who_get_whole_rows(tmp_path, monkeypatch, bulk):
+    rows = [row(f"Q{at}") | {"bulk": value, "id": at} for at, value in enumerate(bulk)]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "rows.parquet")
+    with monkeypatch.context() as patch:
+        patch.setattr(parquet, "MAX_LINE", 50)  # a row with its bulk would be too large
+        split = train(tmp_path / "rows.parquet")
+    assert (len(split), sorted(split.read_report["unused"])) == (2, ["bulk", "id"])
+    assert split.source_rows([1]) == {1: rows[1]}
+    changed = train(tmp_path / "rows.parquet", transform=lambda raw: row(str(raw["bulk"] in bulk)), chat_format="plain")
+    assert changed.example(0).prompt == "True"
+
+
+def test_an_unread_binary_column_may_still_be_the_rows_image(tmp_path):
+    pq.write_table(pa.Table.from_pylist([row("<image>What?") | {"scan": BLOBS[0]}]), tmp_path / "rows.parquet")
+    with pytest.raises(UserError, match="'scan' seems to hold this row's image"):
+        train(tmp_path / "rows.parquet")

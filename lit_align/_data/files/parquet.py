@@ -1,7 +1,7 @@
 """Rows of a Parquet file. A few bytes of one can stand for gigabytes, so sizes are known before values are made."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,17 +9,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from lit_align._data.files.tables import Knows
 from lit_align._data.files.text_files import BadFile, Lines, open_bytes
 from lit_align._data.formats.cells import ArrowRow
 from lit_align._data.formats.example import BadRow
 from lit_align._data.formats.labels import word_meaning
-from lit_align._data.formats.limits import MAX_CHARACTERS, MAX_LINE, TOO_LARGE, WrittenNumber
+from lit_align._data.formats.limits import MAX_CHARACTERS, MAX_LINE, TOO_LARGE, Unreadable, WrittenNumber
 
 _LARGE_CHUNK, _MOST_COMPRESSION = 1 << 27, 500  # a column of a row group, in bytes
+_MANY_NUMBERS, _LARGE_BLOB = 64, 50_000  # in a row, on average
 
 
-def read_parquet(path: Path) -> Lines:
-    """Yield the rows, counted from 1."""
+def read_parquet(path: Path, needs: Knows) -> Lines:
+    """Yield the rows, counted from 1. Bulky columns are read only if the caller `needs` them."""
     import pyarrow.parquet as pq
 
     with open_bytes(path) as stream:
@@ -29,22 +31,44 @@ def read_parquet(path: Path) -> Lines:
         info = json.loads((metadata.metadata or {}).get(b"huggingface", "{}")).get("info", {})
         features = info.get("features", {}).items()
         classes = {column: feature.get("names") for column, feature in features if isinstance(feature, dict)}
+        unneeded = {name for name in schema.names if not needs(name)}
 
         def rows() -> Iterator[Any]:
             for at in range(metadata.num_row_groups):
-                count, repeating = _plan(metadata.row_group(at))
+                unread = _bulk(metadata, at, unneeded)
+                count, repeating = _plan(metadata.row_group(at), unread)
                 file = pq.ParquetFile(stream, metadata=metadata, read_dictionary=repeating)
-                for batch in file.iter_batches(count, [at]):
-                    yield from _rows(batch)
+                for batch in file.iter_batches(count, [at], [name for name in schema.names if name not in unread]):
+                    for row in arrow_rows(_rows(batch), schema, classes):
+                        yield row if isinstance(row, BadRow) else ArrowRow(row | unread)
 
-        yield from enumerate(arrow_rows(rows(), schema, classes), 1)
+        yield from enumerate(rows(), 1)
 
 
-def _plan(group: Any) -> tuple[int, list[str]]:
+def _bulk(metadata: Any, at: int, names: set[str]) -> dict[str, str]:
+    """Return a stand-in for each of these columns that holds only embeddings, recordings or the like in a group."""
+    group = metadata.row_group(at)
+    bulk: dict[str, str] = {}
+    others: set[str] = set()
+    for number, leaf in enumerate(metadata.schema):
+        name, chunk = leaf.path.partition(".")[0], group.column(number)
+        is_binary = leaf.physical_type == "BYTE_ARRAY" and leaf.converted_type == "NONE"
+        if is_binary and chunk.total_uncompressed_size > _LARGE_BLOB * group.num_rows:
+            bulk[name] = Unreadable("not read", f"the binary column {name!r} is read only if data.columns names it")
+        elif leaf.physical_type != "BYTE_ARRAY" and chunk.num_values > _MANY_NUMBERS * group.num_rows:
+            bulk[name] = "not read"
+        elif leaf.name != "path":  # which `datasets` keeps beside a file's bytes
+            others.add(name)
+    return {name: value for name, value in bulk.items() if name in names and name not in others}
+
+
+def _plan(group: Any, unread: Container[str]) -> tuple[int, list[str]]:
     """How many rows to read at once, and the columns whose repeated values must not be written out."""
     total, repeating = 0, []
     for chunk in map(group.column, range(group.num_columns)):
         path = chunk.path_in_schema
+        if path.partition(".")[0] in unread:
+            continue
         total += (size := max(chunk.total_uncompressed_size, 4 * chunk.num_values))
         inflates = chunk.total_uncompressed_size > _MOST_COMPRESSION * chunk.total_compressed_size
         if size > _LARGE_CHUNK and (inflates or size > MAX_CHARACTERS * group.num_rows):

@@ -48,7 +48,8 @@ class Record(NamedTuple):
 class Reader:
     """The reader of one source's records, which also knows what becomes of a malformed one."""
 
-    def __init__(self, source: Source, settings: DataSettings) -> None:
+    def __init__(self, source: Source, settings: DataSettings, *, lean: bool = False) -> None:
+        self._lean = lean and settings.transform is None  # so nobody looks into an unknown column, such as an embedding
         self.source, self.settings = source, settings
         self.columns = Columns(settings.columns, shared=settings.has_named_sets)
         given = settings.transform
@@ -57,7 +58,7 @@ class Reader:
             raise UserError(f"data.transform must be a function of one row, and {given!r} is not.")
 
     def __iter__(self) -> Iterator[Record]:
-        with closing(self.source.records(self.columns.knows)) as records:
+        with closing(self.source.records(self.columns.knows, self._lean)) as records:
             for file, line, number, row in records:
                 record = self._record(RecordOrigin(file, line, number), row)
                 yield record

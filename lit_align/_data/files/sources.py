@@ -104,13 +104,13 @@ class Source(ABC):
         self.slice = (start, stop)
 
     @abstractmethod
-    def read(self, knows: Knows) -> Generator[tuple[int, int, Any], None, None]:
-        """Yield each row, or BadRow, behind its file's index and its line."""
+    def read(self, knows: Knows, lean: bool) -> Generator[tuple[int, int, Any], None, None]:
+        """Yield each row, or BadRow, behind its file's index and its line. A `lean` one may lack unknown bulk."""
 
-    def records(self, knows: Knows) -> Generator[tuple[int, int, int, Any], None, None]:
+    def records(self, knows: Knows, lean: bool = False) -> Generator[tuple[int, int, int, Any], None, None]:
         """Each row, or BadRow, behind its file's index, its line and its number. Without lines, rows count from 1."""
         start, stop = self._bounds(knows)
-        with closing(self.read(knows)) as rows:
+        with closing(self.read(knows, lean)) as rows:
             for number, (file, line, row) in islice(enumerate(rows), start, stop):
                 yield file, line, number, row
 
@@ -118,7 +118,7 @@ class Source(ABC):
         """`slice` in records, rounded as `datasets` does."""
         count = sys.maxsize
         if not all(bound.isdigit() or not bound for bound in self.slice):  # only then must the rows be counted
-            count = sum(1 for _ in self.read(knows))
+            count = sum(1 for _ in self.read(knows, lean=True))
         ends = (round(float(end[:-1]) * count / 100) if "%" in end else int(end) if end else None for end in self.slice)
         return slice(*ends).indices(count)[:2]
 
@@ -193,7 +193,7 @@ class Files(Source):
             finally:
                 self._copies = {}
 
-    def read(self, knows: Knows) -> Generator[tuple[int, int, Any], None, None]:
+    def read(self, knows: Knows, lean: bool) -> Generator[tuple[int, int, Any], None, None]:
         self.remarks.clear()
         for part in self.parts:
             file = self._index[part, None]
@@ -204,7 +204,7 @@ class Files(Source):
                     yield from self._read_workbook(part, path, knows)
                     continue
                 if kind == "parquet":
-                    rows = read_parquet(path)
+                    rows = read_parquet(path, knows if lean else lambda _: True)
                 elif kind == "json":
                     is_lines = suffix_of(path) != ".json"
                     rows = read_json(path, find_encoding(path, self._encoding), self._role, lines=is_lines)
@@ -270,7 +270,7 @@ class Records(Source):
     def digest(self) -> str:
         return digest_of_rows(self.rows)
 
-    def read(self, knows: Knows) -> Generator[tuple[int, int, Any], None, None]:
+    def read(self, knows: Knows, lean: bool) -> Generator[tuple[int, int, Any], None, None]:
         return ((0, number, row) for number, row in enumerate(self.rows, 1))
 
 
@@ -317,7 +317,7 @@ class ArrowRecords(Records):
                 state.update(batch.serialize())
         return state.hexdigest()
 
-    def read(self, knows: Knows) -> Generator[tuple[int, int, Any], None, None]:
+    def read(self, knows: Knows, lean: bool) -> Generator[tuple[int, int, Any], None, None]:
         features = self.rows.features
         names = {column: getattr(feature, "names", None) for column, feature in features.items()}
         if self.rows.format["type"] == "custom":  # the features do not describe the rows that it makes

@@ -16,7 +16,7 @@ from lit_align._data.formats.cells import decoded
 from lit_align._data.formats.columns import Columns, Fields, normalized
 from lit_align._data.formats.dialects import with_plain_keys
 from lit_align._data.formats.example import BadRow, Example, Text, quote
-from lit_align._data.formats.limits import MAX_DEPTH, MAX_IMAGE_BYTES, MAX_PIXELS
+from lit_align._data.formats.limits import MAX_DEPTH, MAX_IMAGE_BYTES, MAX_PIXELS, Unreadable
 from lit_align._data.formats.turns import looks_like_turns
 from lit_align._data.settings import DataSettings
 
@@ -202,9 +202,8 @@ def _is_image(value: Any) -> bool:
         value = value[0]
     if isinstance(value, Mapping):
         value = value.get("bytes") or value.get("path") or value.get("url")
-    if isinstance(value, str):
-        return bool(_IMAGE_VALUE.match(value[:4096]))
-    return isinstance(value, bytes) or hasattr(value, "getexif")
+    is_named = isinstance(value, str) and bool(_IMAGE_VALUE.match(value[:4096]))
+    return is_named or isinstance(value, bytes | Unreadable) or hasattr(value, "getexif")
 
 
 def by_path(value: Any) -> Any:
