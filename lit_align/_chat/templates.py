@@ -205,23 +205,20 @@ class Template:
             elif self._in_blocks:
                 turn = turn | {"content": [{"type": "text", "text": text}]}
             given.append(turn)
-        written = self._render(given, options, opening)
+        try:
+            template = self._preamble + self.tokenizer.get_chat_template(tools=options.get("tools"))
+            written = self.tokenizer.apply_chat_template(
+                given, chat_template=template, tokenize=False, add_generation_prompt=opening, **options
+            )
+        except Exception as error:  # a template is a program, and may raise anything
+            raise TemplateError(str(error)) from error
+        written = with_guards_restored(written)
         if not (vision and keys):
             return written
         first, *rest = written.split(vision.placeholder)
         if len(rest) != len(keys):
             raise TemplateError(f"it writes {len(rest)} of {len(keys)} images")
         return first + "".join(vision.spelling(key).text + text for key, text in zip(keys, rest, strict=True))
-
-    def _render(self, turns: list[Turn], options: dict[str, Any], opening: bool) -> str:
-        try:
-            template = self._preamble + self.tokenizer.get_chat_template(tools=options.get("tools"))
-            text = self.tokenizer.apply_chat_template(
-                turns, chat_template=template, tokenize=False, add_generation_prompt=opening, **options
-            )
-        except Exception as error:  # a template is a program, and may raise anything
-            raise TemplateError(str(error)) from error
-        return with_guards_restored(text)
 
     def _trial(self, turns: list[Turn], options: Mapping[str, Any] | None = None, *, opening: bool = False) -> str:
         """The text, or none if the template refuses."""

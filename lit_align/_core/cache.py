@@ -5,7 +5,6 @@ import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -94,24 +93,14 @@ class Entry(NamedTuple):
 def entries(kind: str) -> list[Entry]:
     """The most recently used first. What an interrupted write left behind is an entry too."""
     folder, groups, found = cache_folder(kind), defaultdict(list), []
-    if kind == "copies":
-        return sorted(_copies(folder), key=lambda entry: -entry.used)
-    for file in folder.glob("*.*"):
-        if file.is_file() and _OURS.fullmatch(file.name):
-            groups[file.name.lstrip(".").partition(".")[0]].append(file)
-    for name, files in groups.items():
-        lock = (folder / name if kind == "data" else folder).with_suffix(".lock")
+    for file in filter(Path.is_file, folder.glob("[!.]*/**/*" if kind == "copies" else "*.*")):
+        if kind == "copies" and file.suffix != ".lock":  # each folder of copies is an entry
+            groups[file.parent.relative_to(folder).as_posix(), folder / ".lock"].append(file)
+        elif _OURS.fullmatch(file.name):
+            name = file.name.lstrip(".").partition(".")[0]
+            groups[name, (folder / name if kind == "data" else folder).with_suffix(".lock")].append(file)
+    for (name, lock), files in groups.items():
         with suppress(FileNotFoundError):  # a job has just renamed it
             stats = [file.stat() for file in files]
             found.append(Entry(name, files, sum(s.st_size for s in stats), max(s.st_mtime for s in stats), lock))
     return sorted(found, key=lambda entry: -entry.used)
-
-
-def _copies(folder: Path) -> Iterator[Entry]:
-    """Yield an entry for each folder that holds copies."""
-    for parent in (path for path in folder.glob("[!.]*/**") if path.is_dir()):
-        files = [file for file in parent.iterdir() if file.is_file() and file.suffix != ".lock"]
-        if stats := [file.stat() for file in files]:
-            name = parent.relative_to(folder).as_posix()
-            size, used = sum(stat.st_size for stat in stats), max(stat.st_mtime for stat in stats)
-            yield Entry(name, files, size, used, folder / ".lock")

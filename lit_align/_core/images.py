@@ -31,11 +31,6 @@ class UnusableImage(Exception):
     """Why a model's processor cannot take one image."""
 
 
-def mark_of(key: str) -> str:
-    """Return the text that stands for an image."""
-    return f"\ufdd4{key}\ufdd5"
-
-
 def as_text(text: str) -> str:
     """Return a user's text so that nothing in it is taken for a mark."""
     return MARK.sub(lambda found: _SPELLED + found[0][1:], text)
@@ -181,9 +176,15 @@ class Vision:
             width, height = images[0].size
             raise UnusableImage(f"the processor refuses an image of {width} by {height} pixels ({error})") from None
 
+    @lru_cache(maxsize=4096)  # noqa: B019
     def spelling(self, key: str) -> Spelling:
         """Return the text that takes an image's place. It depends only on the image's size."""
-        return _spelling(self, key)
+        size = opened(key).size
+        if (self, size) not in _by_size:
+            ids = self.inputs([key])["input_ids"][0].tolist()
+            text = _processor(self).tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+            _by_size[self, size] = Spelling(text, ids.count(self.token))
+        return _by_size[self, size]
 
     def stand_in_ids(self, key: str) -> list[int]:
         """Return the negative ids that stand for an image's tokens, so that rows differ where their images do."""
@@ -199,16 +200,6 @@ class Image(NamedTuple):
 
 
 _by_size: dict[tuple[Vision, tuple[int, int]], Spelling] = {}
-
-
-@lru_cache(maxsize=4096)
-def _spelling(vision: Vision, key: str) -> Spelling:
-    size = opened(key).size
-    if (vision, size) not in _by_size:
-        ids = vision.inputs([key])["input_ids"][0].tolist()
-        text = _processor(vision).tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-        _by_size[vision, size] = Spelling(text, ids.count(vision.token))
-    return _by_size[vision, size]
 
 
 @cache

@@ -206,7 +206,8 @@ def update(files: Listing, present: list[Path], sources: Mapping[Path, Path] | N
                 file.parent.rmdir()
         for file, facts in files.items():
             receipt = receipts / hash_of(str(file))
-            if _is_current(file, facts, receipt):
+            can_tell = facts.keys() - _NO_VERSION and file.is_file() and receipt.is_file()
+            if can_tell and receipt.read_text() == _version(file, facts):
                 os.utime(file)  # so that `cache --prune` keeps it
             else:
                 with _store((sources or {}).get(file, file), "read") as (store, name), disk.replacing(file) as staged:
@@ -218,9 +219,3 @@ def _version(file: Path, facts: dict[str, Any]) -> str:
     """Return a hash that changes when the store's file or the copy does."""
     stat = file.stat()
     return hash_of([facts, stat.st_size, stat.st_mtime_ns])
-
-
-def _is_current(file: Path, facts: dict[str, Any], receipt: Path) -> bool:
-    if not (facts.keys() - _NO_VERSION and file.is_file() and receipt.is_file()):
-        return False
-    return receipt.read_text() == _version(file, facts)

@@ -1,5 +1,6 @@
 """Estimates with 95% intervals. Rows that share a prompt are not independent, so whole prompts are resampled."""
 
+import operator
 from collections.abc import Callable
 from statistics import NormalDist
 from typing import Any, NotRequired, TypedDict
@@ -52,9 +53,7 @@ def spans(estimate: Estimate | None, value: float) -> bool:
 
 def leads(first: Estimate, second: Estimate) -> bool:
     """Whether `first` is the greater beyond chance. A prompt that is hard for both does not count against that."""
-    gaps = [
-        ours - theirs for ours, theirs in zip(first.get("resamples", ()), second.get("resamples", ()), strict=False)
-    ]
+    gaps = list(map(operator.sub, first.get("resamples", ()), second.get("resamples", ())))
     return bool(gaps and np.quantile(gaps, TAIL) > 0)
 
 

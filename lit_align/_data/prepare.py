@@ -114,14 +114,6 @@ def uses_template(settings: DataSettings, tokenizer: Any) -> bool:
     return bool(tokenizer.chat_template) and settings.chat_format != "plain"
 
 
-def encoder_for(spec: BatchSpec, settings: DataSettings, limit: int) -> Encoder:
-    """Return the encoder of rows of at most `limit` tokens."""
-    cuts, formatted = settings.max_length is not None, settings.chat_format == "plain"
-    day = settings.day if writes_the_date(spec.tokenizer) else None
-    options = spec.chat_template_kwargs
-    return Encoder(spec.tokenizer, limit, day, options, cuts=cuts, formatted=formatted, vision=spec.vision)
-
-
 def load_split(
     snapshot: Snapshot,
     settings: DataSettings,
@@ -144,7 +136,7 @@ def load_split(
     def build(write: Write, learned: Learned) -> dict[str, Any]:
         parser = Parser(settings, use, chat=chat, learned=learned, takes_images=bool(spec.vision), feedback=feedback)
         with source.frozen():
-            return builder(Reader(source, settings, lean=True), parser, encoder_for(spec, settings, limit)).build(write)
+            return builder(Reader(source, settings, lean=True), parser, Encoder(spec, settings, limit)).build(write)
 
     def load(learned: Learned) -> Loaded:
         holds = partial(_has_its_images, source, settings)
@@ -161,7 +153,7 @@ def load_split(
         supersede(table.paths[0], snapshot.origin, snapshot.identity)
     together, joins = counts.pop("together"), counts.pop("joins")
     del counts["images"], counts["image_files"]
-    rows = np.delete(np.arange(len(table)), np.array(counts.pop("left_out"), np.int64))
+    rows = np.delete(np.arange(len(table.arrow)), np.array(counts.pop("left_out"), np.int64))
     # The cache knows files by number only, so that it holds wherever they lie.
     malformed = [row | {"file": source.files[row["file"]]} for row in counts["malformed"]]
     remarks = [text if file is None else f"{source.files[file]}: {text}" for file, text in counts["remarks"]]

@@ -14,14 +14,14 @@ from lit_align._core.images import keys_in, with_parts
 from lit_align._data.files.locate import open_source
 from lit_align._data.files.reader import Reader, Record
 from lit_align._data.formats.candidates import prompt_key
-from lit_align._data.formats.columns import Columns, Seen
+from lit_align._data.formats.columns import Seen, is_known
 from lit_align._data.formats.example import BadRow, Dropped, Example, Found
 from lit_align._data.formats.parser import Parser
 from lit_align._data.formats.pictures import by_path
 from lit_align._data.formats.whole_source import Learned
-from lit_align._data.prepare import encoder_for, uses_template
+from lit_align._data.prepare import uses_template
 from lit_align._data.settings import DataSettings
-from lit_align._data.tokens.encoder import refuse_formatted
+from lit_align._data.tokens.encoder import Encoder, refuse_formatted
 from lit_align._data.tokens.families import Keys, TextKeys
 from lit_align._data.tokens.store import SCHEMA
 
@@ -36,12 +36,8 @@ class SourcePrompt(NamedTuple):
 
     def own_columns(self) -> dict[str, Any]:
         """Return the row's columns that mean nothing to us, such as its id."""
-        knows = Columns(None).knows
-        return {
-            name: value
-            for name, value in self.row.items()
-            if not knows(name) and name not in ("snapshot", "chat", "messagesTree")
-        }
+        chats = ("snapshot", "chat", "messagesTree")  # as products export them
+        return {name: value for name, value in self.row.items() if not is_known(name) and name not in chats}
 
     def columns(self) -> dict[str, Any]:
         """Return the columns from which the same prompt is read again."""
@@ -93,8 +89,7 @@ def encode_prompts(
     """Return each example's generation prompt, or None where that does not stay under `limit` tokens."""
     chat = uses_template(settings, spec.tokenizer)
     # Without data.max_length no turn is removed: a prompt is tokenized whole, and left out if it is too long.
-    room = limit if settings.max_length else sys.maxsize
-    encoder = encoder_for(spec, settings, room)
+    encoder = Encoder(spec, settings, limit if settings.max_length else sys.maxsize)
     formatted_rows = [encoder.looks_formatted(example, chat=chat) for example in examples if not example.is_chat]
     refuse_formatted(sum(formatted_rows), len(formatted_rows), "The prompts")
     prompts: list[Prompt | None] = []

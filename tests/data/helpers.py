@@ -7,6 +7,7 @@ from itertools import groupby
 from lit_align._core.batch import Batch, BatchSpec, MicroStep
 from lit_align._data.prepare import prepare
 from lit_align._data.settings import DataSettings
+from lit_align._data.tokens.encoder import Encoder
 from lit_align._models.tokenizer import load_tokenizer
 from tests import tiny
 
@@ -26,6 +27,10 @@ def splits(source, *, paired=False, sft=False, tok=None, max_positions=None, **s
 
 def train(source, **options):
     return splits(source, **options)["train"]
+
+
+def encoder_of(tok, limit=10**6, **spec):
+    return Encoder(BatchSpec(tok, False, False, **spec), DataSettings(max_length=limit, chat_format="plain"), limit)
 
 
 def make_batch(split, indices):

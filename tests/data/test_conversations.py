@@ -18,12 +18,11 @@ from lit_align._data.formats.example import Example
 from lit_align._data.prepare import prepare
 from lit_align._data.settings import DataSettings
 from lit_align._data.tokens import as_generated, render
-from lit_align._data.tokens.encoder import Encoder
 from lit_align._scoring import Scorer
 from lit_align._scoring.plan import Plan
 from lit_align.losses import KTO
 from tests import families, single, tiny, vision
-from tests.data.helpers import bot, scored, system, train, trl, user, with_tools
+from tests.data.helpers import bot, encoder_of, scored, system, train, trl, user, with_tools
 from tests.data.test_templates import TEMPLATES, calls, real, result
 from tests.scoring.test_families import alone
 
@@ -220,7 +219,7 @@ def test_each_rated_turn_of_any_tree_scores_as_on_its_own_path(family):
 def test_a_long_chat_has_the_tokens_of_its_rows_one_by_one(name):
     turns = chat(20, words=1)["messages"][1:]
     turns = [turn | {"reasoning_content": "hm"} if at % 6 == 1 else turn for at, turn in enumerate(turns)]
-    split, encoder = train([{"messages": turns}], tok=real(name)), Encoder(real(name), 10**6)
+    split, encoder = train([{"messages": turns}], tok=real(name)), encoder_of(real(name))
     for at in range(len(split)):
         tokens = encoder.encode(split.example(at))
         assert (split[at].prompt.ids.tolist(), split[at].reply.ids.tolist()) == (tokens.prompt, tokens.replies[0].ids)
@@ -230,9 +229,7 @@ def test_a_long_chat_has_the_tokens_of_its_rows_one_by_one(name):
 def test_a_template_that_numbers_its_turns_gets_no_shortcut():
     tok = tiny.tokenizer(tiny.CHATML.replace("{{ m.content }}", "{{ loop.index if m.role == 'user' }}{{ m.content }}"))
     split = train([chat(20, words=1)], tok=tok)
-    assert all(
-        split[at].prompt.ids.tolist() == Encoder(tok, 10**6).encode(split.example(at)).prompt for at in range(20)
-    )
+    assert all(split[at].prompt.ids.tolist() == encoder_of(tok).encode(split.example(at)).prompt for at in range(20))
 
 
 def cost_of(rows, monkeypatch, **options):
@@ -258,9 +255,9 @@ def unrated(exchanges):
 
 @pytest.mark.parametrize("kind", ["unrated", "with an image"])
 def test_rendering_is_linear_in_the_turns(kind, monkeypatch, tmp_path):
-    counts, own = [], Template._render
+    counts, own = [], Template._apply
     monkeypatch.setattr(
-        Template, "_render", lambda self, turns, *rest: counts.append(len(turns)) or own(self, turns, *rest)
+        Template, "_apply", lambda self, turns, *rest: counts.append(len(turns)) or own(self, turns, *rest)
     )
     spec = replace(AlignmentModule(vision.save(tmp_path)).batch_spec, max_positions=None, supervised=kind == "unrated")
     costs = []
@@ -272,7 +269,7 @@ def test_rendering_is_linear_in_the_turns(kind, monkeypatch, tmp_path):
         costs.append(sum(counts) - sum(costs))
     assert costs[1] < 14 * costs[0]
     last = len(split) - 2 if len(split) > 1 else 0
-    alone = Encoder(spec.tokenizer, 10**6, vision=spec.vision).encode(split.example(last))
+    alone = encoder_of(spec.tokenizer, vision=spec.vision).encode(split.example(last))
     assert split[last].prompt.ids.tolist() == alone.prompt
     assert len(split[last].prompt.images) == (kind == "with an image")
 
@@ -283,7 +280,7 @@ def test_a_long_unrated_chat_is_scored_as_it_is_turn_by_turn(name, monkeypatch):
     turns[9] |= {"weight": 0}
 
     def rows():
-        encoder = Encoder(real(name), 10**6)
+        encoder = encoder_of(real(name))
         example = Example(turns[:1], (turns[1:],))
         return [encoder.encode(part)[:2] for part in as_generated.stretches(example, encoder)]
 
@@ -299,7 +296,7 @@ def test_a_prompt_is_tokenized_and_stored_once_for_all_its_replies(monkeypatch):
     row = {"prompt": "tea " * 5000, "completions": [f"reply {at}" for at in range(30)], "scores": list(range(30))}
     characters, size, split = cost_of([row], monkeypatch, paired=True, pairing="all")
     assert len(split) == 435 and characters < 4 * len(row["prompt"]) and size < 30 * len(row["prompt"])
-    tokens = Encoder(tiny.tokenizer(), 10**6).encode(Example(row["prompt"], ("reply 1", "reply 0")).as_chat())
+    tokens = encoder_of(tiny.tokenizer()).encode(Example(row["prompt"], ("reply 1", "reply 0")).as_chat())
     assert [split[434].prompt.ids.tolist(), split[434].rejected.ids.tolist()] == [tokens.prompt, tokens.replies[1].ids]
 
 

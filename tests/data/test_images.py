@@ -215,7 +215,7 @@ def test_a_row_whose_image_would_be_cut_off_is_dropped_and_counted(read):
 
 @pytest.mark.parametrize("image", [None, CAT], ids=["alone", "beside that image"])
 def test_text_that_spells_our_mark_stays_text(read, image):
-    text = f"a {images.mark_of(images.store(CAT))} b \ufdd4 c"
+    text = f"a \ufdd4{images.store(CAT)}\ufdd5 b \ufdd4 c"
     split = read([row(text, text) | {"image": image}])["train"]
     assert len(split[0].prompt.images) == bool(image)
     decode = vision.processor("smolvlm").tokenizer.decode

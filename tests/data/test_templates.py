@@ -17,11 +17,10 @@ from transformers import PreTrainedTokenizerFast
 from lit_align._chat.control_tokens import ControlTokens
 from lit_align._core.errors import UserError
 from lit_align._data.formats.example import BadRow, Example
-from lit_align._data.tokens.encoder import Encoder
 from lit_align._data.tokens.read_report import FLAGS
 from lit_align._models.tokenizer import end_tokens, load_tokenizer
 from tests import tiny
-from tests.data.helpers import bot, system, user
+from tests.data.helpers import bot, encoder_of, system, user
 
 TEMPLATES = {file.stem: file for file in sorted((Path(trl.__file__).parent / "chat_templates").glob("*.jinja"))}
 CHATS = int(os.environ.get("TEMPLATE_CHATS", 5))  # random ones for each template
@@ -75,12 +74,12 @@ def real(name):
 
 @cache
 def plain_encoder(tok):
-    return Encoder(tok, 10**6)
+    return encoder_of(tok)
 
 
 def encode(tok, prompt, reply, tools=None, row=None, run=None):
     """The prompt's ids, the text of each run of scored tokens, and the flags."""
-    encoder = Encoder(tok, 10**6, None, run) if run else plain_encoder(tok)
+    encoder = encoder_of(tok, chat_template_kwargs=run) if run else plain_encoder(tok)
     tokens = encoder.fit(Example(prompt, (reply,), tools=tools, template_kwargs=row)).tokens
     runs = groupby(zip(*tokens.replies[0], strict=True), key=lambda token: token[1])
     return tokens.prompt, [tok.decode([id for id, _ in run]) for scored, run in runs if scored], tokens.flags
@@ -323,7 +322,7 @@ def test_a_template_that_is_nowhere_is_named(tmp_path):
 def test_a_long_chat_costs_no_more_than_what_fits(monkeypatch):
     tok, rng = tiny.tokenizer(), random.Random(0)
     chat = [system("S"), *((user, bot)[i % 2](f"{i} " + "w" * rng.randrange(40)) for i in range(200))]
-    encoder, characters, tokenize = Encoder(tok, 500), [], ControlTokens.tokenize
+    encoder, characters, tokenize = encoder_of(tok, 500), [], ControlTokens.tokenize
     monkeypatch.setattr(
         ControlTokens, "tokenize", lambda self, text: characters.append(len(text)) or tokenize(self, text)
     )
@@ -358,4 +357,4 @@ def test_the_most_turns_that_fit_are_kept_though_the_estimate_is_off(hidden):
             tok.apply_chat_template(prompt[i:], add_generation_prompt=True)["input_ids"] for i in range(0, 61, 2)
         )
         expected = next(ids for ids in options if len(ids) + len(tok.encode("<think>\n\n</think>\n\nB")) < limit)
-        assert Encoder(tok, limit).fit(Example(prompt, ([bot("B")],))).tokens.prompt == expected
+        assert encoder_of(tok, limit).fit(Example(prompt, ([bot("B")],))).tokens.prompt == expected

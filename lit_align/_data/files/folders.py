@@ -10,7 +10,7 @@ from pathlib import Path
 from lit_align._core.errors import UserError
 from lit_align._data.files.sources import OTHER_SPREADSHEETS, SUFFIXES, Files, Part, bare_name, suffix_of
 from lit_align._data.files.splits import require_split, splits_of
-from lit_align._data.formats.columns import Columns, normalized
+from lit_align._data.formats.columns import is_known, normalized
 
 _METADATA = ("dataset_info.json", "dataset_infos.json", "state.json")
 _NEVER_ROWS = re.compile(r"(\.(md|rst|py|ipynb|sh|ya?ml|html|pdf|png|jpe?g|gif|webp|lock|bak|orig|tmp|swp)|~)$")
@@ -107,20 +107,18 @@ class Finder:
             return []
         saved_again = {file.with_name(file.name.partition(".")[0]) for file in data}
         usual_columns = self._first_columns(data[0])
-        knows = Columns(None).knows
 
         def has_rows(file: Path) -> bool:
             if suffix_of(file) in OTHER_SPREADSHEETS or _PACKED_ROWS.search(file.name.lower()):
                 return file.with_name(file.name.partition(".")[0]) not in saved_again
             columns = self._first_columns(file)
-            return sum(map(knows, columns)) > 1 or (bool(columns) and columns == usual_columns)
+            return sum(map(is_known, columns)) > 1 or (bool(columns) and columns == usual_columns)
 
         return [file for file in others if has_rows(file)]
 
     def _first_columns(self, file: Path) -> set[str]:
         """Return the column names of a file's first row. A file that cannot be read has none."""
-        knows = Columns(None).knows
-        with suppress(UserError), closing(self.files(file.name, [file]).records(knows)) as records:
+        with suppress(UserError), closing(self.files(file.name, [file]).records(is_known)) as records:
             for *_, row in records:
                 return set(map(normalized, row)) if isinstance(row, dict) else set()
         return set()

@@ -9,6 +9,7 @@ from lit_align._core.errors import UserError
 from lit_align._data.files.locate import open_source
 from lit_align._data.files.reader import as_time
 from lit_align._data.formats.cells import decoded
+from lit_align._data.formats.columns import listed
 from lit_align._data.formats.example import BadRow, quote
 from lit_align._data.formats.feedback import EMPTY, KEYS, OWN_IDS, Feedback, Score, as_id, id_columns
 from lit_align._data.formats.labels import as_number, word_meaning
@@ -121,7 +122,7 @@ def _kind_and_value(row: Row, name: str) -> tuple[tuple[str, ...], Any]:
     elif _first(row, _NAMES):  # a comment alone
         own_name, value = _first(row, _NAMES), None
     else:
-        raise BadRow(f"there is no score; the columns are {_listed(row)}. Name its column as data.feedback_name")
+        raise BadRow(f"there is no score; the columns are {listed(row)}. Name its column as data.feedback_name")
     return tuple(str(part).strip() for part in (own_name, source) if part is not None), value
 
 
@@ -135,18 +136,14 @@ def _rated_by(row: Row, key: str | None) -> tuple[str, str]:
     if key is not None:
         columns = [name for name in row if name == snake_case(key) or snake_case(key).endswith(f".{name}")]
         if not columns and not any(name in row for name in KEYS):
-            raise BadRow(f"data.feedback_key names {key!r}, and the columns are {_listed(row)}")
+            raise BadRow(f"data.feedback_key names {key!r}, and the columns are {listed(row)}")
         columns = columns or [snake_case(key)]
     else:
         columns = [name for name in KEYS if name in row] or id_columns(row)
         if len(columns) != 1 and not set(columns) & set(KEYS):
-            raise BadRow(f"name the column with the rated reply's id as data.feedback_key. There are {_listed(row)}")
+            raise BadRow(f"name the column with the rated reply's id as data.feedback_key. There are {listed(row)}")
     column = next((name for name in columns if as_id(row.get(name))), columns[-1])
     return column, as_id(row.get(column))
-
-
-def _listed(row: Row) -> str:
-    return ", ".join(map(quote, list(row)[:40]))
 
 
 def _require_named(kinds: Counter[tuple[str, ...]], names: list[str], source: str) -> None:

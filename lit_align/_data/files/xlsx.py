@@ -71,10 +71,6 @@ class Sheet:
             return True
         return len(self.known) > 1 and not self.known <= _RATING_NAMES
 
-    def has_ratings_like(self, best: "Sheet") -> bool:
-        """Return whether the sheet is as wide as `best`, and has thumbs in the same column."""
-        return self.width() == best.width() and bool(self.thumb_columns() & best.thumb_columns())
-
     def width(self) -> int:
         """Return the number of the last column that holds something."""
         return max((at for row in self._head for at, cell in enumerate(row, 1) if cell.strip()), default=0)
@@ -124,7 +120,7 @@ def choose_sheets(sheets: list[Sheet], role: str, title: str | None) -> list[She
     best = max(sheets, key=lambda sheet: sheet.likeness)
     with_columns = [sheet for sheet in sheets if sheet.has_columns_like(best)]
     for sheet in sheets:
-        if sheet not in with_columns and sheet.has_ratings_like(best):
+        if sheet not in with_columns and sheet.width() == best.width() and sheet.thumb_columns() & best.thumb_columns():
             raise BadFile(
                 None,
                 f"the sheet {sheet.title!r} seems to hold rated rows, and lacks the header of {best.title!r}. "

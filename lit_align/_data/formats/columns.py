@@ -40,7 +40,7 @@ MEDIA = ("images", "videos", "audios")
 _VERDICTS = ("label", "score", "winner", "a_wins", "b_wins", "reward_a", "reward_b")
 _LISTS = ("messages", "tools", "history", "completions", "scores", "ranks", "ended", "completion_ids", *MEDIA)
 _OPTIONAL = (*_VERDICTS, "system", "tools", "input", "history", "chat_template_kwargs")
-_PAIRED = ("chosen", "rejected", "output_a", "output_b", "preferred_output", "non_preferred_output")
+PAIRED = ("chosen", "rejected", "output_a", "output_b", "preferred_output", "non_preferred_output")
 _RANK = re.compile(r"(.*_)?(rank|ranks|ranking|rankings)")
 _ID = re.compile(r"(?i:(.*[\s_.-])?(id|uuid|uid))|.*[a-z]I[dD]")
 
@@ -149,11 +149,14 @@ def _refuse_reversed(mapping: Mapping[str, str | None]) -> None:
 def _candidates(mapping: Mapping[str, str | None]) -> dict[str, list[str]]:
     """For each of our names that the user did not map, the columns that may stand for it."""
     taken = {normalized(theirs) for theirs in mapping.values() if theirs is not None}
-    hidden = {*mapping, *(_PAIRED if "completion" in mapping else ())}  # the user asks for single replies
+    hidden = {*mapping, *(PAIRED if "completion" in mapping else ())}  # the user asks for single replies
     return {
         ours: [] if ours in hidden else [name for name in (ours, *others) if name not in taken]
         for ours, others in _NAMES.items()
     }
+
+
+is_known = Columns(None).knows  # whether a column's name means something to us without a mapping
 
 
 def _locate(keys: Iterable[Any], path: str) -> _Path | None:

@@ -29,6 +29,7 @@ _OPENINFERENCE_PREFIXES = ("message.", "message_content.", "tool_call.function."
 _TEXT = ("content", "value", "text", "refusal")
 _FILES = ("files", "attachments", "images", "experimental_attachments")
 _REASONING = ("reasoning_content", "reasoning", "thinking")
+_CALL_IDS = ("call_id", "tool_call_id", "tool_use_id", "id")
 _MASKS = ("weight", "loss", "train")
 # The types of block, by what they hold. Gemini and Bedrock give a block no type, and name its one key so.
 TEXT_BLOCKS = ("text", "input_text", "output_text", "refusal")
@@ -208,7 +209,7 @@ class _Said:
         arguments = _take(rest, "arguments", "args", "input", "parameters", "params")
         function = {"name": name, "arguments": {} if arguments is None else decoded(arguments)}
         call = {"type": "function", "function": function}
-        if call_id := _take_call_id(rest):
+        if call_id := _take(rest, *_CALL_IDS):
             call["id"] = call_id
         turn = self.open_turn()
         turn.setdefault("tool_calls", []).append(call)
@@ -227,7 +228,7 @@ class _Said:
         said = _Said("tool")
         said.add_content(result)
         turn = said.open_turn()
-        named = {"tool_call_id": _take_call_id(block), "name": _take(block, "name", "tool_name")}
+        named = {"tool_call_id": _take(block, *_CALL_IDS), "name": _take(block, "name", "tool_name")}
         turn |= {key: value for key, value in named.items() if value}
         _mark_unread(turn, block)
         self.turns += said.turns
@@ -267,10 +268,6 @@ def _take(rest: Message, *keys: str) -> Any:
     present = [key for key in keys if key in rest]
     filled = [key for key in present if rest[key] not in ("", [], {})]
     return rest.pop((filled or present)[0]) if present else None
-
-
-def _take_call_id(rest: Message) -> Any:
-    return _take(rest, "call_id", "tool_call_id", "tool_use_id", "id")
 
 
 def _mark_unread(turn: Turn, rest: Message) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 from lit_align._core import images, remote
 from lit_align._core.errors import UserError
 from lit_align._data.formats.cells import decoded
-from lit_align._data.formats.columns import Columns, Fields, normalized
+from lit_align._data.formats.columns import PAIRED, Fields, is_known, normalized
 from lit_align._data.formats.dialects import with_plain_keys
 from lit_align._data.formats.example import BadRow, Example, Text, quote
 from lit_align._data.formats.limits import MAX_DEPTH, MAX_IMAGE_BYTES, MAX_PIXELS, Unreadable
@@ -28,20 +28,7 @@ _IMAGE_VALUE = re.compile(r"(?i)data:image/|.*\.(png|jpe?g|webp|gif|bmp|tiff?|av
 # Starts a mark while its row is read. No row can hold it, so a mark that the row's own text spells is told apart.
 _NEW_MARK = f"\ufdd4{uuid.uuid4()}"
 _LONGEST_NAME = 1000  # a longer text may be an image itself
-_is_known = Columns(None).knows
-_WITH_PROMPTS = (
-    "prompt",
-    "messages",
-    "question",
-    "instruction",
-    "input",
-    "history",
-    "chosen",
-    "rejected",
-    "output_a",
-    "output_b",
-    "completion",
-)
+_WITH_PROMPTS = ("prompt", "messages", "question", "instruction", "input", "history", *PAIRED, "completion")
 
 
 class RowImages:
@@ -115,7 +102,7 @@ class RowImages:
     def _refuse_other_column(self, prompt: Text) -> None:
         """Refuse a prompt that would be trained without its image, which lies in a column that we do not read."""
         for column, value in self._fields.row.items():
-            if _is_known(column) or column in self._mapping.values() or not _is_image(value):
+            if is_known(column) or column in self._mapping.values() or not _is_image(value):
                 continue
             is_wanted = TAG in str(prompt) or (self._takes_images and _IMAGE_COLUMN.fullmatch(normalized(column)))
             if is_wanted and not images.keys_in(prompt):
@@ -144,7 +131,7 @@ class RowImages:
             _check(content)
         key = images.store(content)
         self._fields.seen["image", key] += 1
-        return _NEW_MARK + images.mark_of(key)[1:]
+        return f"{_NEW_MARK}{key}\ufdd5"
 
     def _content(self, given: Any) -> bytes:
         """Return the bytes of an image file."""

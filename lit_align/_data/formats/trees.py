@@ -26,7 +26,7 @@ class Tree:
         self.raw = read_messages(value)
         read = [read_message(message) for message in self.raw]
         self.said = [turns for turns, _ in read]  # a message may hold tool results, which are turns of their own
-        self.roles = [_role_of(turns) for turns in self.said]
+        self.roles = ["assistant" if turns[0]["role"] == "assistant" else turns[-1]["role"] for turns in self.said]
         self._rating_keys = (snake_case(rated_by),) if rated_by else _RATINGS
         self.unused_keys = {key for _, rest in read for key in rest}
         self.unused_keys -= {key.partition(".")[0] for key in self._rating_keys}
@@ -146,10 +146,6 @@ class Tree:
             if self.roles[at] == "assistant":
                 start = at
         return start
-
-
-def _role_of(turns: list[Turn]) -> str:
-    return "assistant" if turns[0]["role"] == "assistant" else turns[-1]["role"]
 
 
 def _parent_of(message: Message) -> str | None:

@@ -145,10 +145,8 @@ def _unspaced_end(shared: str, sides: list[str]) -> int:
     """Return where the prompt ends in a script that has no spaces: at its last punctuation, or else its last letter."""
     if marks := list(_UNSPACED_PUNCTUATION.finditer(shared)):
         return marks[-1].end()
-    ends = (letter.end() for letter in _UNSPACED_LETTER.finditer(shared))
-    before_a_mark = {at for side in sides for at in range(len(shared) + 1) if _is_mark(side[at : at + 1])}
-    return max((end for end in ends if end not in before_a_mark), default=0)
-
-
-def _is_mark(character: str) -> bool:
-    return bool(character) and unicodedata.category(character).startswith("M")
+    ends = [letter.end() for letter in _UNSPACED_LETTER.finditer(shared)]
+    for end in reversed(ends):  # a letter stays with the marks that follow it
+        if not any(unicodedata.category(side[end : end + 1] or " ").startswith("M") for side in sides):
+            return end
+    return 0

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import pyarrow as pa
@@ -210,7 +210,10 @@ class Builder:
                     seen["dropped", (outcome.reason, row.label)] += 1
                     continue
                 writer.add(row, outcome, outcome.tokens.replies[replies], place, side)
-                _count_kept(seen, row, outcome)
+                seen["kept", row.label] += 1
+                seen["cut", (outcome.cut, row.label)] += bool(outcome.cut)
+                seen.update(("flag", flag) for flag in sorted(outcome.tokens.flags))
+                seen["flag", "empty reply"] += [{"role": "assistant", "content": ""}] in row.as_chat().completions
                 seen["plain", None] += was_plain
         return seen
 
@@ -286,13 +289,6 @@ def _leave_out(rows: pa.Table, seen: Seen) -> list[int]:
     return sorted(reasons)
 
 
-def _count_kept(seen: Seen, example: Example, fitted: Fitted) -> None:
-    seen["kept", example.label] += 1
-    seen["cut", (fitted.cut, example.label)] += bool(fitted.cut)
-    seen.update(("flag", flag) for flag in sorted(fitted.tokens.flags))
-    seen["flag", "empty reply"] += [{"role": "assistant", "content": ""}] in example.as_chat().completions
-
-
 def _by_majority(held: list[Placed]) -> list[Placed]:
     """Of the votes on one reply or pair, the first on the winning side stays. The others are dropped."""
     votes: defaultdict[str, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
@@ -307,12 +303,9 @@ def _by_majority(held: list[Placed]) -> list[Placed]:
             reasons |= dict.fromkeys(fewer + more, "tie")
         else:
             reasons |= dict.fromkeys(fewer, "outvoted") | dict.fromkeys(more[1:], "duplicate")
-    return [
-        placed._replace(item=Dropped(reasons[at], placed.item.label))
-        if at in reasons and isinstance(placed.item, Example)
-        else placed
-        for at, placed in enumerate(held)
-    ]
+    for at, reason in reasons.items():
+        held[at] = held[at]._replace(item=Dropped(reason, cast(Example, held[at].item).label))
+    return held
 
 
 def _ranked_replies(rows: pa.Table) -> Iterator[tuple[int, str]]:

@@ -2,7 +2,7 @@
 
 import json
 from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache, cached_property, lru_cache
 from hashlib import sha256
@@ -13,10 +13,12 @@ from typing import Any, NamedTuple
 from lit_align._chat.control_tokens import GUARD, ControlTokens
 from lit_align._chat.templates import Template, TemplateError, variables_of
 from lit_align._core import images
+from lit_align._core.batch import BatchSpec
 from lit_align._core.errors import UserError
 from lit_align._core.images import Vision
 from lit_align._data.formats.example import BadRow, Dropped, Example, Turn
-from lit_align._data.tokens.render import Rendered, guarded_chat, render
+from lit_align._data.settings import DataSettings
+from lit_align._data.tokens.render import Rendered, guarded_chat, render, writes_the_date
 
 # Arguments of `apply_chat_template` that are no variables of the template.
 _RESERVED = {"add_generation_prompt", "chat_template", "continue_final_message", "conversation", "messages", "tokenize"}
@@ -83,28 +85,19 @@ def refuse_formatted(formatted: int, plain: int, source: str) -> None:
 
 
 class Encoder:
-    """Tokenizes examples. One that is longer than `limit` is cut if `cuts` is set, and dropped otherwise.
+    """Tokenizes examples. One that is longer than `limit` is cut if `data.max_length` is set, and dropped otherwise.
 
-    With `formatted`, control tokens in plain text are meant as such. In a conversation they are always text.
+    Under `data.chat_format: plain`, control tokens in plain text are meant as such. In a conversation they are text.
     """
 
-    def __init__(
-        self,
-        tokenizer: Any,
-        limit: int,
-        day: str | None = None,
-        template_kwargs: Mapping[str, Any] | None = None,
-        *,
-        cuts: bool = True,
-        formatted: bool = True,
-        vision: Vision | None = None,
-    ) -> None:
-        self.vision = vision
-        self.cuts, self.formatted = cuts, formatted
+    def __init__(self, spec: BatchSpec, settings: DataSettings, limit: int) -> None:
+        self.tokenizer = tokenizer = spec.tokenizer
+        self.vision, self.limit = spec.vision, limit
+        self.cuts, self.formatted = settings.max_length is not None, settings.chat_format == "plain"
+        self.day = settings.day if writes_the_date(tokenizer) else None
         if tokenizer.eos_token_id is None:
             raise UserError("The tokenizer has no end token, so a reply could not end. Set its eos_token.")
-        self.tokenizer, self.limit, self.day = tokenizer, limit, day
-        self.template_kwargs = dict(template_kwargs or {})
+        self.template_kwargs = dict(spec.chat_template_kwargs or {})
         if reserved := self.template_kwargs.keys() & _RESERVED:
             raise UserError(f"model.chat_template_kwargs cannot set {min(reserved)}: it is no variable of a template.")
         self._fitted_exchanges = 0  # before the question, in the last example
@@ -119,9 +112,8 @@ class Encoder:
         self._unknown_id, self._unknown_token = tokenizer.unk_token_id, tokenizer.unk_token
         self.controls = ControlTokens(tokenizer)
         marked = self.controls.backend.encode("a").ids if self.controls.has_backend else tokenizer.encode("a")
-        self.lead = marked[
-            : marked.index(self.controls.tokenize("a")[0][0])
-        ]  # what starts a plain text: BOS, or nothing
+        # What starts a plain text: BOS, or nothing.
+        self.lead = marked[: marked.index(self.controls.tokenize("a")[0][0])]
 
     @cached_property
     def template(self) -> Template:
