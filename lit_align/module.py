@@ -295,7 +295,7 @@ class AlignmentModule(L.LightningModule):
         """Forget what the last run loaded, placed and validated."""
         self._configured_for = None
         self._scoring = None
-        self._models.begin_run()
+        self._models.note_possible_changes()
         self._objective.evaluations.forget()
 
     def _start_scoring(self, *, inside_step: bool) -> Scoring:
@@ -376,7 +376,7 @@ class AlignmentModule(L.LightningModule):
             validation=self._objective.evaluations.latest,
             reference_changed=self._models.reference.changed,
             scoring_path=str(self._scoring.scorer) if self._scoring else None,
-            load_start=partial(self._models.whole_start, self.policy, self.reference),
+            load_start=partial(self._models.whole_start, self.policy),
         )
 
     def note_best_step(self, best: BestStep) -> None:

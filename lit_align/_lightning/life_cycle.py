@@ -139,7 +139,7 @@ class LifeCycle(L.Callback):
             pl_module.log(f"{prefix}/{name}", value, bar, sync_dist=True, reduce_fx="max", add_dataloader_idx=False)
 
     def on_validation_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        self.models.forget_served()
+        self.models.note_possible_changes()
 
     on_test_end = on_predict_end = on_validation_end
 

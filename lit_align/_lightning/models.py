@@ -29,6 +29,7 @@ from lit_align._models.inference import copy_for_inference, load_for_inference, 
 from lit_align._models.load import is_name, uncompiled
 from lit_align._models.placement import Placement
 from lit_align._models.settings import ModelSettings
+from lit_align._reference.frozen_model import FrozenModel
 from lit_align._reference.reference import Reference
 from lit_align._scoring import Scorer
 from lit_align._scoring.features import Features
@@ -73,8 +74,8 @@ class Models:
         self._untouched = False
         self._from_checkpoint = True
 
-    def begin_run(self) -> None:
-        """Note that a policy which is already loaded may have been changed since."""
+    def note_possible_changes(self) -> None:
+        """Note that a loaded policy may change unseen, and free the rounded weights that would then be out of date."""
         self._untouched = False
         self._served = None
 
@@ -84,10 +85,6 @@ class Models:
             return nullcontext()
         self._served = self._served or ServedWeights(policy, self.placement.compute_dtype)
         return self._served.applied()
-
-    def forget_served(self) -> None:
-        """Free the rounded weights, which the next step would leave out of date."""
-        self._served = None
 
     def prepare(self, placement: Placement) -> None:
         """Take the placement of the next run, or refuse one that the loaded models cannot honour."""
@@ -170,40 +167,28 @@ class Models:
             raise UserError(f"The {role} '{source}' has changed since this module started from it. Restore it.")
 
     def start(
-        self,
-        policy: nn.Module,
-        second: nn.Module | None,
-        device: torch.device,
-        data: PreparedData | None,
-        *,
-        held: bool,
+        self, policy: nn.Module, second: nn.Module | None, device: torch.device, data: PreparedData | None
     ) -> Scoring:
-        """Choose the scoring paths, and return what scores with them. A host may have changed a `held` policy."""
+        """Choose the scoring paths, and return what scores with them."""
         self._check_lora(uncompiled(policy))
-        scorer = Scorer.choose(policy, device, self.placement.world_size)
-        reference_scorer = scorer
-        if second is not None and self.settings.reference is not None:
-            reference_scorer = Scorer.choose(second, device, self.placement.world_size)
+        settings = self.settings
+        scorer = self._scorer(policy, settings.policy, settings.model_kwargs, device)
+        reference_scorer = scorer  # the tower is frozen, so the policy's is that of its own copy too
+        if second is not None and settings.reference is not None:
+            reference_scorer = self._scorer(second, settings.reference, settings.reference_kwargs, device)
         for warning in {scorer.warning, reference_scorer.warning} - {None}:
             rank_zero_warn(str(warning))
-        settings = self.settings
-        scorer = replace(scorer, features=self._features(policy, settings.policy, settings.model_kwargs, device))
-        if second is None or settings.reference is None:  # the tower is frozen, so the policy's is the reference's
-            reference_scorer = scorer
-        elif self.placement.sharded:
-            features = self._features(second, settings.reference, settings.reference_kwargs, device)
-            reference_scorer = replace(reference_scorer, features=features)
         self.reference.start(policy, second, reference_scorer, data)
         scoring = Scoring(policy, scorer, self.reference, self.sides, self.placement)
-        if self.placement.fitting and self._untouched and not held and self.settings.reference is None:
+        if self.placement.fitting and self._untouched and settings.reference is None:
             scoring.require_equal_start()
         return scoring
 
-    def _features(self, model: nn.Module, source: Any, model_kwargs: dict[str, Any], device: torch.device) -> Features:
-        """Return what runs a model's tower. A sharded one would make ranks without an image wait for each other."""
-        if not self.placement.sharded:
-            return Features(lambda: model, device)
-        return Features(partial(whole_tower, source, model_kwargs, device, self.placement.compute_dtype), device)
+    def _scorer(self, model: nn.Module, source: Any, model_kwargs: dict[str, Any], device: torch.device) -> Scorer:
+        """Return what scores a model. A sharded tower would make ranks without an image wait for each other."""
+        whole = partial(whole_tower, source, model_kwargs, device, self.placement.compute_dtype)
+        features = Features(whole if self.placement.sharded else lambda: model, device)
+        return replace(Scorer.choose(model, device, self.placement.world_size), features=features)
 
     def _check_lora(self, policy: nn.Module) -> None:
         """Refuse an adapter that is not what its settings say. A stored run goes on with the adapter that it has."""
@@ -218,19 +203,16 @@ class Models:
         else:
             lora_checks.check_targets(policy, self.settings.lora)
 
-    def whole_start(
-        self, policy: nn.Module, second: nn.Module | None, device: torch.device, dtype: torch.dtype
-    ) -> nn.Module:
+    def whole_start(self, policy: nn.Module, device: torch.device, dtype: torch.dtype) -> nn.Module:
         """Return a whole copy of the model that the policy started as, for use in one process."""
         settings = self.settings
         if is_name(settings.policy):
             source, options = settings.policy, settings.model_kwargs
             self._require_unchanged("policy", source, options, Placement())
             return load_for_inference(source, settings.loaded_tokenizer, device, dtype, settings.quantize, options)
-        frozen = self.reference.in_models(policy, second)
-        if self.placement.sharded or frozen.model is None or settings.reference is not None:
+        if self.placement.sharded or not self.reference.inside_policy:
             raise UserError("The starting model was an object, and no whole copy of it is left. Give it by name.")
-        with frozen.active() as model:
+        with FrozenModel(policy, inside_policy=True).active() as model:
             return copy_for_inference(model, device, dtype)
 
 

@@ -70,14 +70,15 @@ def start(trainer: L.Trainer | None, models: Models, module: Any, *, inside_step
     if strategy := deepspeed.strategy_of(trainer):
         deepspeed.after_engine(strategy)
     data, reference = prepared_data(trainer), models.reference
-    held = trainer is None or trainer.lightning_module is not module
+    if trainer is None or trainer.lightning_module is not module:  # a host may have changed the policy
+        models.note_possible_changes()
     # An older checkpoint brings its own hold-out, and no scores by token. The cache may not cover those rows.
     may_lack = anchored and reference.caches and module.reference is None and not models.placement.sharded
     if may_lack and [split.fingerprint for split in splits(trainer)] != models.loaded_for:
         _, module.reference = models.load(module.policy, None, splits(trainer))
         module.to(module.device)
     with trainer.precision_plugin.forward_context() if trainer else nullcontext(), torch.no_grad():
-        scoring = models.start(module.policy, module.reference, module.device, data, held=held)
+        scoring = models.start(module.policy, module.reference, module.device, data)
         if reference.caches and trainer and data:
             with stoppable(trainer, "while scoring the reference. The scores so far are kept.") as check:
                 quiet = not trainer.progress_bar_callback

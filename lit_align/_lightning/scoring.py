@@ -34,8 +34,9 @@ class Scoring:
         With a list of `unrated` turns, even an empty one, the scores hold the anchor's sum over those and the rows.
         """
         begins_step = not (batch.micro_step and batch.micro_step.continues_step)
-        if begins_step:
-            self.forget_images()
+        if begins_step and self.scorer.features:  # those are of the last step's images
+            self.scorer.features.forget()
+            self.reference.forget_images()
         # A look waits for the GPU. So it is taken once a step, until the user's code is known to write to the weights.
         if begins_step or self.reference.changed or self.scorer.device.type == "cpu":
             self.reference.notice_changes()
@@ -68,12 +69,6 @@ class Scoring:
         if unrated is not None and reference is not None:
             anchor = drift(*(torch.cat([nothing, *model[: len(trained)]]) for model in (policy, reference)))
         return replace(scores, router_loss=scored.router_loss, anchor=anchor)
-
-    def forget_images(self) -> None:
-        """Let go of the features of the last step's images."""
-        if self.scorer.features:
-            self.scorer.features.forget()
-        self.reference.forget_images()
 
     def require_equal_start(self) -> None:
         """Refuse a policy that differs from its own copy before step 1, since every reward would then be wrong."""

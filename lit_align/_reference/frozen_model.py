@@ -28,11 +28,6 @@ class FrozenModel:
         self._modules: list[nn.Module] = []  # found at the first use: walking a large model takes as long as a pass
         self._adapted: list[nn.Module] = []
 
-    def forget(self) -> None:
-        """Let go of the model."""
-        self.model = None
-        self._modules = []
-
     @contextmanager
     def active(self) -> Iterator[nn.Module]:
         if self.model is None:

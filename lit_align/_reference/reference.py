@@ -42,7 +42,7 @@ class Reference:
         self._placement = Placement()
         self.frozen = FrozenModel(None, inside_policy=False)
         self._scorer = Scorer(self._placement.device)
-        self._watch = WeightWatch(None)
+        self._watch: WeightWatch | None = None  # of the second model, once a run has started
         self.changed = False  # the user's code has written to the second model, so its source cannot restore it
 
     @property
@@ -53,7 +53,7 @@ class Reference:
     def prepare(self, placement: Placement, fingerprint: str) -> None:
         """Take the placement of the next run, and the fingerprint of the reference's weights."""
         self.notice_changes()  # since the last run's last batch
-        self._watch = WeightWatch(None)
+        self._watch = None
         self._placement = placement
         self._fingerprint = fingerprint
         if self.needed and (name := hash_of(self._rests_on())) != self._memory.name:
@@ -73,20 +73,17 @@ class Reference:
     def start(self, policy: nn.Module, second: nn.Module | None, scorer: Scorer, data: PreparedData | None) -> None:
         """Score with these models from now on. They must be where they will run."""
         budget = data.max_tokens if data and "partner" in self._sides else None
-        self.frozen = self.in_models(policy, second, budget)
+        model, sharded = policy if self.inside_policy else second, self._placement.sharded
+        self.frozen = FrozenModel(model, inside_policy=self.inside_policy, sharded=sharded, budget=budget)
         self._scorer = scorer
-        self._watch = WeightWatch(None if self.inside_policy else second, self._placement)
+        if second is not None:
+            self._watch = WeightWatch(second, self._placement.world_size if sharded else 1)
         self._take_loaded(data.splits.values() if data else ())
         self._memory.move_to(scorer.device)
 
-    def in_models(self, policy: nn.Module, second: nn.Module | None, budget: int | None = None) -> FrozenModel:
-        """Return the reference as it lies in a module's two models."""
-        model = policy if self.inside_policy else second
-        return FrozenModel(model, inside_policy=self.inside_policy, sharded=self._placement.sharded, budget=budget)
-
     def notice_changes(self) -> None:
         """Forget the remembered scores if the second model's weights have changed. All ranks call this together."""
-        if self._watch.changed():
+        if self._watch and self._watch.changed():
             self.note_own_weights()
             self.forget_scores()
 
@@ -132,8 +129,8 @@ class Reference:
         # Inside a step, ZeRO-3 has noted these calls and will prefetch the same weights next time.
         if is_ours and not (inside_step and self._placement.zero3):
             sharding.release(self.frozen.model)
-        self.frozen.forget()
-        self._watch = WeightWatch(None)
+        self.frozen = FrozenModel(None, inside_policy=False)
+        self._watch = None
 
     def state_dict(self) -> dict[str, StoredScores]:
         """Return the scores for a checkpoint, so that a resumed run neither scores again nor rounds differently."""
