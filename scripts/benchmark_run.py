@@ -152,7 +152,7 @@ def train_ours(job: SimpleNamespace, folder: Path, clock: Clock) -> dict[str, An
     )
     trainer.fit(module, datamodule=Data())
     check_settings(job, module.policy, module.reference, trainer.optimizers[0])
-    with open(logger.experiment.metrics_file_path) as file:
+    with open(f"{logger.log_dir}/metrics.csv") as file:
         losses = [float(line["train/loss"]) for line in csv.DictReader(file) if line["train/loss"]]
     return {"losses": losses, "scoring": module.run_state().scoring_path}
 

@@ -74,9 +74,7 @@ def fetch(checkpoint: Path) -> None:
 
 def report_beside(checkpoint: Path) -> dict:
     """Return the report of a checkpoint's run, wherever that lies, or nothing."""
-    file = checkpoint.parent.parent / "report.json"
-    if remote.is_copy(file):
-        return json.loads(remote.read_bytes(file) or "{}")
+    file = remote.fetched(checkpoint.parent.parent / "report.json")
     return json.loads(file.read_bytes()) if file.is_file() else {}
 
 

@@ -1,6 +1,5 @@
 """The only code that knows what earlier releases stored. Every other reader sees today's format."""
 
-import copy
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -171,7 +170,7 @@ def upgrade_config(file: Path) -> dict[str, Any]:
     for name, default in CHANGED_DEFAULTS.items():
         section, _, setting = name.partition(".")
         if version <= default.last_format and isinstance(config.get(section), dict):
-            config[section].setdefault(setting, copy.deepcopy(default.before))
+            config[section].setdefault(setting, default.before)
     if version == 1 and isinstance(config.get("model"), dict):
         _reset_unused_schedule_settings(config["model"], config["model"].get("lr_scheduler"))
     if version <= 2 and isinstance(config.get("model"), dict) and not _has_deepspeed_config(config):

@@ -64,7 +64,7 @@ class LifeCycle(L.Callback):
             self.added.append(ServedUnderDeepSpeed(module))
         if trainer.lightning_module is module:
             self.added += [StepMonitor(self.objective, self.module.loss), StopOnSignal(), Uploads()]
-            make_safe(trainer, self.saved_state)
+            make_safe(trainer, self.saved_state, self.models.reference)
             give_each_rank_its_own_rows(trainer)
         gone = [hooks for hooks in earlier if hooks.module not in trainer.lightning_module.modules()]
         kept = [each for each in callbacks_of(trainer) if not any(each in hooks.added for hooks in gone)]

@@ -54,17 +54,13 @@ class RunLogger(CSVLogger):
     def experiment(self) -> Self:  # type: ignore[override]
         return self
 
-    @property
-    def metrics_file_path(self) -> str:
-        return str(Path(self.log_dir) / "metrics.csv")
-
     def log_hyperparams(self, params: Any = None) -> None:
         self._hparams |= without_secrets(dict(params or {}))
 
     @rank_zero_only
     def log_metrics(self, metrics: Any, step: int | None = None) -> None:
         row = {name: float(value) if hasattr(value, "item") else value for name, value in metrics.items()}
-        path, row["step"] = Path(self.metrics_file_path), step
+        path, row["step"] = Path(self.log_dir, "metrics.csv"), step
         if self._hparams and ("train/loss" in metrics or not (path.parent / "hparams.yaml").exists()):
             with disk.replacing(path.parent / "hparams.yaml") as staged:
                 save_hparams_to_yaml(staged, self._hparams)
@@ -86,6 +82,3 @@ class RunLogger(CSVLogger):
 
     def save(self) -> None:
         """Each row is written as it comes."""
-
-    def finalize(self, status: str) -> None:
-        """Nothing is left to write."""

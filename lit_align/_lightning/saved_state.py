@@ -125,10 +125,6 @@ class SavedState:
         optional |= {_plain(name) for name, weight in weights if not weight.requires_grad}
         keys.missing_keys[:] = [key for key in keys.missing_keys if not _is_among(key, self._prefix, optional)]
 
-    def before_saving(self) -> None:
-        """Look for a change to the reference since the last batch, which the checkpoint must hold."""
-        self._models.reference.notice_changes()
-
     def state_dict(self, loss: Loss, learning_rate: float, step: int) -> ModuleState:
         settings = self._models.settings
         return ModuleState(

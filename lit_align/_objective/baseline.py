@@ -21,9 +21,10 @@ def is_adaptive(loss: Loss) -> bool:
 class Baseline:
     """KTO's KL estimate, or BCO's running mean, kept as sums and counts that are equal on all ranks."""
 
-    def __init__(self) -> None:
-        self._settled = torch.zeros(2, dtype=torch.float32, device="cpu")  # a sum and a count, from finished steps
-        self._watch = KLWatch()
+    def __init__(self, state: BaselineState | None = None) -> None:
+        state = state or BaselineState(totals=[0.0, 0.0], kl_watch={})
+        self._settled = torch.tensor(state["totals"], dtype=torch.float32, device="cpu")  # a sum and a count so far
+        self._watch = KLWatch(**state["kl_watch"])
         self._open: list[Tensor] = []  # the totals of each micro-step of the step under way
         self._step: int | None = None
         self._delayed = False  # that step trains with the value from before it
@@ -32,11 +33,6 @@ class Baseline:
     def state_dict(self, loss: Loss, step: int) -> BaselineState:
         self._settle(loss, step)
         return BaselineState(totals=self._settled.tolist(), kl_watch=asdict(self._watch))
-
-    def load_state_dict(self, state: BaselineState) -> None:
-        self._settled = torch.tensor(state["totals"], dtype=torch.float32, device="cpu")
-        self._watch = KLWatch(**state["kl_watch"])
-        self._open = []
 
     def thin_partners(self, loss: Loss, batch: Batch, step: int | None, *, anchored: bool) -> Sequence[Row]:
         """Return a training batch's rows, without the partners that are not worth scoring.

@@ -77,9 +77,7 @@ class Objective:
 
     def load_state_dict(self, baseline: BaselineState | None) -> None:
         """Stand where a checkpoint does."""
-        self.baseline = Baseline()
-        if baseline is not None:
-            self.baseline.load_state_dict(baseline)
+        self.baseline = Baseline(baseline)
         self.trained = False
 
     def count_into(self, totals: StepTotals | None) -> None:

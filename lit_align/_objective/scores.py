@@ -71,10 +71,7 @@ def rows_with(side: Side, rows: Sequence[Row]) -> list[Row]:
 
 
 def scores_of_rows(
-    rows: Sequence[Row],
-    logps: Mapping[Side, Tensor],
-    ref_logps: Mapping[Side, Tensor],
-    extra_names: Sequence[str] = (),
+    rows: Sequence[Row], logps: Mapping[Side, Tensor], ref_logps: Mapping[Side, Tensor], extra_names: Sequence[str]
 ) -> BatchScores:
     """Return the rows' log-probs as the scores that a loss takes. `extra_names` serve a rank that has no rows."""
     names = list(rows[0].extra or ()) if rows else extra_names

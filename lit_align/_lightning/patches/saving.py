@@ -26,14 +26,15 @@ from lit_align._lightning.run_folder import require_shared, run_folder
 from lit_align._lightning.saved_state import SavedState
 from lit_align._lightning.uploads import own_value, uploads_of
 from lit_align._models.placement import Placement
+from lit_align._reference.reference import Reference
 
 _LATEST = re.compile(r"latest-step=(\d+)\.ckpt")  # not a copy that someone has put beside it
 
 
-def make_safe(trainer: L.Trainer, state: SavedState) -> None:
+def make_safe(trainer: L.Trainer, state: SavedState, reference: Reference) -> None:
     """Wrap the strategy's save and load, so that it holds for every checkpoint callback."""
     strategy = trainer.strategy
-    _wrap(trainer, "save_checkpoint", _save_current, state)
+    _wrap(trainer, "save_checkpoint", _save_current, reference)
     _wrap(strategy, "save_checkpoint", _save_anywhere, trainer)
     _wrap(strategy, "remove_checkpoint", _remove_anywhere, trainer)
     _wrap(strategy, "load_checkpoint", _load_checked, trainer, state)
@@ -43,8 +44,8 @@ def make_safe(trainer: L.Trainer, state: SavedState) -> None:
             callback.save_on_exception = False  # type: ignore[attr-defined]
 
 
-def _save_current(save: Callable, state: SavedState, *args: Any, **kwargs: Any) -> None:
-    state.before_saving()
+def _save_current(save: Callable, reference: Reference, *args: Any, **kwargs: Any) -> None:
+    reference.notice_changes()  # the checkpoint must hold one since the last batch
     save(*args, **kwargs)
 
 
