@@ -37,7 +37,6 @@ from lit_align._models.lora import as_settings
 from lit_align._models.placement import Placement, back_on, keeping_buffers
 from lit_align._models.settings import ModelSettings
 from lit_align._models.spec import make_spec
-from lit_align._objective.anchor import checked_weight
 from lit_align._objective.objective import Objective
 from lit_align._objective.scores import BatchScores, predictions, sides_of
 from lit_align.losses import Loss
@@ -102,9 +101,12 @@ class AlignmentModule(L.LightningModule):
         self.loss = make_loss(loss)
         if reference is not None and not self.loss.needs_reference:
             raise UserError(f"{type(self.loss).__name__} uses no reference, so drop model.reference.")
-        anchor = checked_weight(anchor, self.loss)
-        if anchor is None and type(self).compute_loss is not AlignmentModule.compute_loss:
+        if anchor is not None:
+            anchor = checked_number("anchor", anchor)
+        elif type(self).compute_loss is not AlignmentModule.compute_loss:
             anchor = 0.0  # a subclass's loss is trained on as it is
+        if anchor and not self.loss.needs_reference:
+            raise UserError(f"model.anchor needs a reference, and {type(self.loss).__name__} uses none. Set it to 0.")
         settings = ModelSettings(
             policy=policy,
             reference=reference,

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Mapping
 from functools import partial
 from importlib.util import find_spec
+from numbers import Real
 from typing import Any, Literal, get_args
 
 import lightning as L
@@ -195,9 +196,9 @@ def warmup_steps(warmup: float, trainer: L.Trainer | None) -> int:
 
 
 def checked_number(setting: str, value: float) -> float:
-    """Return a rate or a decay as a plain number, or refuse it."""
-    if not 0 <= value < math.inf:
-        raise UserError(f"model.{setting} must be a finite number of 0 or more, not {value}.")
+    """Return a rate, a decay or a weight as a plain number, or refuse it."""
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= value < math.inf:
+        raise UserError(f"model.{setting} must be a finite number of 0 or more, not {value!r}.")
     return float(value)
 
 

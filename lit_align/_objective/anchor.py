@@ -7,29 +7,14 @@ rise in the log of its doubt, which is the chance of any other token. That part 
 where a token that was nearly certain no longer is.
 """
 
-import math
-from numbers import Real
-
 from torch import Tensor
 
-from lit_align._core.errors import UserError
 from lit_align.losses import Loss
 
 PER_BETA = 0.06  # the default weight, since a loss's gradient grows with its beta. Chosen on the simulated products
 LARGEST_BETA = 0.1  # losses that usually have a larger one divide by a reply's length
 DOUBT_FACTOR = 6  # the weight of the second part, beside that of the first
 _LEAST_DOUBT = 1e-4  # below this, rounding would decide the chance of the other tokens
-
-
-def checked_weight(weight: float | None, loss: Loss) -> float | None:
-    """Return `model.anchor` as a plain number, or None where it is left open."""
-    if weight is None:
-        return None
-    if isinstance(weight, bool) or not isinstance(weight, Real) or not 0 <= weight < math.inf:
-        raise UserError(f"model.anchor must be a finite number of 0 or more, but is {weight!r}.")
-    if weight and not loss.needs_reference:
-        raise UserError(f"model.anchor needs a reference, and {type(loss).__name__} uses none. Set it to 0.")
-    return float(weight)
 
 
 def default_weight(loss: Loss) -> float:
