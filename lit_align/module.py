@@ -121,7 +121,7 @@ class AlignmentModule(L.LightningModule):
             compile=compile,
             processor_kwargs=processor_kwargs,
         )
-        settings.check()
+        settings.check(Placement())
         self.policy: Any = None  # both are loaded by `configure_model`, where a strategy can shard them
         self.reference: Any = None
         self._models = Models(settings, sides_of(self.loss), needs_reference=self.loss.needs_reference)

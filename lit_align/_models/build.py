@@ -92,9 +92,12 @@ def _with_lora(model: Any, settings: ModelSettings, new_tokens: list[int]) -> An
 
 
 def _new_tokens(settings: ModelSettings) -> set[int]:
+    """Return the ids that a chat template brought, with the end token if it chose another. These must be learned."""
     if settings.chat_template is None:
         return set()
-    return vocabulary.added(settings.loaded_tokenizer, settings.tokenizer_with(None))
+    tokenizer, original = settings.loaded_tokenizer, settings.tokenizer_with(None)
+    end = {tokenizer.eos_token_id} - {original.eos_token_id, None}
+    return {*range(len(original), len(tokenizer)), *end}
 
 
 def _resized_object(settings: ModelSettings) -> bool:
@@ -129,7 +132,9 @@ def _compile(model: nn.Module, placement: Placement) -> None:
 def build_reference(settings: ModelSettings, placement: Placement) -> nn.Module:
     source = settings.reference_source
     if source is settings.policy and not load.is_name(source):
-        source = _copy(source)
+        if any(hasattr(weight, "ds_id") or hasattr(weight, "full_tensor") for weight in source.parameters()):
+            raise UserError("A policy that is already sharded cannot be copied. Give it by name, or pass `reference`.")
+        source = copy.deepcopy(source)
     options = settings.reference_kwargs
     if settings.reference_source == settings.policy:  # it must compute as the policy does, for rewards to start at 0
         options = _in_training_dtype(options, settings, placement)
@@ -138,12 +143,6 @@ def build_reference(settings: ModelSettings, placement: Placement) -> nn.Module:
     if settings.compile:
         _compile(model, placement)
     return _without_dropout(model).requires_grad_(False).train()
-
-
-def _copy(model: nn.Module) -> nn.Module:
-    if any(hasattr(p, "ds_id") or hasattr(p, "full_tensor") for p in model.parameters()):
-        raise UserError("A policy that is already sharded cannot be copied. Give it by name, or pass `reference`.")
-    return copy.deepcopy(model)
 
 
 def _open(
@@ -179,9 +178,10 @@ def _open(
         if placement.fsdp and placement.rank > 0:
             model = load.empty_model(name, **options)
         else:
-            if placement.device.type == "cuda" and not placement.sharded:  # or each rank's copy would fill the host
+            # Quantized weights cannot move later, and on a GPU machine each rank's copy would fill the host.
+            if settings.quantize or (placement.device.type == "cuda" and not placement.sharded):
                 options = {"device_map": {"": placement.device}} | options
-            model = load.load_model(name, quantize=settings.quantize, device=placement.device, **options)
+            model = load.load_model(name, quantize=settings.quantize, **options)
         if name is source:
             return model, _grow(model, settings)
         with sharding.zero3_paused(placement.zero3):

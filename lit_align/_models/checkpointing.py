@@ -24,11 +24,13 @@ def check(setting: Any) -> None:
 
 def enable(model: Any, setting: Checkpointing, *, sharded: bool) -> None:
     """Have backward run the model's layers again, in place of keeping their activations."""
+    from transformers.modeling_layers import GradientCheckpointingLayer
+
     if not getattr(model, "supports_gradient_checkpointing", False):
         raise UserError(f"{type(model).__name__} does not support model.gradient_checkpointing.")
     turn_on = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable  # renamed
     turn_on({"use_reentrant": False}, **{"offload": True} if setting == "offload" and has_accelerator() else {})
-    layers = _text_layers(model)
+    layers: list[Any] = [part for part in model.get_decoder().modules() if isinstance(part, GradientCheckpointingLayer)]
     if isinstance(setting, str):
         # Ranks hold different numbers of tokens, and a sharded module must be called equally often on all.
         for block in [] if sharded else [layer.mlp for layer in layers if _is_dense(getattr(layer, "mlp", None))]:
@@ -41,12 +43,6 @@ def enable(model: Any, setting: Checkpointing, *, sharded: bool) -> None:
 def has_accelerator() -> bool:
     """Return whether there is a device to move activations off."""
     return torch.accelerator.is_available()
-
-
-def _text_layers(model: Any) -> list[Any]:
-    from transformers.modeling_layers import GradientCheckpointingLayer
-
-    return [module for module in model.get_decoder().modules() if isinstance(module, GradientCheckpointingLayer)]
 
 
 def _is_dense(block: Any) -> bool:

@@ -38,7 +38,7 @@ def load_for_inference(
         name, reading = whole_model(source, model_kwargs)
         if shares := spread(whole_size(empty_model(name, **reading | {"dtype": dtype}), dtype), device):
             options |= {"device_map": "auto", "max_memory": shares}
-    model = load_model(source, quantize=quantize, device=device, **options)
+    model = load_model(source, quantize=quantize, **options)
     vocabulary.grow(model, tokenizer)
     return model.eval()
 

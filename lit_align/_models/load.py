@@ -155,16 +155,11 @@ def load_config(source: Any, **model_kwargs: Any) -> Any:
 
 
 def load_model(
-    source: Any,
-    *,
-    dtype: torch.dtype | str = torch.float32,
-    quantize: str | None = None,
-    device: torch.device | None = None,
-    **model_kwargs: Any,
+    source: Any, *, dtype: torch.dtype | str = torch.float32, quantize: str | None = None, **model_kwargs: Any
 ) -> nn.Module:
-    """A whole model, or an adapter on its base. `device` matters to quantized weights, which cannot move later."""
+    """Return a whole model, or an adapter on its base. Quantized weights cannot move later: give a `device_map`."""
     if under := adapter_base(source, model_kwargs):
-        model = load_model(under[0], dtype=dtype, quantize=quantize, device=device, **under[1])
+        model = load_model(under[0], dtype=dtype, quantize=quantize, **under[1])
         config, weights = read_adapter(model, source, model_kwargs)
         adapters.fit_vocabulary(model, weights)
         with explained("adapter", source):
@@ -174,7 +169,7 @@ def load_model(
     config = load_config(source, **model_kwargs)
     # On a GPU, eval() would swap in Hub kernels that may have no backward, and Lightning never swaps them out.
     options = {"dtype": dtype, "use_kernels": False, **reading_options(model_kwargs)}
-    options |= quantized.loading_options(config, quantize, dtype, device) | model_kwargs
+    options |= quantized.loading_options(config, quantize, dtype) | model_kwargs
     options |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
     name, options = locate(source, options)
     with explained("model", source):

@@ -70,7 +70,7 @@ def check_base_frozen(model: Any) -> None:
 def check_targets(model: Any, given: dict[str, Any]) -> None:
     """Refuse a name in the settings of a new adapter that matches nothing. peft only asks that one of them matches."""
     config = model.peft_config[model.active_adapter]
-    layers = list(_layers(model))
+    layers = _layers(model)
     on_parameters = model.base_model.targeted_parameter_names
     missed = {
         "target_modules": _unmatched(given.get("target_modules"), layers),
@@ -83,9 +83,11 @@ def check_targets(model: Any, given: dict[str, Any]) -> None:
         missed["target_modules"] = [name for name in missed["target_modules"] if name in config.target_modules]
     for setting, names in missed.items():
         if names:
+            linear = sorted({name.rpartition(".")[2] for name, layer in layers.items() if _is_linear(layer)})
             raise UserError(
                 f"model.lora.{setting} names {', '.join(names)}, which matches nothing in this model's text layers. "
-                + _what_exists(model)
+                f"Its linear layers are {', '.join(linear)}. A mixture's experts are no layers: name their weights in "
+                "target_parameters, such as experts.down_proj."
             )
 
 
@@ -93,21 +95,6 @@ def _unmatched(targets: Any, names: Iterable[str]) -> list[str]:
     if targets is None or isinstance(targets, str):  # peft refuses a pattern that matches nothing
         return []
     return sorted(end for end in targets if not any(f".{name}".endswith(f".{end}") for name in names))
-
-
-def _what_exists(model: Any) -> str:
-    layers = _layers(model)
-    linear = sorted({name.rpartition(".")[2] for name, layer in layers.items() if _is_linear(layer)})
-    advice = f"Its linear layers are {', '.join(linear)}."
-    experts = {
-        f"experts.{name}"
-        for path, layer in layers.items()
-        for name, weight in layer.named_parameters(recurse=False)
-        if path.endswith("experts") and len(getattr(weight, "ds_shape", weight.shape)) == 3
-    }
-    if experts:
-        advice += f" Its experts are no layers: reach them with target_parameters: [{', '.join(sorted(experts))}]."
-    return advice
 
 
 def check_same(model: Any, given: dict[str, Any]) -> None:

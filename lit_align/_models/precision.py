@@ -35,13 +35,11 @@ def upcast_trained(model: Any, placement: Placement) -> None:
     if placement.weight_dtype(frozen_base=False) != torch.float32:
         return
     rounded = [weight for weight in model.parameters() if weight.requires_grad and weight.dtype in _HALF]
-    if not rounded:
-        return
-    if placement.precision == "32-true" or not lora.has_adapter(model):
+    if rounded and (placement.precision == "32-true" or not lora.has_adapter(model)):
         cast(model, torch.float32)
-        return
-    for weight in rounded:
-        weight.data = weight.data.float()
+    else:
+        for weight in rounded:
+            weight.data = weight.data.float()
 
 
 def join_saved_modules(model: Any) -> None:

@@ -4,7 +4,6 @@ import logging
 from importlib.util import find_spec
 from typing import Any
 
-import torch
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 
@@ -50,7 +49,7 @@ def check_object(model: nn.Module, placement: Placement) -> None:
         raise UserError(NOT_SHARDED)
 
 
-def loading_options(config: Any, quantize: str | None, dtype: Any, device: torch.device | None) -> dict[str, Any]:
+def loading_options(config: Any, quantize: str | None, dtype: Any) -> dict[str, Any]:
     """What `from_pretrained` must be told."""
     import transformers
 
@@ -62,8 +61,7 @@ def loading_options(config: Any, quantize: str | None, dtype: Any, device: torch
     require_bitsandbytes()
     four_bits = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": dtype}
     settings = transformers.BitsAndBytesConfig(**{"load_in_8bit": True} if quantize == "8bit" else four_bits)
-    place = device or torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    return {"quantization_config": settings, "device_map": {"": place}}
+    return {"quantization_config": settings}
 
 
 def keep_exact(model: nn.Module) -> None:

@@ -64,15 +64,14 @@ class ModelSettings:
         others = [setting.name for setting in fields(self) if setting.name not in (*sources, "commits")]
         return sources | {name.replace("given_", "model_"): plain_value(getattr(self, name)) for name in others}
 
-    def check(self, placement: Placement | None = None) -> None:
+    def check(self, placement: Placement) -> None:
         """Refuse what cannot work, before any weights load."""
         if not (load.is_name(self.policy) or isinstance(self.policy, nn.Module)):
             raise UserError("Give `policy`: a name, folder or model. A checkpoint cannot recall a model object.")
         checkpointing.check(self.gradient_checkpointing)
         if self.lora is not None:
             lora.lora_config(self.lora)
-        if placement:
-            precision.check_trainable(placement)
+        precision.check_trainable(placement)
         if self.quantize is None:
             return
         if self.quantize not in ("4bit", "8bit"):
@@ -82,9 +81,9 @@ class ModelSettings:
         quantized.require_bitsandbytes()
         if not self.adapted:
             raise UserError("Quantized weights cannot be trained. Add model.lora, or drop model.quantize.")
-        if placement and placement.sharded:
+        if placement.sharded:
             raise UserError(quantized.NOT_SHARDED)
-        if placement and placement.precision in ("bf16-true", "16-true", "64-true"):
+        if placement.precision in ("bf16-true", "16-true", "64-true"):
             raise UserError(f"model.quantize needs a mixed precision or 32-true, not {placement.precision}.")
 
     @property

@@ -19,10 +19,9 @@ _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 def make_spec(settings: ModelSettings, loss: Loss) -> BatchSpec:
     configs = {"policy": load.load_config(settings.policy, **settings.model_kwargs)}
-    if settings.reference is not None:
-        configs["reference"] = load.load_config(settings.reference, **settings.reference_kwargs)
     tokenizer = settings.loaded_tokenizer
     if settings.reference is not None:
+        configs["reference"] = load.load_config(settings.reference, **settings.reference_kwargs)
         _check_same_tokens(tokenizer, settings)
     limits = []
     for role, config in configs.items():

@@ -119,11 +119,8 @@ def _borrow(tokenizer: Any, model: str, model_kwargs: dict[str, Any]) -> None:
         str(token) for token in (lender.bos_token, lender.eos_token) if str(token) not in str(lender.chat_template)
     }
     added = [token for _, token in sorted(lender.added_tokens_decoder.items()) if token.content not in by_variable]
-    _adopt(
-        tokenizer,
-        lender.chat_template,
-        [token for token in added if token.content.strip() and token.content in written],
-    )
+    used = [token for token in added if token.content.strip() and token.content in written]
+    _adopt(tokenizer, lender.chat_template, used)
 
 
 def _adopt(tokenizer: Any, template: Any, tokens: list[Any]) -> None:

@@ -48,9 +48,3 @@ def resize(model: Any, rows: int) -> None:
             old = before[name][0]
             with sharding.gathered(weight, modifier_rank=0):
                 weight[old:] = weight[:old].mean(0, dtype=torch.float32)
-
-
-def added(tokenizer: Any, original: Any) -> set[int]:
-    """The ids that a chat template brought, with the end token if it chose another. The model has yet to learn them."""
-    end = {tokenizer.eos_token_id} - {original.eos_token_id, None}
-    return {*range(len(original), len(tokenizer)), *end}
