@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from lit_align._checkpoint import reading
 from lit_align._checkpoint.format import KEY
@@ -149,7 +150,7 @@ class Models:
             self._restore_precision(model)
         if placement.zero3:
             sharding.zero3_declare_reads(model)
-        if placement.fsdp and not sharding.is_fsdp_sharded(model):
+        if placement.fsdp and not any(isinstance(weight, DTensor) for weight in model.parameters()):
             if self._loaded_as not in (None, placement):
                 precision.cast(model, placement.weight_dtype(frozen_base=False))
             sharding.fsdp_shard(model, placement.device, placement.compute_dtype)

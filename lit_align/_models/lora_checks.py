@@ -87,7 +87,7 @@ def check_targets(model: Any, given: dict[str, Any]) -> None:
             raise UserError(
                 f"model.lora.{setting} names {', '.join(names)}, which matches nothing in this model's text layers. "
                 f"Its linear layers are {', '.join(linear)}. A mixture's experts are no layers: name their weights in "
-                "target_parameters, such as experts.down_proj."
+                "target_parameters, such as [experts.down_proj, experts.gate_up_proj]."
             )
 
 

@@ -109,10 +109,6 @@ def tensors(model: nn.Module) -> dict[str, Tensor]:
     return dict(model.state_dict(keep_vars=True))
 
 
-def is_fsdp_sharded(model: nn.Module) -> bool:
-    return any(hasattr(parameter, "full_tensor") for parameter in model.parameters())
-
-
 def fsdp_shard(model: Any, device: torch.device, compute_dtype: torch.dtype) -> None:
     """Shard block by block, with rank 0's weights. The other ranks may hold an empty model."""
     from torch.distributed.device_mesh import init_device_mesh

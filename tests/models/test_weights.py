@@ -193,7 +193,7 @@ def start(policy, **settings):
 
 def test_targets_that_match_nothing_are_refused(llama, tmp_path):
     oss = families.save(tmp_path, "gpt_oss")
-    with pytest.raises(UserError, match=r"names gate_proj.*target_parameters: \[experts.down_proj, experts.gate_up_p"):
+    with pytest.raises(UserError, match=r"names gate_proj.*target_parameters.*experts.down_proj, experts.gate_up_p"):
         start(oss, lora={"target_modules": ["q_proj", "gate_proj"]})
     start(oss, lora={"target_modules": ["q_proj"], "target_parameters": ["experts.down_proj", "experts.gate_up_proj"]})
     for setting in ("modules_to_save", "target_parameters"):
