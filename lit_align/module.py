@@ -335,7 +335,7 @@ class AlignmentModule(L.LightningModule):
             self.configure_model()
         if self._best and self._best.stands_for(self.policy):
             if self._models.placement.rank == 0:
-                self._best.export(self._models.settings, folder, dtype, merge=merge)
+                self._best.export(folder, dtype, merge=merge)
             return
         state = self._saved_state
         origin = export.Origin(self._models.settings, state.for_card(self._present_settings()), state.for_export())

@@ -21,15 +21,7 @@ from lit_align._lightning.memory import FreeAtTheEnd
 from lit_align._lightning.order import Slot, slot_of
 from lit_align._lightning.patches.saving import LatestCheckpoint
 from lit_align._lightning.patches.validation import ValidationSchedule
-from lit_align._lightning.run_folder import (
-    RunLock,
-    abandoned_folder,
-    continue_in,
-    drop_copy,
-    finished_report,
-    ran_here,
-    run_folder,
-)
+from lit_align._lightning.run_folder import RunLock, abandoned_folder, drop_copy, finished_report, ran_here, run_folder
 from lit_align._lightning.run_logger import ResumedLog, RunLogger
 from lit_align._models.load import is_name
 from lit_align.callbacks import Export, KeepBest, Report, Summary
@@ -97,11 +89,9 @@ def fit(job: Job) -> None:
         folder = checkpoint.parent.parent if checkpoint else abandoned_folder(root)
     _prepare_data(job)
     trainer_config.complete(config)
-    lock = RunLock(root.parent)
+    lock = RunLock(root.parent, folder)
     callbacks = [lock, *_callbacks_of_fit(job, config)]
     trainer = _trainer(job, config, callbacks, RunLogger(root, folder.name if folder else None, log))
-    if folder:
-        continue_in(trainer, folder)
     try:
         trainer.fit(job.module, datamodule=job.data, ckpt_path=checkpoint, weights_only=options.weights_only)
     finally:
@@ -186,7 +176,7 @@ def _freeing(job: Job, config: dict[str, Any]) -> list[L.Callback]:
 def _trainer(job: Job, config: dict[str, Any], ours: list[L.Callback], logger: RunLogger) -> L.Trainer:
     """Return the Trainer, with our logger, and with those of our callbacks that the user has not listed already."""
     given = {type(callback) for callback in config["callbacks"]}
-    added = [callback for callback in [SaveConfig(job.config_text()), *ours] if type(callback) not in given]
+    added = [callback for callback in [*ours, SaveConfig(job.config_text())] if type(callback) not in given]
     config["callbacks"] = sorted([*added, *config["callbacks"]], key=slot_of)
     trainer_config.add_logger(config, logger)
     try:

@@ -253,23 +253,17 @@ def _origin_of_folder(settings: ModelSettings) -> Origin:
 class BestStep:
     """The checkpoint of an earlier step, which is a finished run's result in place of the policy's last weights."""
 
-    def __init__(self, checkpoint: Path, weights_only: bool | None, policy: nn.Module) -> None:
-        self._checkpoint, self._weights_only, self._policy = checkpoint, weights_only, policy
+    def __init__(self, checkpoint: Path, weights_only: bool | None, settings: ModelSettings, policy: nn.Module) -> None:
+        self._checkpoint, self._weights_only, self._settings, self._policy = checkpoint, weights_only, settings, policy
         self._writes = _writes_to(policy)
 
     def stands_for(self, policy: nn.Module) -> bool:
         """Return whether the policy is still as the run left it."""
         return policy is self._policy and _writes_to(policy) == self._writes
 
-    def export(
-        self,
-        settings: ModelSettings,
-        folder: str | os.PathLike,
-        dtype: torch.dtype | str | None = None,
-        *,
-        merge: bool = False,
-    ) -> None:
+    def export(self, folder: str | os.PathLike, dtype: torch.dtype | str | None = None, *, merge: bool = False) -> None:
         """Write the step as `export` would, from its checkpoint, so that every strategy is alike."""
+        settings = self._settings
         if not load.is_name(settings.policy):  # the user's own object keeps its last weights
             settings = replace(settings, policy=copy.deepcopy(self._policy))
         export_checkpoint(settings, self._checkpoint, folder, merge=merge, dtype=dtype, weights_only=self._weights_only)

@@ -26,15 +26,14 @@ from lit_align._lightning.order import Slot, callbacks_of, set_callbacks
 
 LOGS = "lightning_logs"
 _folders: WeakKeyDictionary[L.Trainer, Path] = WeakKeyDictionary()
-_continued: WeakKeyDictionary[L.Trainer, Path] = WeakKeyDictionary()
 
 SHARED_WITHIN = 10  # seconds, for a network disk to show a new file
 
 
-def run_folder(trainer: L.Trainer) -> Path:
-    """Return the run's folder, as the first rank chooses it. All ranks must make the first call together."""
+def run_folder(trainer: L.Trainer, begun: Path | None = None) -> Path:
+    """Return the run's folder: the `begun` one, or the first rank's choice. All ranks make the first call together."""
     if trainer not in _folders:
-        _folders[trainer] = remote.located(on_first_rank(trainer, lambda: _open(trainer)))
+        _folders[trainer] = remote.located(on_first_rank(trainer, lambda: _open(trainer, begun)))
     return _folders[trainer]
 
 
@@ -56,10 +55,10 @@ def on_first_rank(trainer: L.Trainer, work: Callable[[], Any]) -> Any:
     return result
 
 
-def _open(trainer: L.Trainer) -> str:
+def _open(trainer: L.Trainer, begun: Path | None) -> str:
     """Choose the run's folder, and return its name."""
-    if trainer in _continued:
-        folder = _continued[trainer]
+    if begun:
+        folder = begun
     elif isinstance(trainer.logger, CSVLogger | TensorBoardLogger):
         folder = remote.located(trainer.logger.log_dir)
     else:
@@ -147,11 +146,6 @@ def find_checkpoint(name: str | os.PathLike, beside: str | os.PathLike | None = 
 def log_of(checkpoint: Path) -> Path:
     """Return the metrics.csv of a checkpoint's run."""
     return remote.fetched(checkpoint.parent.parent / "metrics.csv")
-
-
-def continue_in(trainer: L.Trainer, folder: Path) -> None:
-    """Have the run use a folder that an earlier attempt began."""
-    _continued[trainer] = folder
 
 
 def abandoned_folder(root: Path) -> Path | None:
@@ -269,14 +263,15 @@ class RunLock(L.Callback):
 
     slot = Slot.RUN_FOLDER
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, begun: Path | None) -> None:
         self._root = root
+        self._begun = begun  # the folder of an earlier attempt, to go on in
         self._held = ExitStack()
 
     def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
         if not remote.is_copy(self._root):
             require_shared(trainer, self._root)
-        folder = run_folder(trainer)
+        folder = run_folder(trainer, self._begun)  # the run's first call
         on_first_rank(trainer, lambda: self._held.enter_context(_lock(folder)))
 
     def release(self) -> None:

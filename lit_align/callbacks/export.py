@@ -49,4 +49,4 @@ class Export(L.Callback):
         score = f"{best.best_model_score:.4g}"
         print(f"\nThe best {best.monitor}, {score}, is at step {best.step} of {trainer.global_step}.")
         if self._pending:
-            best.best_step().export(alignment_module(pl_module).run_state().settings, self._folder / "model")
+            best.best_step().export(self._folder / "model")

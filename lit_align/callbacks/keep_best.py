@@ -61,7 +61,8 @@ class KeepBest(ModelCheckpoint):
 
     def best_step(self) -> BestStep:
         """Return what exports the best step."""
-        return BestStep(Path(self.best_model_path), self.weights_only, self._module.policy)
+        module = self._module
+        return BestStep(Path(self.best_model_path), self.weights_only, module.run_state().settings, module.policy)
 
     def on_fit_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         if pl_module is self._module and exported_step(trainer) != trainer.global_step:
