@@ -42,7 +42,6 @@ from lit_align._report.questions import Questions
 from lit_align.callbacks import Report
 from lit_align.datamodule import PreferenceDataModule
 from lit_align.losses import DPO, SFT
-from lit_align.losses._base import is_supervised
 from lit_align.module import AlignmentModule
 
 _NO_REPLY = (
@@ -100,7 +99,7 @@ class Comparison:
 
     def __init__(self, module: AlignmentModule, options: Options, device: torch.device, precision: str) -> None:
         self._options, self._device, self._dtype = options, device, Placement(precision=precision).compute_dtype
-        self._loss = SFT() if is_supervised(module.loss) else DPO()
+        self._loss = SFT() if module.loss.is_supervised else DPO()
         self._settings = module.run_state().settings  # each model uses its own tokenizer, unless these name one
         if module.policy is not None:
             self._settings = replace(self._settings, tokenizer=module.tokenizer, chat_template=None)

@@ -12,7 +12,6 @@ from lit_align._models import load, towers, vocabulary
 from lit_align._models.settings import ModelSettings
 from lit_align._models.tokenizer import load_tokenizer
 from lit_align.losses import Loss, PairedLoss
-from lit_align.losses._base import is_supervised
 
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
@@ -36,7 +35,7 @@ def make_spec(settings: ModelSettings, loss: Loss) -> BatchSpec:
         loss.needs_kl,
         positions,
         weights,
-        is_supervised(loss),
+        loss.is_supervised,
         settings.chat_template_kwargs,
         vision_of(settings.policy, settings.model_kwargs, settings.processor_kwargs),
     )

@@ -26,7 +26,6 @@ from lit_align._report.page import Result, announce, make_result, write
 from lit_align.callbacks._common import alignment_module, our_data, splits_of
 from lit_align.callbacks._run_evidence import RunEvidence
 from lit_align.callbacks.keep_best import exported_step, kept_best
-from lit_align.losses._base import is_supervised
 
 
 class Report(Options, L.Callback):
@@ -130,7 +129,7 @@ class Report(Options, L.Callback):
             return Result(earlier, page.read_text(encoding="utf-8") if page.is_file() else "")
         if not exported.is_dir():
             raise UserError(f"There is no model in {exported}. Add lit_align.callbacks.Export to the callbacks.")
-        found = self._evidence.gather(trainer, data) if data else Evidence(supervised=is_supervised(module.loss))
+        found = self._evidence.gather(trainer, data) if data else Evidence(supervised=module.loss.is_supervised)
         if self.prompts and not data:
             found.note_missing("The report takes its prompts from a PreferenceDataModule. Use `compare`.", "no replies")
         result = make_result(

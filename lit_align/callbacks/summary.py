@@ -20,7 +20,6 @@ from lit_align._models.sharding import size
 from lit_align.callbacks._common import alignment_module, our_data, splits_of
 from lit_align.callbacks.keep_best import KeepBest
 from lit_align.losses import Loss, PairedLoss
-from lit_align.losses._base import is_supervised
 from lit_align.module import AlignmentModule
 
 
@@ -84,7 +83,7 @@ def _reference(module: AlignmentModule) -> str:
 
 
 def _data(trainer: L.Trainer, loss: Loss) -> Iterator[tuple[str, str]]:
-    unit = "pairs" if isinstance(loss, PairedLoss) else "replies" if is_supervised(loss) else None
+    unit = "pairs" if isinstance(loss, PairedLoss) else "replies" if loss.is_supervised else None
     for name, split in splits_of(trainer).items():
         good = int(split.desirable.sum())
         yield name, f"{good:,} {unit}" if unit else f"{good:,} desirable, {len(split) - good:,} undesirable"

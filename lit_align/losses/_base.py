@@ -68,7 +68,7 @@ class Loss(nn.Module, ABC):
     needs_reference: ClassVar[bool] = True
     needs_kl: ClassVar[bool] = False
     needs_mean: ClassVar[bool] = False
-    _supervised: ClassVar[bool] = False  # it learns from desirable replies alone
+    is_supervised: ClassVar[bool] = False  # it learns from desirable replies alone, so that a row needs no label
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -109,11 +109,6 @@ class Loss(nn.Module, ABC):
 def arguments_of(loss: Loss) -> dict[str, Any]:
     """The arguments that make this loss again. An attribute of the same name holds an argument's present value."""
     return {name: vars(loss).get(name, given) for name, given in vars(loss)[_ARGUMENTS].items()}
-
-
-def is_supervised(loss: Loss) -> bool:
-    """Return whether the loss learns from desirable replies alone, so that a row needs no label."""
-    return loss._supervised  # noqa: SLF001
 
 
 class PairedLoss(Loss):

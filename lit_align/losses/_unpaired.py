@@ -92,7 +92,7 @@ class SFT(UnpairedLoss):
 
     needs_reference: ClassVar[bool] = False
     needs_kl: ClassVar[bool] = False
-    _supervised: ClassVar[bool] = True
+    is_supervised: ClassVar[bool] = True
 
     def __init__(self) -> None:
         super().__init__(beta=1.0)

@@ -8,7 +8,6 @@ import numpy as np
 from lit_align._core.batch import Batch, Completion, Prompt, Row
 from lit_align._core.errors import UserError
 from lit_align.losses import Loss, PairedLoss
-from lit_align.losses._base import is_supervised
 
 
 def collate(rows: Iterable[Mapping[str, Any]]) -> Batch:
@@ -70,7 +69,7 @@ def as_examples(rows: Sequence[Row], loss: Loss) -> Sequence[Row]:
         for row in rows
         for reply in row.replies
     ]
-    return [row for row in singles if row.desirable or not is_supervised(loss)]
+    return [row for row in singles if row.desirable or not loss.is_supervised]
 
 
 def _check(row: Row, paired: bool, vocabulary: int | None, positions: int | None) -> None:
