@@ -55,7 +55,7 @@ class AlignmentModule(L.LightningModule):
         learning_rate: The peak learning rate. By default one that suits the model's size and the steps in an epoch.
         optimizer: A short name, or a class or callable, which is given `learning_rate`. By default AdamW.
         lr_scheduler: A schedule's name, or a callable that takes the optimizer. Stepped once per optimizer step.
-            By default the rate warms up, and falls linearly over each epoch.
+            By default the rate warms up, and falls to 0 over the last quarter of each epoch.
         lora: peft's LoRA settings, as a mapping or a `LoraConfig`. By default on all linear layers.
         quantize: Load the frozen base through bitsandbytes. Needs LoRA.
         cache_reference: Score the reference first, store the scores for later runs, and free it.

@@ -89,7 +89,7 @@ class DataSettings:
     balance: Literal["auto", "oversample", "undersample", "none"] = setting(
         "auto",
         "How unpaired batches are made half desirable: repeat the smaller class, rotate through the larger one, or "
-        'not at all. "auto" repeats the smaller class at most twice, unless the loss\'s class weights correct for it.',
+        'not at all. "auto" repeats the smaller class at most 4 times, unless the loss\'s weights correct for it.',
         stores=("checkpoint",),
     )
     group_by_prompt: bool | None = setting(

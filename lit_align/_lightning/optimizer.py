@@ -27,7 +27,8 @@ Schedule = Literal["constant", "constant_with_warmup", "linear", "cosine"]
 
 # The default. A fixed number, so that a run which is resumed with more steps is still the same run.
 WARMUP_STEPS = 10
-_BY_EPOCH = "linear in each epoch"  # the default schedule. It too knows nothing of the run's limits
+_BY_EPOCH = "falling at each epoch's end"  # the default schedule. It too knows nothing of the run's limits
+FALLING = 0.25  # the share of an epoch over which it falls to 0
 
 OptimizerName = Literal[
     "adamw",
@@ -217,11 +218,11 @@ def _run_length(trainer: L.Trainer | None, what: str) -> float:
 
 
 def _factor_by_epoch(trainer: L.Trainer | None, warmup: int, step: int) -> float:
-    """Return the share of the epoch's batches that are left, or less during the warm-up."""
+    """Return 1, or less during the warm-up and the end of each epoch."""
     left = 1.0
     if trainer and step and not trainer.is_last_batch:
         left -= (trainer.fit_loop.batch_idx + 1) % trainer.num_training_batches / trainer.num_training_batches
-    return min(left, (step + 1) / max(warmup, 1))
+    return min(1.0, left / FALLING, (step + 1) / max(warmup, 1))
 
 
 def _factor(name: str, warmup: int, total: float, floor: float, step: int) -> float:

@@ -22,7 +22,7 @@ from lit_align._data.batches.passes import Packer, even_out
 from lit_align._data.tokens.split import Split
 
 Balance = Literal["auto", "oversample", "undersample", "none"]
-MOST_REPEATS = 2  # of a row of the rarer label in an epoch, under "auto". A model that sees it more often garbles
+MOST_REPEATS = 4  # of a row of the rarer label in an epoch, under "auto", so that none is learned by heart
 
 _EXACT_COUNTS = 64  # more micro-steps than this are found to within a 64th, which keeps planning about linear
 _CANDIDATE_STEPS = 25  # by each measure of size, in the search for a run's largest pass
