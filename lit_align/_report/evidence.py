@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict
 
 from lit_align._core.errors import UserError
@@ -34,39 +33,60 @@ class Retained(TypedDict):
     logp_per_token_change: Estimate | None  # None if the scores are not finite
 
 
-@dataclass
-class Evidence:
+class Evidence(TypedDict):
     """What two models showed. What was not measured is None."""
 
-    supervised: bool = False
-    status: Status = "whole"
-    held_out: HeldOutCounts | None = None
-    ranking: Ranking | None = None
-    slices: dict[str, Ranking] = field(default_factory=dict)
-    retain: Retained | None = None
-    replies: dict[str, Any] | None = None  # as `Answers.sample` gives them
-    forecast: Forecast | None = None
-    judge: Judged | None = None
-    phrases: dict[str, list[Phrase]] | None = None
-    samples: list[Sample] = field(default_factory=list)
-    export: dict[str, Any] | None = None
-    problems: list[str] = field(default_factory=list)  # parts that failed
-    doubts: list[str] = field(default_factory=list)  # why the verdict cannot be `better`, whatever the figures say
+    supervised: bool
+    status: Status
+    held_out: HeldOutCounts | None
+    ranking: Ranking | None
+    slices: dict[str, Ranking]
+    retain: Retained | None
+    replies: dict[str, Any] | None  # as `Answers.sample` gives them
+    forecast: Forecast | None
+    judge: Judged | None
+    phrases: dict[str, list[Phrase]] | None
+    samples: list[Sample]
+    export: dict[str, Any] | None
+    problems: list[str]  # parts that failed
+    doubts: list[str]  # why the verdict cannot be `better`, whatever the figures say
 
-    @contextmanager
-    def checking(self, part: str, status: Status = "retry") -> Iterator[None]:
-        """Leave the rest of the report standing if this part fails."""
-        try:
-            yield
-        except Exception as error:
-            self.note_missing(f"{part} failed, and is left out: {describe(error)}", status)
 
-    def note_missing(self, problem: str, status: Status) -> None:
-        """Note that a check did not run. The verdict then cannot be `better`."""
-        if self.status == "whole":
-            self.status = status
-            self.doubts.append("A check did not run, so harm cannot be ruled out.")
-        self.problems.append(problem)
+def nothing(*, supervised: bool = False) -> Evidence:
+    """Return the evidence before anything is measured."""
+    return Evidence(
+        supervised=supervised,
+        status="whole",
+        held_out=None,
+        ranking=None,
+        slices={},
+        retain=None,
+        replies=None,
+        forecast=None,
+        judge=None,
+        phrases=None,
+        samples=[],
+        export=None,
+        problems=[],
+        doubts=[],
+    )
+
+
+@contextmanager
+def checking(part: str, evidence: Evidence, status: Status = "retry") -> Iterator[None]:
+    """Leave the rest of the report standing if this part fails."""
+    try:
+        yield
+    except Exception as error:
+        note_missing(evidence, f"{part} failed, and is left out: {describe(error)}", status)
+
+
+def note_missing(evidence: Evidence, problem: str, status: Status) -> None:
+    """Note that a check did not run. The verdict then cannot be `better`."""
+    if evidence["status"] == "whole":
+        evidence["status"] = status
+        evidence["doubts"].append("A check did not run, so harm cannot be ruled out.")
+    evidence["problems"].append(problem)
 
 
 def describe(error: Exception) -> str:

@@ -24,7 +24,7 @@ def expectation(change: Estimate) -> str:
 
 def of_gain(kind: str, evidence: Evidence) -> str:
     """Return the sentence that sums up a `better`."""
-    judge, forecast = evidence.judge, evidence.forecast
+    judge, forecast = evidence["judge"], evidence["forecast"]
     if kind == "replies" and judge:
         gain = f"On new prompts, the judge prefers the new reply in {show(judge['win_rate'], '.0%')} of cases"
     elif kind == "forecast" and forecast and forecast["change"]:
@@ -36,7 +36,7 @@ def of_gain(kind: str, evidence: Evidence) -> str:
 
 def of_no_evidence(evidence: Evidence, has_doubts: bool) -> str:
     """Return the sentence that sums up a `no evidence`."""
-    if not evidence.replies:
+    if not evidence["replies"]:
         return "No replies were looked at, so we cannot tell whether users will like them more."
     if has_doubts:
         return "We cannot tell whether this model is safe to ship."
@@ -45,17 +45,17 @@ def of_no_evidence(evidence: Evidence, has_doubts: bool) -> str:
 
 def of_all(evidence: Evidence) -> Iterator[str]:
     """Yield the findings of a whole report, the weightiest first."""
-    held_out, replies, retain = evidence.held_out, evidence.replies, evidence.retain
-    if evidence.judge:
-        yield _of_judge(evidence.judge)
-        if unscored := evidence.judge["unscored"]:
+    held_out, replies, retain = evidence["held_out"], evidence["replies"], evidence["retain"]
+    if evidence["judge"]:
+        yield _of_judge(evidence["judge"])
+        if unscored := evidence["judge"]["unscored"]:
             yield f"{unscored:,} pairs of replies are left out, because the judge gave one of them no score."
-    if evidence.forecast:
-        yield from _of_forecast(evidence.forecast)
-    elif replies and not (evidence.judge or evidence.supervised):
+    if evidence["forecast"]:
+        yield from _of_forecast(evidence["forecast"])
+    elif replies and not (evidence["judge"] or evidence["supervised"]):
         yield "The prompts have no labelled replies, and no judge read the replies, so no gain can be shown."
-    if evidence.ranking:
-        yield of_ranking(evidence.ranking, evidence.supervised)
+    if evidence["ranking"]:
+        yield of_ranking(evidence["ranking"], evidence["supervised"])
     if held_out and held_out["trained_on"]:
         total = held_out["trained_on"] + held_out["total_rows"]
         yield f"{held_out['trained_on']:,} of {total:,} held-out rows were trained on, and are left out."
@@ -80,6 +80,10 @@ def _of_forecast(forecast: Forecast) -> Iterator[str]:
 
 def _of_judge(judge: Judged) -> str:
     wins, plain, prompts = judge["win_rate"], judge["plain_win_rate"], judge["prompts"]
+    if not plain["interval"]:
+        return f"The judge read only {prompts} prompts, and a win rate needs {MIN_PROMPTS}."
+    if plain["interval"][0] == plain["interval"][1] == 0.5:
+        return f"The judge scores the old and the new reply alike, on all {prompts} prompts."
     if above(plain, 0.5) and not above(wins, 0.5):
         return f"Length explains the judge's win rate of {plain['value']:.2f}. Without it, it is {wins['value']:.2f}."
     return f"On {prompts} prompts, the new replies' win rate with the judge is {show(plain)}. A draw is 0.5."

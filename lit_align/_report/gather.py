@@ -10,7 +10,7 @@ from lit_align._data.tokens.split import Split
 from lit_align._report import phrases, ranking, win_rate
 from lit_align._report.answers import Answers
 from lit_align._report.contender import Contender, LogpsBySide
-from lit_align._report.evidence import Evidence, HeldOutCounts, Retained
+from lit_align._report.evidence import Evidence, HeldOutCounts, Retained, checking, nothing
 from lit_align._report.held_out import HeldOut, Shared, shared_rows
 from lit_align._report.options import Options
 from lit_align._report.questions import Questions, can_show_gain
@@ -30,7 +30,7 @@ def gather(
     default_prompts: int | None = None,
 ) -> Evidence:
     """Return what the two models show, on their held-out rows and in their replies to the questions."""
-    evidence = Evidence(supervised=after.spec.supervised)
+    evidence = nothing(supervised=after.spec.supervised)
     scored = _rows_to_score(before, after, options, default_prompts, evidence)
     retained = endings = None
     if before.retained and after.retained:
@@ -44,7 +44,7 @@ def gather(
         if scored:
             logps[side] = contender.held_out_logps(scored[side])
         if retained and contender.retained:
-            with evidence.checking("The check of report.retain"):
+            with checking("The check of report.retain", evidence):
                 retained_logps[side] = contender.logps(contender.retained, retained[side])["reply"]
         if endings and len(endings.after):
             end_logps[side] = contender.end_logps(endings[side])
@@ -52,17 +52,17 @@ def gather(
     score(after, 1)  # first, so that the model before is loaded only once: it reads the replies of both
     answers = Answers(questions, labelled, options) if questions else None
     if answers:
-        with evidence.checking("Generation", "no replies"):
-            evidence.replies, forecast = answers.sample(before, after)
-            evidence.forecast = None if evidence.supervised else forecast
+        with checking("Generation", evidence, "no replies"):
+            evidence["replies"], forecast = answers.sample(before, after)
+            evidence["forecast"] = None if evidence["supervised"] else forecast
     after.unload()
     score(before, 0)
     before.unload()
     if scored and after.split:
         _add_ranking(evidence, after.split, scored.after, logps[0], logps[1])
     if retained and after.retained and len(retained_logps) == 2:
-        evidence.retain = _retained(after.retained, retained.after, retained_logps[0], retained_logps[1])
-    if answers and (replies := evidence.replies):
+        evidence["retain"] = _retained(after.retained, retained.after, retained_logps[0], retained_logps[1])
+    if answers and (replies := evidence["replies"]):
         change = end_logps[1] - end_logps[0] if end_logps else np.zeros(0)
         replies["end_logp_change"] = stats.mean(change[np.isfinite(change)]) if np.isfinite(change).any() else None
         _read(answers, options, device, evidence)
@@ -72,14 +72,14 @@ def gather(
 def _read(answers: Answers, options: Options, device: torch.device, evidence: Evidence) -> None:
     """Add what a judge makes of the replies, and what a person should see of them."""
     if not can_show_gain(answers.questions):
-        evidence.doubts.append("Too few prompts are new to the model, so its replies can show harm but no gain.")
+        evidence["doubts"].append("Too few prompts are new to the model, so its replies can show harm but no gain.")
     scores = None
     if options.judge:
-        with evidence.checking("The judge"):
-            evidence.judge, scores = win_rate.judge(answers, options, device)
+        with checking("The judge", evidence):
+            evidence["judge"], scores = win_rate.judge(answers, options, device)
     old, new = ([reply.text for reply in side] for side in answers.replies)
-    evidence.phrases = phrases.changed(old, new)
-    evidence.samples = answers.samples(scores)
+    evidence["phrases"] = phrases.changed(old, new)
+    evidence["samples"] = answers.samples(scores)
 
 
 def _rows_to_score(
@@ -91,7 +91,7 @@ def _rows_to_score(
     shared = shared_rows(before.split, after.split)
     unseen = shared.take(~after.split.trained_on[shared.after])
     total, trained_on = len(unseen.after), len(shared.after) - len(unseen.after)
-    evidence.held_out = HeldOutCounts(
+    evidence["held_out"] = HeldOutCounts(
         rows=0, total_rows=total, trained_on=trained_on, prompts=0, finite=True, digest=""
     )
     if not total:
@@ -114,7 +114,7 @@ def _add_ranking(evidence: Evidence, split: HeldOut, rows: np.ndarray, before: L
         paired="rejected" in after,
         stratum=np.tile(split.stratum[rows], len(after)),
     )
-    counts, prompts = evidence.held_out, np.unique(rewarded.group)
+    counts, prompts = evidence["held_out"], np.unique(rewarded.group)
     assert counts is not None
     counts["rows"] = len(rows)
     counts["prompts"] = len(prompts)
@@ -122,10 +122,10 @@ def _add_ranking(evidence: Evidence, split: HeldOut, rows: np.ndarray, before: L
     counts["finite"] = bool(np.isfinite(rewarded.reward).all())
     if not counts["finite"]:
         return
-    evidence.ranking = ranking.summarize(rewarded)
+    evidence["ranking"] = ranking.summarize(rewarded)
     for name, mask in split.slices.items():
         if mask[rows].any():
-            evidence.slices[name] = ranking.summarize(rewarded.take(np.tile(mask[rows], len(after))))
+            evidence["slices"][name] = ranking.summarize(rewarded.take(np.tile(mask[rows], len(after))))
 
 
 def _retained(split: HeldOut, rows: np.ndarray, before: np.ndarray, after: np.ndarray) -> Retained:

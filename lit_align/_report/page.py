@@ -48,9 +48,9 @@ def make_result(
 ) -> Result:
     """Return the report on the evidence, with its verdict and its page."""
     decision = decide(evidence, earlier)
-    if settings.get("run", {}).get("picked_by") and evidence.ranking and "test" not in splits:
+    if settings.get("run", {}).get("picked_by") and evidence["ranking"] and "test" not in splits:
         decision["reasons"].append("The held-out rows also picked the step, which flatters their scores a little.")
-    measured = {name: value for name, value in vars(evidence).items() if name != "slices"}
+    measured = {name: value for name, value in evidence.items() if name != "slices"}
     report = {
         "format": FORMAT,
         **decision,

@@ -42,9 +42,10 @@ def prove(
 
 
 def _logps(contender: Contender, rows: np.ndarray) -> LogpsBySide:
-    logps = contender.held_out_logps(rows)
-    contender.unload()
-    return logps
+    try:
+        return contender.held_out_logps(rows)
+    finally:
+        contender.unload()
 
 
 def _gains(before: LogpsBySide, after: LogpsBySide, desirable: np.ndarray, supervised: bool) -> np.ndarray:

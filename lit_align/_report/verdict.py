@@ -57,12 +57,12 @@ class Decision(TypedDict):
 
 def decide(evidence: Evidence, earlier: Sums) -> Decision:
     """Return the verdict on the evidence. `earlier` holds what the runs that led to the model before have changed."""
-    sums = added_to(earlier, evidence.replies)
+    sums = added_to(earlier, evidence["replies"])
     slices = _decide_slices(evidence)
     harms = dict([*_harm_to_replies(evidence, sums), *_harm_to_scores(evidence)])
     if harmed := [name for name, part in slices.items() if part["verdict"] == "worse"]:
         harms["slice"] = " ".join(f"The slice {name!r} got worse. {slices[name]['reasons'][0]}" for name in harmed)
-    doubts = [*evidence.doubts, *_possible_harm(evidence)]
+    doubts = [*evidence["doubts"], *_possible_harm(evidence)]
     gain = _gain(evidence)
     if harms:
         verdict, shown, summary = "worse", "harm", next(iter(harms.values()))
@@ -84,23 +84,23 @@ def decide(evidence: Evidence, earlier: Sums) -> Decision:
 
 def _gain(evidence: Evidence) -> str | None:
     """Return the kind of figure that shows a gain, if one does."""
-    judge, forecast, ranking = evidence.judge, evidence.forecast, evidence.ranking
-    if not evidence.replies:
+    judge, forecast, ranking = evidence["judge"], evidence["forecast"], evidence["ranking"]
+    if not evidence["replies"]:
         return None
     if judge and above(judge["win_rate"], 0.5) and above(judge["plain_win_rate"], 0.5):
         return "replies"
     if forecast and not judge and _forecast_direction(forecast["change"]) > 0:
         return "forecast"
-    if ranking and evidence.supervised and _score_direction(ranking, supervised=True) > 0:
+    if ranking and evidence["supervised"] and _score_direction(ranking, supervised=True) > 0:
         return "likelihood"
     return None
 
 
 def _figure(evidence: Evidence) -> dict[str, Any] | None:
-    judge, forecast, ranking = evidence.judge, evidence.forecast, evidence.ranking
+    judge, forecast, ranking = evidence["judge"], evidence["forecast"], evidence["ranking"]
     figures = {"replies": judge["win_rate"] if judge else None, "forecast": forecast["change"] if forecast else None}
-    if ranking and ranking["changed"] and (evidence.supervised or not evidence.replies):
-        kind, figure, _ = _score_figure(ranking, evidence.supervised)
+    if ranking and ranking["changed"] and (evidence["supervised"] or not evidence["replies"]):
+        kind, figure, _ = _score_figure(ranking, evidence["supervised"])
         figures[kind] = figure
     return next(({"kind": kind, **figure} for kind, figure in figures.items() if figure), None)
 
@@ -129,7 +129,7 @@ def _direction(figure: Estimate | None, chance: float) -> int:
 
 def _harm_to_replies(evidence: Evidence, sums: Sums) -> Iterator[tuple[str, str]]:
     """Yield the kind and the description of each harm that the models' own replies show."""
-    replies, forecast, judge = evidence.replies, evidence.forecast, evidence.judge
+    replies, forecast, judge = evidence["replies"], evidence["forecast"], evidence["judge"]
     if not replies:
         return
     for name, fault in FAULTS.items():
@@ -147,13 +147,16 @@ def _harm_to_replies(evidence: Evidence, sums: Sums) -> Iterator[tuple[str, str]
     if forecast and forecast["change"] and _forecast_direction(forecast["change"]) < 0:
         yield "forecast", f"{findings.expectation(forecast['change'])}."
     if judge and below(judge["plain_win_rate"], 0.5):
-        yield "replies", f"The judge prefers the old replies: the win rate is {show(judge['plain_win_rate'])}."
+        yield (
+            "replies",
+            f"The judge prefers the old replies: the win rate is {show(judge['plain_win_rate'])}.",
+        )
 
 
 def _possible_harm(evidence: Evidence) -> Iterator[str]:
     """Yield a sentence for each fault that seems large, on too few replies to be sure."""
     for name, fault in FAULTS.items():
-        measure = evidence.replies[name] if evidence.replies else None
+        measure = evidence["replies"][name] if evidence["replies"] else None
         if measure and fault.is_large(measure, measure["change"]) and not fault.is_harm(measure, measure["change"]):
             yield f"{fault.title}: {_moved(measure)}. That may be harm, or chance."
 
@@ -164,11 +167,11 @@ def _moved(measure: Measure) -> str:
 
 def _harm_to_scores(evidence: Evidence) -> Iterator[tuple[str, str]]:
     """Yield the kind and the description of each harm that the scores of logged replies show."""
-    held_out, ranking, retain = evidence.held_out, evidence.ranking, evidence.retain
+    held_out, ranking, retain = evidence["held_out"], evidence["ranking"], evidence["retain"]
     if (held_out and not held_out["finite"]) or (retain and not retain["logp_per_token_change"]):
         yield "broken", "The model gives scores that are not finite."
     if ranking:
-        yield from _harm_to_ranking(ranking, evidence.supervised)
+        yield from _harm_to_ranking(ranking, evidence["supervised"])
     if retain and (change := retain["logp_per_token_change"]) and below(change, -RETAINED_FALL):
         yield "forgetting", f"The model forgets: the replies to retain moved by {show(change, '+.2f')} nats per token."
 
@@ -184,12 +187,12 @@ def _harm_to_ranking(ranking: Ranking, supervised: bool, slices: int | None = No
 
 def _decide_slices(evidence: Evidence) -> dict[str, dict[str, Any]]:
     """Return each slice's own verdict, from its part of the replies and of the held-out rows."""
-    supervised = evidence.supervised
-    changes, win_rates = (part["slices"] if part else {} for part in (evidence.forecast, evidence.judge))
-    names = dict.fromkeys([*evidence.slices, *changes, *win_rates])
+    supervised = evidence["supervised"]
+    changes, win_rates = (part["slices"] if part else {} for part in (evidence["forecast"], evidence["judge"]))
+    names = dict.fromkeys([*evidence["slices"], *changes, *win_rates])
     slices: dict[str, dict[str, Any]] = {}
     for name in names:
-        ranking, change, wins = evidence.slices.get(name), changes.get(name), win_rates.get(name)
+        ranking, change, wins = evidence["slices"].get(name), changes.get(name), win_rates.get(name)
         reasons, harms, gained = [], [], False
         if change:
             reasons.append(f"{findings.expectation(change)}.")
@@ -202,7 +205,7 @@ def _decide_slices(evidence: Evidence) -> dict[str, dict[str, Any]]:
         if ranking:
             reasons.append(findings.of_ranking(ranking, supervised))
             harms += [text for _, text in _harm_to_ranking(ranking, supervised, len(names))]
-            gained |= supervised and bool(evidence.replies) and _score_direction(ranking, supervised=True) > 0
+            gained |= supervised and bool(evidence["replies"]) and _score_direction(ranking, supervised=True) > 0
         verdict = "better" if gained else "no evidence"
         figures = {key: value for key, value in (ranking or {}).items() if key != "histogram"}
         slices[name] = {"verdict": "worse" if harms else verdict, "reasons": list(dict.fromkeys(harms + reasons))}
@@ -245,14 +248,14 @@ def _after_harm(harms: list[str], settings: dict[str, Any]) -> str:
 
 def _for_want_of_data(evidence: Evidence) -> str | None:
     """Return the next step where the report had too little to go by."""
-    forecast, replies = evidence.forecast, evidence.replies
-    if evidence.status != "whole":
+    forecast, replies = evidence["forecast"], evidence["replies"]
+    if evidence["status"] != "whole":
         return "A check could not run. Mend its cause, and run the same command with `--ckpt_path last`, or `compare`."
     if not replies or replies["count"] < MIN_PROMPTS:
         return "Have the models answer more prompts: leave --report.prompts at its default."
     if not replies["unseen"]:
         return "Hold out more prompts: set --data.val_fraction 0.2, or give a --data.val that is not trained on."
-    if evidence.judge or evidence.supervised:
+    if evidence["judge"] or evidence["supervised"]:
         return None
     if not forecast:
         return "Name a judge with --report.judge, or give rows with labels."
@@ -262,7 +265,7 @@ def _for_want_of_data(evidence: Evidence) -> str | None:
 
 
 def _after_no_gain(evidence: Evidence, settings: dict[str, Any]) -> str:
-    judge, ranking, forecast = evidence.judge, evidence.ranking, evidence.forecast
+    judge, ranking, forecast = evidence["judge"], evidence["ranking"], evidence["forecast"]
     if judge and above(judge["plain_win_rate"], 0.5) and not above(judge["win_rate"], 0.5):
         return "The judge most likely rewards length. If that is what you want, set --report.judge_length keep."
     if forecast and forecast["change"] and forecast["change"]["value"] < 0:

@@ -20,7 +20,7 @@ from lit_align._generation.workers import Loader
 from lit_align._models import adapters, inference
 from lit_align._models.inference import copy_for_inference, load_for_inference
 from lit_align._models.load import for_base, is_name, read_adapter, reading_options
-from lit_align._report import proof, questions
+from lit_align._report import evidence, proof, questions
 from lit_align._report.contender import Contender, LogpsBySide
 from lit_align._report.evidence import Evidence
 from lit_align._report.gather import gather
@@ -84,7 +84,7 @@ class RunEvidence:
         found = gather(before, after, asked, [data.splits["train"], *splits.values()], options, device, prompts)
         if shortage:
             problem = f"The checks that need a whole model were skipped: {shortage}. Run `compare` on a larger machine."
-            found.note_missing(problem, "no replies")
+            evidence.note_missing(found, problem, "no replies")
         elif held_out:
             self._prove(found, before, trained, device)
         return found
@@ -127,7 +127,7 @@ class RunEvidence:
         module, state = self._module, self._module.run_state()
         dtype = source_dtype(module.policy, state.settings)
         if shortage := inference.shortage(self._bytes[dtype], device):
-            found.problems.append(f"The check of the export was skipped: {shortage}.")
+            found["problems"].append(f"The check of the export was skipped: {shortage}.")
             return
         load_export = partial(self._load_export, device, dtype, reading_options(for_base(state.settings.model_kwargs)))
         # Most CPUs compute in half precision ten times as slowly. What an export can lose, it loses in its weights.
@@ -137,12 +137,12 @@ class RunEvidence:
         served_before = replace(before, load=partial(self._load_start, device, dtype), validated=None)
         if in_fp32:
             served_before = before
-        with found.checking("The check of the export"):
+        with evidence.checking("The check of the export", found):
             result = proof.prove(before, trained, (served_before, served_after), self._options.max_rows)
-            found.export = export = {"dtype": str(dtype).removeprefix("torch.")} | result
+            found["export"] = export = {"dtype": str(dtype).removeprefix("torch.")} | result
             if problems := proof.problems(export):
-                found.problems += problems
-                found.doubts.append("The export is not the model that was judged.")
+                found["problems"] += problems
+                found["doubts"].append("The export is not the model that was judged.")
 
 
 def _joined(validation: Validation, splits: dict[str, Split], name: str) -> LogpsBySide | None:

@@ -19,7 +19,7 @@ from lit_align._lightning.order import Slot
 from lit_align._lightning.patches.fit_loop import closes_step
 from lit_align._lightning.run_folder import finished_report, on_first_rank, publish_run, run_folder
 from lit_align._lightning.run_logger import RunLogger
-from lit_align._report.evidence import Evidence, describe
+from lit_align._report import evidence
 from lit_align._report.held_out import HeldOut, retained_rows
 from lit_align._report.options import Options
 from lit_align._report.page import Result, announce, make_result, write
@@ -115,7 +115,7 @@ class Report(Options, L.Callback):
             raise
         except Exception as error:
             # Not `warnings.warn`, which a filter can turn into an error.
-            print(f"Warning: training finished, but the report failed: {describe(error)}", file=sys.stderr)
+            print(f"Warning: training finished, but the report failed: {evidence.describe(error)}", file=sys.stderr)
         finally:
             del self._evidence  # it may hold a copy of the model
 
@@ -129,9 +129,12 @@ class Report(Options, L.Callback):
             return Result(earlier, page.read_text(encoding="utf-8") if page.is_file() else "")
         if not exported.is_dir():
             raise UserError(f"There is no model in {exported}. Add lit_align.callbacks.Export to the callbacks.")
-        found = self._evidence.gather(trainer, data) if data else Evidence(supervised=module.loss.is_supervised)
+        supervised = module.loss.is_supervised
+        found = self._evidence.gather(trainer, data) if data else evidence.nothing(supervised=supervised)
         if self.prompts and not data:
-            found.note_missing("The report takes its prompts from a PreferenceDataModule. Use `compare`.", "no replies")
+            evidence.note_missing(
+                found, "The report takes its prompts from a PreferenceDataModule. Use `compare`.", "no replies"
+            )
         result = make_result(
             found,
             models=(state.trained_with["policy"] or "the starting model", shown(exported)),

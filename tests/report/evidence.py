@@ -5,7 +5,7 @@ import numpy as np
 from lit_align._core import stats
 from lit_align._generation.sampling import Reply
 from lit_align._report import ranking, replies
-from lit_align._report.evidence import Evidence
+from lit_align._report.evidence import nothing
 
 ROWS = 40
 LABELS = np.arange(ROWS) % 2 == 0
@@ -32,11 +32,11 @@ def make(
     judged = {"model": "j", "label": None, "prompts": 8, "unscored": 0, "win_rate": wins, "plain_win_rate": wins}
     forecast = {"skill": {"value": 0.3, "interval": (0.2, 0.4)}, "strange": measures["strange"], "thumbs": 99}
     forecast["change"] = None if change is None else {"value": change, "interval": (change - 0.03, change + 0.03)}
-    return Evidence(
-        supervised=sft,
-        held_out={"rows": ROWS, "total_rows": ROWS, "trained_on": 0, "prompts": ROWS, "finite": True},
-        ranking=ranking.summarize(ranking.Rewarded(reward, length, labels, np.arange(ROWS))),
-        replies=measures,
-        forecast=None if sft else forecast | {"slices": {}},
-        judge=judge and judged | {"slices": {}},
-    )
+    return nothing() | {
+        "supervised": sft,
+        "held_out": {"rows": ROWS, "total_rows": ROWS, "trained_on": 0, "prompts": ROWS, "finite": True},
+        "ranking": ranking.summarize(ranking.Rewarded(reward, length, labels, np.arange(ROWS))),
+        "replies": measures,
+        "forecast": None if sft else forecast | {"slices": {}},
+        "judge": judge and judged | {"slices": {}},
+    }

@@ -39,10 +39,11 @@ def write(folder, evidence, **parts):
 
 def page_with(text, folder):
     reply = {"text": text, "stopped": False, "strange": True}
-    evidence = make(judge=[1] * 8)
-    evidence.samples = [{"prompt": text, "before": reply, "after": reply}]
-    evidence.problems = [text]
-    evidence.phrases = {"rose": [{"text": text, "before": 0, "after": 1}], "fell": []}
+    evidence = make(judge=[1] * 8) | {
+        "samples": [{"prompt": text, "before": reply, "after": reply}],
+        "problems": [text],
+        "phrases": {"rose": [{"text": text, "before": 0, "after": 1}], "fell": []},
+    }
     splits = prepare(DataSettings(val=tiny.pairs(2)), BatchSpec(tiny.tokenizer(), paired=True, needs_kl=False))
     splits["val"].warnings = [text]
     curves = {"train/loss": np.array([[0, 0.5], [1, 0.4]])}

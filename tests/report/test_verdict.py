@@ -1,9 +1,7 @@
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
-from lit_align._report.evidence import Evidence
+from lit_align._report.evidence import note_missing, nothing
 from lit_align._report.verdict import advise, decide
 from tests.report.evidence import EMPTY, ENDLESS, FINE, LABELS, LOOP, NOISE, SIGN, VARIED, make
 
@@ -31,7 +29,7 @@ pytestmark = pytest.mark.usefixtures("few_resamples")
         ({"after": ENDLESS}, "worse", "harm", "fails to stop"),
         ({"after": ENDLESS, "liked": ENDLESS}, "better", "forecast", ""),
         ({"change": None, "judge": [1] * 8}, "better", "replies", "win rate with the judge is 1.00"),
-        ({"judge": [0] * 8}, "no evidence", "nothing", "is 0.50 (the same for every prompt)"),
+        ({"judge": [0] * 8}, "no evidence", "nothing", "scores the old and the new reply alike"),
         ({"judge": [1, -1] * 4}, "no evidence", "nothing", "win rate with the judge is 0.50"),
         ({"judge": [-1] * 8}, "worse", "harm", "prefers the old"),
         ({"judge": [1] * 8, "change": -0.06}, "worse", "harm", "6 fewer"),
@@ -48,7 +46,7 @@ def test_rule(case, verdict, shown, reason):
     assert reason in " ".join(decision["reasons"])
 
 
-@pytest.mark.parametrize("evidence", [Evidence(), replace(make(), replies=None), replace(make(sft=True), replies=None)])
+@pytest.mark.parametrize("evidence", [nothing(), make() | {"replies": None}, make(sft=True) | {"replies": None}])
 def test_without_replies_there_is_no_gain(evidence):
     assert decide(evidence, {})["summary"].startswith("No replies were looked at")
 
@@ -59,14 +57,14 @@ def around(value, margin):
 
 def test_a_check_that_did_not_run_rules_out_better():
     evidence = make()
-    evidence.note_missing("The judge failed.", "retry")
+    note_missing(evidence, "The judge failed.", "retry")
     assert decide(evidence, {})["verdict"] == "no evidence"
 
 
 @pytest.mark.parametrize("drawn", ["win_rate", "plain_win_rate"])
 def test_a_judge_must_prefer_the_new_replies_with_length_and_without(drawn):
     evidence = make(judge=[1] * 8)
-    evidence.judge[drawn] = around(0.55, 0.1)
+    evidence["judge"][drawn] = around(0.55, 0.1)
     assert decide(evidence, {})["verdict"] == "no evidence"
 
 
@@ -75,21 +73,21 @@ def test_a_judge_must_prefer_the_new_replies_with_length_and_without(drawn):
 )
 def test_a_certain_forecast_counts_from_two_points(change, verdict):
     evidence = make()
-    evidence.forecast["change"] = around(change, 0.001)
+    evidence["forecast"]["change"] = around(change, 0.001)
     assert decide(evidence, {})["verdict"] == verdict
 
 
 @pytest.mark.parametrize(("margin", "verdict"), [(0.05, "worse"), (0.09, "better")])
 def test_a_slice_fails_the_run_only_beyond_a_wider_interval(margin, verdict):
     evidence = make()
-    evidence.forecast["slices"] = {"chat": around(0.1, 0.05), "code": around(-0.1, margin)}
+    evidence["forecast"]["slices"] = {"chat": around(0.1, 0.05), "code": around(-0.1, margin)}
     assert decide(evidence, {})["verdict"] == verdict
 
 
 @pytest.mark.parametrize(("after", "harms"), [([LOOP] + [FINE] * 7, ["weeks"]), (FINE, [])])
 def test_earlier_harm_counts_against_a_run_that_adds_to_it(after, harms):
     evidence = make(after=after)
-    evidence.replies["repetition"]["after"] = 0.3
+    evidence["replies"]["repetition"]["after"] = 0.3
     decision = decide(evidence, {"repetition": {"change": 0.2, "variance": 1e-4, "runs": 4}})
     assert (decision["harms"], decision["weeks"]["repetition"]["runs"]) == (harms, 5)
 
