@@ -35,28 +35,28 @@ def test_a_large_model_gets_a_published_rate_without_being_loaded(tmp_path):
     assert AlignmentModule(tmp_path / "2048", lora={"r": 2}).learning_rate == pytest.approx(10 * rates[1])
 
 
-def test_the_rate_falls_over_each_epoch_and_a_resumed_run_keeps_its_peak(llama, tmp_path):
+def test_the_rate_falls_at_each_epochs_end_and_a_resumed_run_keeps_its_peak(llama, tmp_path):
     data, first = {"batch_size": 1, "val_fraction": 0}, trainer(max_steps=2)
     first.fit(module := AlignmentModule(llama, loss=DPO(), warmup=0), PreferenceDataModule(tiny.pairs(64), **data))
     first.save_checkpoint(tmp_path / "a.ckpt")
     resumed = AlignmentModule(llama, loss=DPO(), warmup=0)
-    steps = fit(resumed, tiny.pairs(64), {"batch_size": 2}, tmp_path / "a.ckpt", max_steps=7, limit_train_batches=4)
+    steps = fit(resumed, tiny.pairs(64), {"batch_size": 2}, tmp_path / "a.ckpt", max_steps=18, limit_train_batches=16)
     assert resumed.learning_rate == module.learning_rate
-    assert [step["lr"] / module.learning_rate for step in steps] == pytest.approx([62 / 64, 0.5, 0.25, 1, 0.75])
+    assert [step["lr"] / module.learning_rate for step in steps] == pytest.approx([1] * 12 + [0.75, 0.5, 0.25, 1])
 
 
 @pytest.mark.parametrize(
     ("good", "bad", "loss", "seen"),
     [
-        (34, 6, KTO(), (12, 12)),
-        (6, 34, KTO(desirable_weight=1.5), (12, 12)),
-        (34, 6, KTO(undesirable_weight=1.1), (12, 12)),
+        (34, 6, KTO(), (24, 24)),
+        (6, 34, KTO(desirable_weight=1.5), (24, 24)),
+        (34, 6, KTO(undesirable_weight=1.1), (24, 24)),
         (34, 6, KTO(undesirable_weight=3), (34, 6)),
         (6, 34, KTO(desirable_weight=5), (6, 34)),
         (10, 6, KTO(), (10, 10)),
     ],
 )
-def test_a_rare_row_comes_at_most_twice_and_only_large_weights_replace_the_balancing(llama, good, bad, loss, seen):
+def test_a_rare_row_comes_at_most_four_times_and_only_large_weights_replace_the_balancing(llama, good, bad, loss, seen):
     data = PreferenceDataModule(
         tiny.thumbs(good, bad), val_fraction=0, spec=AlignmentModule(llama, loss=loss).batch_spec
     )
@@ -65,7 +65,7 @@ def test_a_rare_row_comes_at_most_twice_and_only_large_weights_replace_the_balan
         loader.sampler.set_epoch(epoch)
         epochs.append(Counter(index for batch in loader for index in batch.index))
     labels = torch.tensor(data.splits["train"].desirable[list(epochs[0].elements())])
-    assert (labels.sum(), (~labels).sum()) == seen and max(epochs[0].values()) <= 2
+    assert (labels.sum(), (~labels).sum()) == seen and max(epochs[0].values()) <= 4
     assert len(set().union(*epochs)) == good + bad
 
 
