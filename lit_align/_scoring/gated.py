@@ -14,7 +14,8 @@ def suits(block: Any) -> bool:
     last = getattr(block, "down_proj", None)
     if type(last) is not nn.Linear or type(last.weight) is not nn.Parameter or hasattr(last.weight, "ds_id"):
         return False
-    return not {"forward", "_compiled_call_impl"} & vars(block).keys() and _is_gated(type(block))
+    kind: Any = type(block)
+    return not {"forward", "_compiled_call_impl"} & vars(block).keys() and _is_gated(kind)
 
 
 @cache
