@@ -44,14 +44,14 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--data", default="demo", help="anything that data.train takes")
     parser.add_argument("--prompts", type=int, default=200)
-    parser.add_argument("--max-new-tokens", type=int, default=128)
+    parser.add_argument("--max-new-tokens", type=int, default=64, help="as in a report on a CPU")
     parser.add_argument("--batch-sizes", type=int, nargs="*", default=[32, 64], help="of generate")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--cpu-time", action="store_true", help="count this process's time, on a busy machine")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="by default bfloat16 on a GPU")
     given = parser.parse_args()
 
     device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
-    model = AutoModelForCausalLM.from_pretrained(given.model, dtype=dtype, device_map=device)
+    model = AutoModelForCausalLM.from_pretrained(given.model, dtype=given.dtype or dtype, device_map=device)
     tokenizer = AutoTokenizer.from_pretrained(given.model)
     settings = DataSettings(train=given.data)
     read = read_prompts(settings, chat=True, takes_images=False)[: given.prompts]
@@ -61,14 +61,13 @@ def main() -> None:
 
     sides: dict[str, Callable[..., int]] = {"lit_align": ours}
     sides |= {f"generate, batches of {size}": partial(theirs, size) for size in given.batch_sizes}
-    clock = time.process_time if given.cpu_time else time.perf_counter
     seconds: dict[str, list[float]] = {name: [] for name in sides}
     for number in range(1, given.rounds + 1):
         for name, side in sides.items():
             side(model, tokenizer, prompts[:4], 4)  # a warm-up
-            start = clock()
+            start = time.perf_counter()
             tokens = side(model, tokenizer, prompts, given.max_new_tokens)
-            seconds[name].append(clock() - start)
+            seconds[name].append(time.perf_counter() - start)
             print(f"round {number}, {name}: {seconds[name][-1]:.1f} s for {tokens:,} tokens", flush=True)
     for name, times in seconds.items():
         print(f"{name}: {median(times):.1f} s, {median(times) / median(seconds['lit_align']):.2f} times lit_align's")

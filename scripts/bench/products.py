@@ -181,7 +181,7 @@ TUNING: dict[str, Product] = {
     "phrases": Phrases(1, Taste(answer=0.7, topic=0.5)),
     "chain": Chain(2, Taste(usual=0.5, length=0.4)),
 }
-# These only measure the result.
+# These only measure the result, though the anchor, the schedule and the balance were also tried on `agent`.
 UNSEEN: dict[str, Product] = {
     "agent": Phrases(11, Taste(usual=0.5, wording=1.0, answer=1.5), tools=True),
     "moody": Phrases(12, Taste(topic=1.2)),
