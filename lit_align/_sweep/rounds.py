@@ -186,10 +186,20 @@ def _outcome(reports: dict[str, dict[str, Any]], deciding: str) -> dict[str, Any
     return outcome
 
 
-def _publish(output: jobs.Output, key: str, rounds: list[dict[str, Any]]) -> dict[str, Any]:
-    """Write the page and rounds.json, and return the latter's content. Of equally good rounds, the first is best."""
+def best_of(rounds: list[dict[str, Any]]) -> dict[str, Any] | None:
+    """Return the `better` round that gained most, and of equally good ones the first.
+
+    Each round learns more of a rater's blind spots, so a higher forecast counts only with a gain on the round before.
+    """
     better = [each for each in rounds if each["verdict"] == "better"]
-    best = max(better, key=lambda each: (each["win_rate"] or each["forecast"] or {"value": 0})["value"], default=None)
+    proven = [each for each in better if each["win_rate"] or each["verdicts"].get("previous") != "no evidence"]
+    gains = [(each["win_rate"] or each["forecast"] or {"value": 0})["value"] for each in proven]
+    return proven[gains.index(max(gains))] if proven else next(iter(better), None)
+
+
+def _publish(output: jobs.Output, key: str, rounds: list[dict[str, Any]]) -> dict[str, Any]:
+    """Write the page and rounds.json, and return the latter's content."""
+    best = best_of(rounds)
     result = without_secrets({"format": FORMAT, "rests_on": key, "rounds": rounds, "best": best and best["model"]})
     points = {
         title: np.array([(each["round"], each[name]["value"]) for each in rounds if each[name]])

@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from lit_align._export.output_folder import weeks_of
 from lit_align._sweep import jobs
+from lit_align._sweep.rounds import best_of
 from tests import mishaps, tiny
 from tests.ranks import arguments, run_arguments, write_rows
 from tests.report import judges, product
@@ -122,3 +123,22 @@ def test_rounds_from_thumbs_alone_are_judged_by_other_thumbs(rounds, tmp_path):
         in rounds("noise", **thumbs | random_thumbs | {"data.label_threshold": None}).error
     )
     assert "Give --judge" in rounds("bare", judge=None).error
+
+
+@pytest.mark.parametrize(
+    ("figure", "first", "later", "best"),
+    [
+        ("forecast", "better", ["better", "better"], 3),
+        ("forecast", "better", ["better", "no evidence"], 2),
+        ("forecast", "better", ["no evidence", "no evidence"], 1),
+        ("forecast", "no evidence", ["no evidence", "no evidence"], 2),
+        ("win_rate", "better", ["no evidence", "no evidence"], 3),
+    ],
+)
+def test_a_rising_forecast_picks_a_round_only_with_a_gain_on_the_one_before(figure, first, later, best):
+    verdicts = [{"first": first}, *({"first": "better", "previous": each} for each in later)]
+    done = [
+        {"round": number, "verdict": each["first"], "verdicts": each, "win_rate": None, figure: {"value": number / 4}}
+        for number, each in enumerate(verdicts, 1)
+    ]
+    assert best_of(done)["round"] == best
