@@ -37,8 +37,7 @@ class Parts:
         modules = list(model.modules())
         self.tempered = WeakSet(module for module in modules if layers.is_tempered(module))
         self.checkpointable = WeakSet(module for module in modules if hasattr(module, "gradient_checkpointing"))
-        checkpointed = any(module.gradient_checkpointing for module in self.checkpointable)
-        self.gated = WeakSet(() if checkpointed else filter(gated.suits, modules))
+        self.gated = WeakSet(filter(gated.suits, modules))
         self.recurrent = recurrent.sources(model)
         self.spread = len(set(getattr(model, "hf_device_map", {}).values())) > 1
         self.norms = norms.kinds(modules) if fused_norms else set()
@@ -71,7 +70,8 @@ class Pass:
             stack.enter_context(longrope.by_row(model, stream.long_tokens))
             if head:
                 stack.enter_context(head.as_logps(model, lambda hidden: hidden[0], stream.targets))
-            for block in self.parts.gated if torch.is_grad_enabled() else ():
+            checkpointed = any(module.gradient_checkpointing for module in self.parts.checkpointable)
+            for block in self.parts.gated if torch.is_grad_enabled() and not checkpointed else ():
                 stack.enter_context(patched(block, "forward", partial(gated.forward, block)))
             for module in self.parts.checkpointable:
                 if checkpoint := vars(module).get("_gradient_checkpointing_func"):
