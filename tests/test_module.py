@@ -331,7 +331,7 @@ def test_what_cannot_work_is_refused_before_loading(llama, options, message):
 @pytest.mark.parametrize(
     ("rows", "data", "weights", "line"),
     [
-        ((90, 10), {}, (1, 1), "each undesirable row 2 times, and 20 of the 90 desirable"),
+        ((90, 10), {}, (1, 1), "each undesirable row 4 times, and 40 of the 90 desirable"),
         ((90, 10), {"balance": "undersample"}, (1, 1), "the next 10 of the 90 desirable rows"),
         ((90, 10), {"balance": "none"}, (1, 9), "desirable_weight of 1 to 1.33"),
     ],

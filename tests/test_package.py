@@ -11,12 +11,13 @@ import pytest
 import lit_align
 from lit_align._cli.parser import parse
 from lit_align._core.errors import UserError
-from tests.ranks import ROOT, run_arguments
+from tests.ranks import ROOT
 
 
-def test_the_version_is_the_changelogs_newest(tmp_path):
+def test_the_version_is_the_changelogs_newest():
     assert re.findall(r"^## (.*)", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)[0] == lit_align.__version__
-    assert run_arguments(tmp_path, ["--version"]).printed.strip() == f"lit-align {lit_align.__version__}"
+    printed = subprocess.check_output([sys.executable, "-m", "lit_align", "--version"], text=True, timeout=60)
+    assert printed.strip() == f"lit-align {lit_align.__version__}"
 
 
 def test_a_shipped_config_is_found_from_any_folder_and_a_local_file_wins(tmp_path, monkeypatch):

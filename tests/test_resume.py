@@ -66,7 +66,7 @@ def test_or_refused_with_nothing_lost(tmp_path, options):
         ({"model.optimizer": None}, "model.optimizer cannot change"),
         ({"model.lr_scheduler": "linear"}, "model.lr_scheduler cannot change"),
         ({"data.train": write_rows(tmp_path / "fewer.jsonl", ROWS[1:])}, "training data has changed"),
-        ({"data.balance": "none"}, "only for data.balance=auto"),
+        ({"data.balance": "none"}, "only for data.balance=oversample"),
         ({"seed_everything": 5}, "seed_everything=0"),
         ({"data.batch_size": 3}, "accumulate_grad_batches to 8"),
     ]:

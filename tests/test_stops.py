@@ -164,6 +164,7 @@ def test_reference_scores_outlive_a_sigterm(tmp_path, options, monkeypatch):
         return logps(*arguments)
 
     monkeypatch.setattr(FrozenModel, "logps", counted)
+    options = options | {"model.anchor": 0.05}  # at the default, rounding decides the order of two held-out rewards
     stopped = run(tmp_path, options | {"model.cache_reference": True})
     assert stopped.code == 143 and "The scores so far are kept" in stopped.printed and sum(scored) == 80
     resumed = run(tmp_path, options | {"model.cache_reference": True})
