@@ -1,12 +1,14 @@
 """The anchor equals its formula, worked out with the model's own forward pass, on rated rows and unrated turns."""
 
 import copy
+import math
 
 import pytest
 import torch
 
 from lit_align import AlignmentModule, PreferenceDataModule, collate
 from lit_align._core.errors import UserError
+from lit_align._objective import anchor
 from lit_align.losses import DPO, KTO, SimPO
 from tests import tiny
 from tests.single import fit, trainer
@@ -102,3 +104,10 @@ def test_a_weight_that_cannot_apply_is_refused(llama, loss, anchor):
     AlignmentModule(llama, loss=loss, anchor=0)
     with pytest.raises(UserError, match="model.anchor"):
         AlignmentModule(llama, loss=loss, anchor=anchor)
+
+
+@pytest.mark.parametrize(("before", "now"), [(0.999, 0.99), (0.9, 0.5), (0.01, 0.001), (0.5, 0.9), (0.99, 0.999)])
+def test_a_token_costs_only_where_it_falls_and_most_where_it_was_nearly_certain(before, now):
+    expected = math.log(before / now) ** 2 / 2 + 3 * math.log((1.0001 - now) / (1.0001 - before)) ** 2
+    logps, ref_logps = torch.tensor([[now], [before]], dtype=torch.float64).log()
+    assert float(anchor.drift(logps, ref_logps)) == pytest.approx(expected if now < before else 0)
