@@ -59,7 +59,7 @@ class Split:
         row = self.table.row(at, f"{visible(self._file(index))}:{self.table.cell('line', at)}", self.vision)
         if self._partners is None:
             return row
-        partner = self.table.row(int(self.rows[self._partners[index]]), "", None).reply
+        partner = self.table.reply(int(self.rows[self._partners[index]]))
         return row._replace(partner=partner.cut(self.read_report["max_length"] - len(row.prompt)))
 
     def same_rows(self, fingerprint: str) -> bool:

@@ -237,6 +237,11 @@ class TokenTable:
             extra=json.loads(side_values)["extra_columns"] if side_values else None,
         )
 
+    def reply(self, at: int) -> Completion:
+        """Return a row's first completion, without reading its prompt."""
+        scored, first = self.cell("scored", at), self.cell("first_length", at)
+        return Completion(self.cell("ids", at)[-len(scored) :][:first].astype(np.int64), scored[:first])
+
     def example(self, at: int, last_turns: int | None = None) -> Example:
         """Return a row's texts, before truncation. With `last_turns`, its prompt has at most so many."""
         texts = self._whole_list("texts", at)
