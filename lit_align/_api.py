@@ -87,9 +87,8 @@ def compare(
     """
     settings = (data if isinstance(data, PreferenceDataModule) else PreferenceDataModule(test=data)).settings
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    module = next((each for each in (after, before) if isinstance(each, AlignmentModule)), None) or AlignmentModule(
-        after
-    )
+    modules = [each for each in (after, before) if isinstance(each, AlignmentModule)]
+    module = modules[0] if modules else AlignmentModule(after)
     comparison = Comparison(module, report or Report(), device, default_precision(device.type))
     return comparison.run(before, after, settings, output)
 
